@@ -1,0 +1,32 @@
+"""A KV memory of fixed size that never fills, for stock Hugging Face language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tieredkv.errors import InputError, SpecError, StateError, TieredKVError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tieredkv.hf import TieredCache, attach, detach, load
+    from tieredkv.stream import Stream
+
+__all__ = [
+    "InputError",
+    "SpecError",
+    "StateError",
+    "Stream",
+    "TieredCache",
+    "TieredKVError",
+    "UnsupportedError",
+    "attach",
+    "detach",
+    "load",
+]
+
+# torch and transformers take seconds to import, and `tieredkv --help` needs neither.
+_HOMES = {"Stream": "stream", "TieredCache": "hf", "attach": "hf", "detach": "hf", "load": "hf"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

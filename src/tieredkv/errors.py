@@ -1,0 +1,21 @@
+"""The errors that a user can cause. Each message is one line that names the cause."""
+
+
+class TieredKVError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class SpecError(TieredKVError, ValueError):
+    """A memory spec is malformed, out of range, or does not fit the model."""
+
+
+class InputError(TieredKVError, ValueError):
+    """A text, a batch or an option cannot be read as given."""
+
+
+class UnsupportedError(TieredKVError):
+    """A model, a feature or a version of transformers cannot be served."""
+
+
+class StateError(TieredKVError):
+    """A cache or a state file cannot be used, saved or opened."""
