@@ -1,0 +1,45 @@
+"""The `tieredkv` command. Its modules import torch and transformers only inside functions, so `--help` is quick."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tieredkv.cli.compare import compare
+from tieredkv.cli.progress import tell
+from tieredkv.cli.run import run
+from tieredkv.errors import TieredKVError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(compare)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tieredkv {version('tieredkv')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Let a stock language model read and write text of any length in a memory of fixed size."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Always ends in SystemExit. typer itself turns Ctrl-C into 130 and a closed pipe into 1."""
+    try:
+        app(arguments, prog_name="tieredkv")
+    except TieredKVError as error:
+        tell(f"error: {error}")
+        raise SystemExit(1) from None

@@ -1,0 +1,24 @@
+"""The options that every subcommand with a model takes."""
+
+from typing import Annotated, Literal
+
+import typer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="NAME", help=f"A name on the Hugging Face hub, or a folder.  [default: {DEFAULT_MODEL}]"
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, mps...  [default: the accelerator, else cpu]"),
+]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    typer.Option(
+        "--dtype", help="The type of the weights and the memory.  [default: float32 on a CPU, else the model's]"
+    ),
+]

@@ -1,0 +1,34 @@
+"""Notes and progress bars, all on standard error."""
+
+import re
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that would drive a terminal spelled out. Tabs and newlines stay."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def tell(message: str) -> None:
+    """Write one line."""
+    print("tieredkv:", printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def progress_bar() -> Progress:
+    """A rich `Progress` that shows only on a terminal and leaves nothing behind. Descriptions are not markup."""
+    console = Console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
