@@ -1,0 +1,29 @@
+# Every target first sets up .venv, if need be. Choose the interpreter with `make demo PYTHON=python3.12`.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test setup lint test-oldest test-install
+
+demo: $(READY)
+	@$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+setup: $(READY)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-oldest: $(READY)
+	sh scripts/test-oldest.sh
+
+test-install: $(READY)
+	sh scripts/test-install.sh
+
+$(READY): pyproject.toml scripts/setup.sh
+	PYTHON="$(PYTHON)" sh scripts/setup.sh
+	@touch $@

@@ -1,0 +1,16 @@
+#!/bin/sh
+# Runs the tests of the seam under the oldest supported transformers, laid over .venv without changing it.
+set -eu
+cd "$(dirname "$0")/.."
+
+OLDEST=5.17.0
+overlay=$(mktemp -d)
+trap 'rm -rf "$overlay"' EXIT
+
+install() { .venv/bin/python -m pip install --disable-pip-version-check --quiet --target "$overlay" "$@"; }
+install --no-deps "transformers==$OLDEST"
+install --no-warn-conflicts --upgrade 'huggingface-hub<2'
+
+export PYTHONPATH="$overlay"
+.venv/bin/python -c "import transformers; assert transformers.__version__ == '$OLDEST', transformers.__version__"
+.venv/bin/python -m pytest tests/hf
