@@ -1,0 +1,1 @@
+"""Measures of what a memory costs and what it loses."""
