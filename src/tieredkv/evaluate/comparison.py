@@ -1,7 +1,7 @@
 """Memories beside the full cache, token by token."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -9,29 +9,26 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError
-from tieredkv.evaluate.reader import FULL, Reader, Stopwatch
+from tieredkv.evaluate.reader import Reader, Stopwatch
 from tieredkv.hf import trained_length
+from tieredkv.stream.stream import CHUNK
 
-CHUNK = 256
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
 SHORTEST = 4
 
 
-@dataclass
 class Trace:
     """How one memory read a text. Entry i of a tensor is about the prediction made after token i.
 
     `kl` and `agreement` are against the full cache, and NaN where that is no reference.
     """
 
-    name: str
-    loss: torch.Tensor
-    kl: torch.Tensor
-    agreement: torch.Tensor
-    reading: Stopwatch
-    decoding: Stopwatch
-    sizes: dict[int, int] = field(default_factory=dict)  # tokens read -> bytes held
-    counts: dict[str, int] = field(default_factory=dict)
+    def __init__(self, reader: Reader, length: int) -> None:
+        self.reader = reader
+        self.name = reader.name
+        self.loss, self.kl, self.agreement = torch.full((3, length - 1), torch.nan)
+        self.reading, self.decoding = Stopwatch(reader.model.device), Stopwatch(reader.model.device)
+        self.sizes: dict[int, int] = {}  # tokens read -> bytes held
 
     @property
     def nbytes(self) -> int:
@@ -75,44 +72,34 @@ def compare(
     if length < SHORTEST:
         raise InputError(f"the text is too short to compare: it needs {SHORTEST} tokens and has {length}")
     contenders = [None, *specs] if with_full else list(specs)
-    readers = [Reader(model, spec) for spec in contenders]
+    traces = [Trace(Reader(model, spec), length) for spec in contenders]
     decode_from = length - min(DECODED, length // 2)
     for spec in contenders:
         _warm_up(Reader(model, spec), ids[: min(CHUNK, decode_from)])
 
-    traces = [_empty_trace(reader, length) for reader in readers]
     comparison = Comparison(length, trained, traces[0] if with_full else None, traces[1:] if with_full else traces)
-    pairs = list(zip(readers, traces, strict=True))
     edges = {*range(0, decode_from, CHUNK), *range(decode_from, length + 1), min(trained, length)}
     for start, end in pairwise(sorted(edges)):
         reference = None
         # Past the trained length the memories go first: where a model cannot go on, they say why.
-        for reader, trace in pairs if end <= trained else reversed(pairs):
+        for trace in traces if end <= trained else reversed(traces):
             with (trace.reading if start < decode_from else trace.decoding).timing(end - start):
-                logits = reader.read(ids[start:end])
-            trace.sizes[end] = reader.nbytes
+                logits = trace.reader.read(ids[start:end])
+            trace.sizes[end] = trace.reader.nbytes
 
             targets = ids[start + 1 : end + 1].to(logits.device)
             predicted = logits[: len(targets)].log_softmax(-1, dtype=torch.float32)
             span = slice(start, start + len(targets))
             trace.loss[span] = F.nll_loss(predicted, targets, reduction="none")
-            if reader.name == FULL and end <= trained:
+            if trace is comparison.full and end <= trained:
                 reference = predicted
             if reference is not None:
                 trace.kl[span] = F.kl_div(predicted, reference, reduction="none", log_target=True).sum(-1).clamp_min(0)
                 trace.agreement[span] = predicted.argmax(-1) == reference.argmax(-1)
         on_progress(end, comparison)
-
-    for reader, trace in pairs:
-        trace.counts = reader.counts
     return comparison
 
 
 def _warm_up(reader: Reader, ids: torch.Tensor) -> None:
     reader.read(ids[:-1])
     reader.read(ids[-1:])
-
-
-def _empty_trace(reader: Reader, length: int) -> Trace:
-    loss, kl, agreement = torch.full((3, length - 1), torch.nan)
-    return Trace(reader.name, loss, kl, agreement, Stopwatch(reader.model.device), Stopwatch(reader.model.device))

@@ -11,8 +11,6 @@ from transformers import DynamicCache, PreTrainedModel
 
 from tieredkv.hf import TieredCache, attach, cache_argument
 
-FULL = "full cache"
-
 
 class Reader:
     """One sequence in a new cache: the memory `spec`, or the model's ordinary cache if that is None."""
@@ -23,7 +21,7 @@ class Reader:
 
     @property
     def name(self) -> str:
-        return self.cache.spec if isinstance(self.cache, TieredCache) else FULL
+        return self.cache.spec if isinstance(self.cache, TieredCache) else "full cache"
 
     @property
     def nbytes(self) -> int:

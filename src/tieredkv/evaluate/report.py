@@ -31,7 +31,7 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
             "bytes": trace.nbytes,
             "read_tokens_per_second": trace.reading.tokens_per_second,
             "decode_tokens_per_second": trace.decoding.tokens_per_second,
-            "counts": trace.counts,
+            "counts": trace.reader.counts,
         }
 
     return {
@@ -52,7 +52,7 @@ def _notes(comparison: Comparison) -> list[str]:
             "no reference. Cross-entropy alone measures quality."
         )
     for trace in comparison.memories:
-        if trace.name != "exact" and not any(trace.counts[name] for name in LOSSES):
+        if trace.name != "exact" and not any(trace.reader.counts[name] for name in LOSSES):
             notes.append(f"{trace.name} held the whole text and folded nothing. Try more tokens or a smaller memory.")
     for trace in comparison.traces:
         if not trace.loss.isfinite().all():
