@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.errors import InputError
@@ -17,30 +19,78 @@ if TYPE_CHECKING:
 def load_model(
     name: str | None, device: str | None = None, dtype: str | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Takes the options as given, None for a default. Reads only safetensors weights, and runs no code of the model's."""
-    source = _locate(name or DEFAULT_MODEL)
-    target = _device(device)
+    """Takes the options as given, None for a default. Reads only safetensors, and runs no code of the model's."""
+    from huggingface_hub import try_to_load_from_cache
 
+    name = name or DEFAULT_MODEL
+    if Path(name).is_dir():
+        if not Path(name, "config.json").is_file():
+            raise InputError(f"the folder {name} holds no model: it has no config.json")
+        # A state file records this name, and may be resumed from another folder.
+        return _load(str(Path(name).resolve()), _device(device), dtype, local=True)
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    _check_name(name)
+    if isinstance(try_to_load_from_cache(name, "config.json"), str):
+        target = _device(device)
+        with suppress(InputError):  # the download may have stopped half way
+            return _load(name, target, dtype, local=True)
+    _check_on_hub(name)
+    return _load(name, _device(device), dtype, local=False)
+
+
+def _check_name(name: str) -> None:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        raise InputError(f"unknown model {name}: it is neither a folder nor a name on the hub") from None
+
+
+def _check_on_hub(name: str) -> None:
+    """One request with no retries: left to itself, transformers takes minutes to find that there is no network."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except errors.GatedRepoError:
+        raise InputError(f"the model {name} is gated: accept its terms on the hub, then run `hf auth login`") from None
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise InputError(f"unknown model {name}: no such folder, and the hub has none that you can read") from None
+        raise InputError(f"{name} is not downloaded, and the hub cannot be reached: {_first_line(error)}") from None
+
+
+def _load(
+    source: str, device: torch.device, dtype: str | None, local: bool
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    from huggingface_hub.utils import enable_progress_bars
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    if not local and sys.stderr.isatty():
+        enable_progress_bars()
+
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": local}
+    # Most processors have no fast 16-bit arithmetic.
+    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype or ("float32" if target.type == "cpu" else "auto"),
-            use_safetensors=True,
-            trust_remote_code=False,
-        ).to(target)
-    except Exception as error:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+        tokenizer = AutoTokenizer.from_pretrained(source, **options)
+        model = model.to(device).eval()
+    except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the model {source}: {_first_line(error)}") from None
-    return model.eval(), tokenizer
-
-
-def _locate(name: str) -> str:
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
+    # transformers makes up both rather than fail.
+    if report["missing_keys"]:
+        raise InputError(f"cannot load the model {source}: its weights lack {min(report['missing_keys'])}")
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"cannot load the model {source}: its tokenizer files are missing")
+    return model, tokenizer
 
 
 def _device(name: str | None) -> torch.device:
@@ -51,7 +101,7 @@ def _device(name: str | None) -> torch.device:
     try:
         torch.zeros(1, device=name).item()
     except Exception as error:  # each backend has its own way to say that it is missing
-        raise InputError(f"cannot use the device {name}: {_first_line(error)}") from None
+        raise InputError(f"cannot use the device {name}: {_first_line(error).partition('. ')[0]}") from None
     return torch.device(name)
 
 

@@ -1,8 +1,170 @@
-"""`tieredkv run`."""
+"""`tieredkv run`: its options, and every check that needs no model."""
 
-from tieredkv.errors import UnsupportedError
+import math
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tieredkv.cli import options
+from tieredkv.cli.inputs import STANDARD_INPUT, read_text
+from tieredkv.cli.loading import load_model
+from tieredkv.cli.progress import compile_notice, tell
+from tieredkv.errors import InputError, StateError
+
+DEFAULT_NEW_TOKENS = 256
 
 
-def run() -> None:
-    """Read files, then continue them or answer a prompt."""
-    raise UnsupportedError("run is not built yet")
+def run(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="Texts to read, in order; - is standard input.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A question, or text to continue, after the files.")
+    ] = None,
+    pin: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Instructions that come first and stay exact for good.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help=f"[default: {DEFAULT_NEW_TOKENS}, or 0 when files are read into --state with no prompt]"
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Resume from this file if it exists, and save to it.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")
+    ] = None,
+    model: options.Model = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SPEC", help="Such as adaptive:budget=64MiB, sink:4,252 or exact.  [default: adaptive:budget=1024]"
+        ),
+    ] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Sample at this temperature.  [default: 0, greedy]")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
+) -> None:
+    """Read files, then continue them or answer a prompt.
+
+    Read once and ask many times:
+
+    \b
+      tieredkv run book.txt --state book.tkv
+      tieredkv run --from book.tkv --prompt "What is it about?"
+    """
+    sampling = _sampling(temperature, top_p)
+    if max_new_tokens is not None and max_new_tokens < 0:
+        raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
+    _check_text("--prompt", prompt)
+    _check_text("--pin", pin)
+    resumed = _state_to_resume(source, state)
+    if resumed and pin:
+        raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
+    texts = _texts(files or [], prompted=prompt is not None, resuming=resumed is not None)
+    if max_new_tokens is None:
+        # A continuation would be saved as if it were part of the document.
+        max_new_tokens = 0 if state and texts and not prompt else DEFAULT_NEW_TOKENS
+
+    import torch
+
+    from tieredkv import spec
+    from tieredkv.memory.files import read_header
+
+    if memory is not None:
+        memory = str(spec.parse(memory))
+    if resumed:
+        header = read_header(resumed)
+        for option, given, saved in (("--memory", memory, header.spec), ("--dtype", dtype, header.dtype)):
+            if given not in (None, saved):
+                raise StateError(f"{resumed} was saved with {option} {saved}, not {given}; leave {option} out")
+        if not (model or header.model):
+            raise StateError(f"{resumed} does not name its model: give --model")
+        loaded = load_model(model or header.model, device, header.dtype)
+    else:
+        loaded = load_model(model, device, dtype)
+
+    from tieredkv.cli.session import Session
+
+    session = Session.resume(*loaded, resumed) if resumed else Session.begin(*loaded, memory or spec.DEFAULT)
+    if seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(seed % 2**64)
+    with compile_notice():
+        session.read(pin, texts, prompt)
+        session.write(max_new_tokens, sampling)
+    if state:
+        session.save(state)
+    tell(session.summary() + (f"; saved to {state}" if state else ""))
+
+
+def _sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise InputError(f"--temperature must be 0 or more, not {temperature}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")
+    given = {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
+    return {"do_sample": True, **given} if given and temperature != 0 else {}
+
+
+def _check_text(option: str, text: str | None) -> None:
+    if text == "":
+        raise InputError(f"{option} is empty")
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{option} is not valid text in this terminal's encoding") from None
+
+
+def _state_to_resume(source: Path | None, state: Path | None) -> Path | None:
+    """Also makes sure that the state can be saved, before the work that would be lost."""
+    if state:
+        try:
+            tempfile.TemporaryFile(dir=state.resolve().parent).close()
+            exists = state.exists()
+        except OSError as error:
+            raise StateError(f"cannot save {state} in {state.parent}: {error.strerror}") from None
+        if exists and source and source.resolve() != state.resolve():
+            raise StateError(f"--from {source} would replace {state}, which exists; give one of them, or a new name")
+        if exists:
+            return state
+    return source
+
+
+def _texts(files: list[str], prompted: bool, resuming: bool) -> list[str]:
+    if files.count(STANDARD_INPUT) > 1:
+        raise InputError("standard input (-) can be read only once")
+    if files:
+        return [read_text(file) for file in files]
+    if prompted:
+        # Reading it unasked would swallow the input of a shell loop that asks questions.
+        if not resuming and _input_is_piped():
+            tell("standard input is not read with --prompt unless - is given as a file")
+        return []
+    if sys.stdin and not sys.stdin.isatty() and sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        return [read_text(STANDARD_INPUT)]
+    if not resuming:
+        raise InputError("there is nothing to read: give a file, --prompt, or text on standard input")
+    return []
+
+
+def _input_is_piped() -> bool:
+    try:
+        mode = os.fstat(0).st_mode
+    except OSError:
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

@@ -1,0 +1,96 @@
+"""What `tieredkv run` does once it has a model: read, write, save and sum up."""
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from tieredkv.cli.progress import printable, progress_bar, tell
+from tieredkv.memory.files import read_header
+from tieredkv.stream import Stream
+from tieredkv.stream.chat import Chat
+
+_SPEAKER = "speaker"
+_BREAK = "\n\n"
+_STEP = 1024  # characters between updates of the progress bar
+
+
+class Session:
+    """With a chat template, the files and then the prompt make one user message, which stays open until a prompt."""
+
+    def __init__(self, stream: Stream, speaker: str = "") -> None:
+        self.stream = stream
+        self.chat = Chat(stream, speaker) if stream.tokenizer.chat_template else None
+        self._report: list[str] = []
+
+    @classmethod
+    def begin(cls, model: Any, tokenizer: Any, spec: str) -> Self:
+        return cls(Stream(model, tokenizer, spec))
+
+    @classmethod
+    def resume(cls, model: Any, tokenizer: Any, path: Path) -> Self:
+        return cls(Stream.load(model, tokenizer, path), read_header(path).notes.get(_SPEAKER, ""))
+
+    def save(self, path: Path) -> None:
+        self.stream.save(path, {_SPEAKER: self.chat.speaker} if self.chat else None)
+
+    def read(self, instructions: str | None, texts: list[str], prompt: str | None) -> None:
+        start = self._mark()
+        follows_text = bool(texts) or (self.chat is not None and self.chat.speaker == "user")
+        if instructions and self.chat:
+            self.chat.instruct(instructions)
+        elif instructions:
+            self.stream.feed(instructions + _BREAK, pin=True)
+        if texts:
+            self._feed(texts)
+        if prompt and self.chat:
+            self._feed([_BREAK + prompt if follows_text else prompt])
+            self.chat.end_message()
+        elif prompt:
+            self._feed([prompt])
+        self._record("read", start)
+
+    def write(self, count: int, sampling: dict[str, Any]) -> None:
+        """Prints the text as it comes."""
+        if count == 0:
+            return
+        start = self._mark()
+        pieces = (self.chat or self.stream).generate(count, **sampling)
+        piece = ""
+        try:
+            for piece in pieces:
+                shown = printable(piece) if sys.stdout.isatty() else piece
+                encoding = sys.stdout.encoding or "utf-8"
+                print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        finally:
+            if piece and not piece.endswith("\n"):
+                print(flush=True)
+        if self.chat and self.chat.speaker == "assistant" and not self.chat.answered:
+            tell(f"the answer was cut short by --max-new-tokens {count}")
+        self._record("wrote", start)
+
+    def summary(self) -> str:
+        cache = self.stream.cache
+        memory = f"{self.stream.tokens:,} tokens in a memory of {cache.nbytes:,} bytes ({cache.spec})"
+        return "; ".join([*self._report, memory])
+
+    def _feed(self, texts: list[str]) -> None:
+        with progress_bar() as bar:
+            task = bar.add_task("Reading", total=sum(map(len, texts)))
+
+            def pieces() -> Iterator[str]:
+                for text in texts:
+                    for start in range(0, len(text), _STEP):
+                        yield (piece := text[start : start + _STEP])
+                        bar.advance(task, len(piece))
+
+            (self.chat.say if self.chat else self.stream.feed)(pieces())
+
+    def _mark(self) -> tuple[int, float]:
+        return self.stream.tokens, time.perf_counter()
+
+    def _record(self, verb: str, start: tuple[int, float]) -> None:
+        tokens, now = self._mark()
+        if count := tokens - start[0]:
+            self._report.append(f"{verb} {count:,} tokens ({count / (now - start[1]):,.1f} a second)")

@@ -1,0 +1,111 @@
+"""Choosing the next token, with transformers' options and its logits processors."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from tieredkv.errors import InputError, StateError
+
+
+class _Option(NamedTuple):
+    default: Any
+    valid: Callable[[Any], bool]
+    wanted: str
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < math.inf
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) <= 1
+
+
+def _are_ids(value: Any) -> bool:
+    return is_count(value) or (isinstance(value, list | tuple) and all(map(is_count, value)))
+
+
+_OPTIONS = {
+    "do_sample": _Option(False, lambda value: isinstance(value, bool), "True or False"),
+    "temperature": _Option(1.0, _is_positive, "above 0"),
+    "top_k": _Option(50, is_count, "a whole number, 0 or more"),
+    "top_p": _Option(1.0, _is_share, "from 0 to 1"),
+    "min_p": _Option(0.0, _is_share, "from 0 to 1"),
+    "typical_p": _Option(1.0, lambda value: _is_share(value) and value > 0, "above 0 and at most 1"),
+    "repetition_penalty": _Option(1.0, _is_positive, "above 0"),
+    "no_repeat_ngram_size": _Option(0, is_count, "a whole number, 0 or more"),
+    "min_new_tokens": _Option(0, is_count, "a whole number, 0 or more"),
+    "eos_token_id": _Option((), _are_ids, "a token id or a list of them"),
+    "suppress_tokens": _Option((), _are_ids, "a token id or a list of them"),
+}
+# In the order in which transformers applies them. Each does nothing at the value beside it.
+_PENALTIES = {
+    "repetition_penalty": (1, lambda value: transformers.RepetitionPenaltyLogitsProcessor(float(value))),
+    "no_repeat_ngram_size": (0, lambda value: transformers.NoRepeatNGramLogitsProcessor(int(value))),
+}
+_WARPERS = {
+    "temperature": (1, lambda value: transformers.TemperatureLogitsWarper(float(value))),
+    "top_k": (0, lambda value: transformers.TopKLogitsWarper(int(value))),
+    "top_p": (1, lambda value: transformers.TopPLogitsWarper(value)),
+    "min_p": (0, lambda value: transformers.MinPLogitsWarper(value)),
+    "typical_p": (1, lambda value: transformers.TypicalLogitsWarper(value)),
+}
+
+
+def token_list(ids: int | Sequence[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return list(ids) if isinstance(ids, Sequence) else [ids]
+
+
+class Sampler:
+    """An option that is left out comes from the model's generation config, except `do_sample`; None turns one off."""
+
+    def __init__(self, generation_config: Any, options: dict[str, Any]) -> None:
+        if unknown := sorted(options.keys() - _OPTIONS.keys()):
+            raise InputError(f"generate has no option {unknown[0]}; it takes max_new_tokens, {', '.join(_OPTIONS)}")
+        self._samples = bool(options.get("do_sample"))
+        if not self._samples and (idle := [name for name in _WARPERS if options.get(name) is not None]):
+            warnings.warn(f"without do_sample=True, generate ignores {', '.join(idle)}", stacklevel=3)
+
+        values = {}
+        for name, option in _OPTIONS.items():
+            if name in _WARPERS and not self._samples:
+                continue
+            configured = getattr(generation_config, name, None)
+            value = options.get(name, option.default if configured is None else configured)
+            if value is not None and not option.valid(value):
+                raise InputError(f"{name} must be {option.wanted}, not {value!r}")
+            values[name] = value
+
+        self.stops = token_list(values["eos_token_id"])
+        self._suppressed = token_list(values["suppress_tokens"])
+        self._fewest = values["min_new_tokens"] or 0
+        self._processors = [
+            build(values[name])
+            for name, (neutral, build) in (_PENALTIES | _WARPERS).items()
+            if values.get(name) not in (None, neutral)
+        ]
+
+    def choose(self, logits: torch.Tensor, recent: Sequence[int], step: int) -> int:
+        """`logits` is [1, vocabulary]; `recent` is what the penalties look back over; `step` counts from 0."""
+        scores = logits.to(torch.float32, copy=True)
+        if not scores.max().isfinite():
+            raise StateError("the model's predictions are not finite; if it runs in float16, try bfloat16 or float32")
+        banned = self._suppressed + (self.stops if step < self._fewest else [])
+        if banned := [token for token in banned if token < scores.shape[1]]:
+            scores[:, banned] = -math.inf
+        if self._processors:
+            ids = torch.tensor([list(recent)], device=scores.device)
+            for processor in self._processors:
+                scores = processor(ids, scores)
+        return int(torch.multinomial(scores.softmax(-1), 1) if self._samples else scores.argmax())

@@ -1,0 +1,205 @@
+import errno
+import sys
+from pathlib import Path
+
+import pytest
+from tieredkv.memory.files import read_header
+
+from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
+from tieredkv import Stream
+from tieredkv.cli.loading import load_model
+
+TEXT = PROSE[:1500]  # several budgets long
+SPEC = "adaptive:budget=128"
+SHORT = ("--max-new-tokens", 12)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {"base": save_model(root / "base"), "chat": save_model(root / "chat", TEMPLATE)}
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Functions to apply to each model that `run` loads."""
+    hooks = []
+
+    def load(*options):
+        model, tokenizer = load_model(*options)
+        for hook in hooks:
+            hook(model)
+        return model, tokenizer
+
+    monkeypatch.setattr(sys.modules["tieredkv.cli.run"], "load_model", load)
+    return hooks
+
+
+@pytest.fixture
+def run(command):
+    Path("doc").write_text(TEXT)
+
+    def succeed(*arguments, **options):
+        done = command("run", *arguments, **options)
+        assert done.code == 0, done.err
+        return done
+
+    return succeed
+
+
+def fresh(folder):
+    return "--model", folder, "--memory", SPEC
+
+
+def assert_refused(done, cause):
+    assert (done.code, done.out, done.err.count("\n")) == (1, "", 1)
+    assert cause in done.err
+
+
+def test_a_file_is_continued_as_by_a_stream(run, folders):
+    stream = Stream(*load_model(str(folders["base"])), SPEC)
+    stream.feed(TEXT)
+    read = stream.tokens
+    expected = "".join(stream.generate(12))
+    assert stream.cache.counts["merges"] > 0
+    done = run("doc", *fresh(folders["base"]), *SHORT)
+    assert done.out == expected.removesuffix("\n") + "\n"
+    assert f"read {read:,} tokens" in done.err
+    assert f"{stream.cache.nbytes:,} bytes" in done.err
+
+
+def test_files_and_standard_input_are_read_as_one_text(run, folders):
+    Path("start").write_text(TEXT[:701])
+    options = (*fresh(folders["base"]), *SHORT)
+    expected = run("doc", *options).out
+    assert run(*options, stdin=TEXT.replace("\n", "\r\n").encode("utf-16")).out == expected
+    assert run("start", "-", *options, stdin=TEXT[701:].encode()).out == expected
+
+
+@pytest.mark.parametrize("kind", ["base", "chat"])
+def test_a_document_is_read_once_and_asked_about_many_times(run, folders, kind):
+    assert run("doc", *fresh(folders[kind]), "--state", "s").out == ""
+    saved, answers = Path("s").read_bytes(), set()
+    for question in ("Why?", "What is an assertion?"):
+        answer = run("--from", "s", "--prompt", question, *SHORT).out
+        assert answer == run("doc", *fresh(folders[kind]), "--prompt", question, *SHORT).out
+        answers.add(answer)
+    assert len(answers) == 2
+    assert Path("s").read_bytes() == saved
+
+
+@pytest.mark.parametrize("kind", ["base", "chat"])
+def test_reading_and_writing_can_both_be_spread_over_runs(run, folders, kind):
+    Path("start").write_text(TEXT[:701])
+    Path("end").write_text(TEXT[701:])
+    run("start", *fresh(folders[kind]), "--state", "s")
+    first = run("end", "--state", "s", "--max-new-tokens", 5).out
+    second = run("--state", "s", "--max-new-tokens", 7).out
+    assert (first + second).replace("\n", "") == run("doc", *fresh(folders[kind]), *SHORT).out.replace("\n", "")
+
+
+def test_turns_across_runs_are_well_formed(run, folders, loads):
+    tokenizer, reads = tokenizer_of("bytes", TEMPLATE), []
+    answers = [*whole(tokenizer, "Yes"), tokenizer.convert_tokens_to_ids("<|im_end|>")]
+    loads += [lambda model: reads.append(record(model))]
+    run("doc", *fresh(folders["chat"]), "--pin", "Be brief.", "--state", "s")
+    loads += [lambda model: script(model, list(answers))]
+    assert run("--state", "s", "--prompt", "Is it?").out == "Yes\n"
+    cut = run("--state", "s", "--prompt", "Sure?", "--max-new-tokens", 1)
+    assert "cut short" in cut.err
+    run("-", "--state", "s", "--prompt", "And this?", "--max-new-tokens", 1, stdin=b"More.")
+    turns = [
+        ("system", "Be brief."),
+        ("user", TEXT + "\n\nIs it?"),
+        ("assistant", "Yes"),
+        ("user", "Sure?"),
+        ("assistant", cut.out.strip()),
+        ("user", "More.\n\nAnd this?"),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert sum(reads, []) == tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def test_sampling_is_asked_for_and_a_seed_repeats_it(run, folders):
+    def sample(*options):
+        return run("--prompt", "The", *fresh(folders["base"]), *SHORT, *options).out
+
+    assert sample("--temperature", 0) == sample() == sample("--top-p", 1e-9)
+    assert sample("--temperature", 1, "--seed", 1) == sample("--temperature", 1, "--seed", 1)
+    assert len({sample(), sample("--top-p", 0.9, "--seed", 1), sample("--top-p", 0.9, "--seed", 2)}) == 3
+
+
+def test_resuming_takes_its_settings_from_the_state_and_refuses_others(run, command, folders, tmp_path):
+    run("doc", *fresh(folders["base"]), "--dtype", "bfloat16", "--state", "s")
+    saved = Path("s").read_bytes()
+    run("--from", "s", "--state", "branch", "--memory", "Adaptive: budget = 128", *SHORT)
+    assert (read_header("branch").dtype, read_header("branch").spec) == ("bfloat16", read_header("s").spec)
+    assert read_header("branch").tokens_seen > read_header("s").tokens_seen
+
+    assert_refused(command("run", "--state", "s", "--memory", "exact"), "--memory")
+    assert_refused(command("run", "--state", "s", "--dtype", "float32"), "--dtype")
+    assert_refused(command("run", "--state", "s", "--pin", "Late."), "--pin")
+    assert_refused(command("run", "--state", "s", "--from", "branch"), "would replace")
+    assert_refused(command("run", "--state", "s", "--model", save_model(tmp_path / "other", seed=1)), "model")
+    assert Path("s").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "nothing to read"),
+        (["doc", "absent"], "absent"),
+        (["-"], "standard input is empty"),
+        (["-", "-"], "only once"),
+        (["doc", "--memory", "adaptve"], "adaptve"),
+        (["doc", "--state", "no/folder/s"], "cannot save"),
+        (["doc", "--state", "doc"], "doc"),
+        (["doc", "--state", "."], "."),
+        (["doc", "--from", "absent"], "absent"),
+        (["doc", "--prompt", ""], "--prompt"),
+        (["doc", "--prompt", "caf\udce9"], "--prompt"),
+        (["doc", "--max-new-tokens", -1], "--max-new-tokens"),
+        (["doc", "--temperature", "nan"], "--temperature"),
+        (["doc", "--top-p", 2], "--top-p"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_loads(run, command, folders, loads, arguments, cause):
+    loads.append(lambda _: pytest.fail("a model was loaded"))
+    assert_refused(command("run", *arguments, "--model", folders["base"]), cause)
+    assert Path("doc").read_text() == TEXT
+
+
+def test_instructions_too_large_to_pin_are_refused(run, command, folders):
+    assert_refused(command("run", "doc", *fresh(folders["chat"]), "--pin", TEXT, "--state", "s"), "pin")
+    assert not Path("s").exists()
+
+
+@pytest.mark.parametrize(("failure", "code"), [(KeyboardInterrupt(), 130), (OSError(errno.EPIPE, "closed"), 1)])
+@pytest.mark.parametrize("forwards", [1, 8])
+def test_an_interrupted_run_leaves_the_state_as_it_was(
+    run, command, folders, loads, monkeypatch, failure, code, forwards
+):
+    run("doc", *fresh(folders["base"]), "--state", "s")
+    saved, calls = Path("s").read_bytes(), iter(range(forwards))
+
+    def fail(*_):
+        if next(calls, None) is None:
+            raise failure
+
+    loads.append(lambda model: model.model.layers[1].register_forward_pre_hook(fail))
+    with monkeypatch.context() as patch:  # typer wraps both streams after a closed pipe
+        patch.setattr("sys.stdout", sys.stdout)
+        patch.setattr("sys.stderr", sys.stderr)
+        done = command("run", "doc", "--state", "s", *SHORT)
+    assert (done.code, done.err) == (code, "")
+    assert Path("s").read_bytes() == saved
+    assert sorted(path.name for path in Path().iterdir()) == ["doc", "s"]
+
+
+def test_generated_escapes_do_not_reach_a_terminal(run, folders, loads, monkeypatch):
+    escape = whole(tokenizer_of(), "\x1b[2J")
+    loads.append(lambda model: script(model, list(escape)))
+    arguments = ("--prompt", "Hi", *fresh(folders["base"]), "--max-new-tokens", len(escape))
+    assert run(*arguments).out == "\x1b[2J\n"
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert run(*arguments).out == "\\x1b[2J\n"
