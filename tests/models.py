@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tieredkv.hf import cache_argument
+
 VOCABULARY = 211
 
 
@@ -36,7 +38,7 @@ def logits_of(model, ids, cache=None, pieces=None, **inputs):
     """The logits at every column of `ids`, fed in `pieces` (a size or a list of sizes)."""
     parts = ids.split(pieces or ids.shape[1], dim=1)
     if cache is not None:
-        inputs["past_key_values"] = cache
+        inputs |= cache_argument(model, cache)
     return torch.cat([model(part, **inputs).logits for part in parts], dim=1).float()
 
 

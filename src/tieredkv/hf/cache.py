@@ -1,0 +1,120 @@
+"""The memory as a transformers Cache."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from tieredkv import spec
+from tieredkv.errors import SpecError, StateError, UnsupportedError
+from tieredkv.hf.families import Architecture
+from tieredkv.machine.memory import Memory
+from tieredkv.memory import files
+from tieredkv.policies.base import Policy
+
+NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
+
+
+class TieredCache(Cache):
+    """Made by `tieredkv.attach` and `tieredkv.load`, and passed to the model like any other cache."""
+
+    def __init__(self, architecture: Architecture, policy: Policy) -> None:
+        super().__init__(layers=[])
+        self.architecture = architecture
+        self.memory = Memory(policy, architecture.shapes)
+        self.in_forward = False
+
+    @property
+    def spec(self) -> str:
+        return str(self.memory.policy)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of every tensor that it holds now, in all rows. They are made by the first forward pass."""
+        return self.memory.nbytes
+
+    @property
+    def tokens_seen(self) -> int:
+        """The columns consumed so far, padding included."""
+        return self.memory.columns_seen
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Births, merges, Nerode merges, deaths and gate refusals, over all rows, layers and heads."""
+        return self.memory.counts
+
+    def fork(self) -> "TieredCache":
+        """An independent copy."""
+        twin = copy(self)
+        twin.memory, twin.in_forward = self.memory.fork(), False
+        return twin
+
+    def pin(self, tokens: int) -> None:
+        """Have an empty cache keep at least its first `tokens` tokens exact for good."""
+        if self.tokens_seen:
+            raise StateError("only the opening of a sequence can be pinned, and this cache has begun to read")
+        policy: Any = self.memory.policy
+        if tokens > getattr(policy, "pins", tokens):
+            if policy.name == "sink":  # its size is its budget
+                if tokens >= policy.pins + policy.window:
+                    raise SpecError(f"{tokens} pinned tokens leave no window in {policy}")
+                policy = replace(policy, window=policy.pins + policy.window - tokens)
+            self.memory = Memory(replace(policy, pins=tokens), self.architecture.shapes)
+
+    def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
+        """Write one safetensors file, atomically. `notes` are kept in its header."""
+        rows, tensors = self.memory.export()
+        model, policy = self.architecture, spec.in_full(self.memory.policy)
+        header = files.Header(model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows, notes or {})
+        files.write(path, header, tensors)
+
+    def __repr__(self) -> str:
+        return f"TieredCache({self.spec!r}, tokens_seen={self.tokens_seen}, nbytes={self.nbytes})"
+
+    # What transformers calls.
+
+    def __len__(self) -> int:
+        return len(self.architecture.shapes)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Stores nothing: writing needs the queries, so the attention function does it."""
+        if not self.in_forward:
+            raise StateError("this cache was given to a model that is not attached: call tieredkv.attach(model) first")
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.tokens_seen
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, self.tokens_seen
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.memory.rows) if self.tokens_seen else -1
+
+    @property
+    def is_croppable(self) -> bool:
+        return False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise UnsupportedError(f"crop {NO_ROLLBACK}; fork() the cache beforehand instead")
+
+    def reset(self) -> None:
+        self.memory = Memory(self.memory.policy, self.architecture.shapes)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.tokens_seen:
+            self.memory.select(torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].tolist())
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.memory.select([row for row in range(len(self.memory.rows)) for _ in range(repeats)])

@@ -1,0 +1,79 @@
+"""The stock `generate`, kept from skipping or re-reading tokens and from features that need a rollback."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.hf.cache import NO_ROLLBACK, TieredCache
+from tieredkv.hf.versions import cache_argument
+from tieredkv.hf.wrapper import Wrapper, take_cache
+from tieredkv.machine.memory import OPENING, History
+
+ROLLBACK_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "penalty_alpha")
+
+
+class Generate(Wrapper):
+    method = "generate"
+
+    def __call__(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        cache = take_cache(kwargs)
+        if cache is None:
+            return self.__wrapped__(inputs, generation_config, *args, **kwargs)
+
+        def option(name: str) -> Any:
+            given = (getattr(config, name, None) for config in (generation_config, self.module.generation_config))
+            return kwargs[name] if name in kwargs else next((each for each in given if each is not None), None)
+
+        cache.memory.require_whole()
+        for name in ROLLBACK_OPTIONS:
+            if option(name):
+                raise UnsupportedError(f"generate with {name} {NO_ROLLBACK}")
+        if kwargs.get("use_cache") is False:
+            raise InputError("use_cache=False would read every token again; leave it out, or leave the cache out")
+        ids = inputs if inputs is not None else kwargs.get("input_ids")
+        if ids is not None and ids.numel() == 0 and kwargs.get("inputs_embeds") is None:
+            raise InputError("there is nothing to read: the input has no tokens")
+        # The forward pass cuts a prompt into chunks itself.
+        kwargs = {"cache_implementation": None} | kwargs | {"use_cache": True, "prefill_chunk_size": None}
+        kwargs |= cache_argument(self.module, cache)
+        if not cache.tokens_seen:
+            return self.__wrapped__(inputs, generation_config, *args, **kwargs)
+
+        if ids is None or kwargs.get("inputs_embeds") is not None:
+            raise InputError("generate needs input_ids to continue a cache; pass embeddings to the model itself")
+        if len(ids) != cache.batch_size:
+            raise InputError(f"this cache holds a batch of {cache.batch_size}, and was given a batch of {len(ids)}")
+        kwargs["attention_mask"] = _mask_with_past(cache, ids, kwargs.get("attention_mask"))
+        seen, copies = cache.tokens_seen, max(option("num_beams") or 1, option("num_return_sequences") or 1)
+        cache.batch_repeat_interleave(copies)
+        try:
+            return self.__wrapped__(inputs, generation_config, *args, **kwargs)
+        finally:
+            if cache.tokens_seen == seen:
+                cache.memory.rows = cache.memory.rows[::copies]
+
+
+def _mask_with_past(cache: TieredCache, ids: Tensor, mask: Tensor | None) -> Tensor:
+    """transformers skips the columns that the cache has seen if the mask is as long as `ids`, and else reads all."""
+    seen, columns = cache.tokens_seen, ids.shape[1]
+    if mask is not None and mask.shape[1] == seen + columns:
+        return mask
+    mask = torch.ones_like(ids) if mask is None else mask
+    if mask.shape != ids.shape:
+        raise InputError(f"attention_mask must have {columns} columns, or {seen + columns} with those already read")
+    given = [
+        History().extended(row[real].cpu()) for row, real in zip(ids[:, :seen], mask[:, :seen].bool(), strict=True)
+    ]
+    held = [row.history for row in cache.memory.rows]
+    if given == held and columns > seen:
+        return mask
+    alike = (min(a.length, b.length) >= OPENING and a.opening == b.opening for a, b in zip(given, held, strict=True))
+    if given == held or any(alike):
+        raise InputError(
+            f"these ids begin like the {seen} tokens that the cache has read, but are not those and more. Pass just "
+            f"the new ids; if these are all new, say so with an attention_mask of {seen + columns} columns"
+        )
+    return F.pad(mask, (seen, 0), value=1)

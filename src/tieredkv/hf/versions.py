@@ -1,0 +1,36 @@
+"""What differs between the supported versions of transformers."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+from tieredkv.errors import UnsupportedError
+
+OLDEST, NEWEST = (5, 17), (5, 27)
+CACHE_KEYWORDS = ("cache", "past_key_values")
+
+
+def require_supported() -> None:
+    if not OLDEST <= Version(transformers.__version__).release[:2] <= NEWEST:
+        oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST))
+        raise UnsupportedError(f"tieredkv works with transformers {oldest} to {newest}, not {transformers.__version__}")
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """`cache` under the keyword that this version of transformers wants; older ones ignore the other in silence."""
+    return {"cache" if "cache" in parameters(type(decoder_of(model))) else "past_key_values": cache}
+
+
+def decoder_of(model: Any) -> Any:
+    """The stack of layers inside a language model, also through a wrapper such as peft's."""
+    while (inner := getattr(model, "base_model", model)) is not model:
+        model = inner
+    return model
+
+
+@cache
+def parameters(module_class: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(module_class.forward).parameters)[1:]

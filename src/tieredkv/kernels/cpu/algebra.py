@@ -1,0 +1,86 @@
+"""Small dense operations on float32 scratch arrays."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.lanes import LANES, broadcast, load, store
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+
+@inner
+def padded(count: int) -> int:
+    return -(-count // LANES) * LANES
+
+
+@inner
+def zeros(rows: int, columns: int) -> Floats:
+    """A scratch matrix that starts on a cache line, so that no vector load straddles two."""
+    flat = np.zeros(rows * columns + 16, np.float32)
+    skip = (-np.int64(flat.ctypes.data) % 64) // 4
+    return flat[skip : skip + rows * columns].reshape(rows, columns)
+
+
+@inner
+def add_product(out: Floats, left: Floats, row_step: int, inner_step: int, right: Floats) -> None:
+    """out += L @ right, where L[i, k] is left.flat[i * row_step + k * inner_step]. Columns are whole vectors."""
+    last, columns = len(out) - 1, out.shape[1]
+    for i0 in range(0, len(out), 8):
+        # Past the end the last row is repeated, which writes the same sums again.
+        i1, i2, i3, i4 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last), min(i0 + 4, last)
+        i5, i6, i7 = min(i0 + 5, last), min(i0 + 6, last), min(i0 + 7, last)
+        for j in range(0, columns, LANES):
+            s0, s1 = load(out, i0 * columns + j), load(out, i1 * columns + j)
+            s2, s3 = load(out, i2 * columns + j), load(out, i3 * columns + j)
+            s4, s5 = load(out, i4 * columns + j), load(out, i5 * columns + j)
+            s6, s7 = load(out, i6 * columns + j), load(out, i7 * columns + j)
+            for k in range(len(right)):
+                factor, at = load(right, k * columns + j), k * inner_step
+                s0 = s0 + broadcast(left, i0 * row_step + at) * factor
+                s1 = s1 + broadcast(left, i1 * row_step + at) * factor
+                s2 = s2 + broadcast(left, i2 * row_step + at) * factor
+                s3 = s3 + broadcast(left, i3 * row_step + at) * factor
+                s4 = s4 + broadcast(left, i4 * row_step + at) * factor
+                s5 = s5 + broadcast(left, i5 * row_step + at) * factor
+                s6 = s6 + broadcast(left, i6 * row_step + at) * factor
+                s7 = s7 + broadcast(left, i7 * row_step + at) * factor
+            for i, sums in ((i0, s0), (i1, s1), (i2, s2), (i3, s3), (i4, s4), (i5, s5), (i6, s6), (i7, s7)):
+                store(out, i * columns + j, sums)
+
+
+@inner
+def squared_distance(left: Floats, right: Floats) -> np.float32:
+    result = np.float32(0)
+    for d in range(len(left)):
+        result += (left[d] - right[d]) * (left[d] - right[d])
+    return result
+
+
+@inner
+def smallest(values: Floats, count: int) -> Integers:
+    """The indices of the `count` smallest values, in rising order. They are distinct even if values are NaN."""
+    found = np.empty(count + 1, np.int64)
+    for index in range(len(values)):
+        place = min(index, count)
+        while place > 0 and values[index] < values[found[place - 1]]:
+            found[place] = found[place - 1]
+            place -= 1
+        found[place] = index
+    return found[:count]
+
+
+@inner
+def turn(vector: Floats, phases: Floats, interleaved: bool) -> None:
+    """Turn `vector` in place by `phases` [2, pairs]."""
+    pairs = phases.shape[1]
+    if interleaved:
+        for i in range(pairs):
+            x, y = vector[2 * i], vector[2 * i + 1]
+            vector[2 * i], vector[2 * i + 1] = x * phases[0, i] - y * phases[1, i], y * phases[0, i] + x * phases[1, i]
+    else:
+        second = vector[pairs:]
+        for i in range(pairs):
+            x, y = vector[i], second[i]
+            vector[i], second[i] = x * phases[0, i] - y * phases[1, i], y * phases[0, i] + x * phases[1, i]

@@ -1,0 +1,143 @@
+"""A SIMD vector of float32 for Numba, whose own vectoriser cannot keep a block of a product in registers.
+
+Loads and stores take a flat index into a C-contiguous array, and check no bounds.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = Lanes()
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+def _constant(value: float) -> Any:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_constant(0.0), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(_INTEGERS, None))
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == _LANES else _spread(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, args[0]).data, [args[1]])
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), args)
+
+
+@intrinsic
+def fill(typing: Any, value: Any) -> Any:
+    return _LANES(value), lambda context, builder, _, args: _as_lanes(context, builder, args[0], value)
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer()), align=4)
+
+    return _LANES(array, types.intp), generate
+
+
+@intrinsic
+def broadcast(typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _spread(builder, builder.load(_element(context, builder, signature, args)))
+
+    return _LANES(array, types.intp), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer())
+        builder.store(args[2], target, align=4)
+
+    return types.none(array, types.intp, _LANES), generate
+
+
+@intrinsic
+def total(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = _call(builder, "vector.reduce.fadd", ir.FloatType(), ir.FloatType()(0.0), args[0])
+        result.fastmath.add("reassoc")
+        return result
+
+    return types.float32(_LANES), generate
+
+
+@intrinsic
+def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, x, y = (_as_lanes(context, builder, arg, kind) for arg, kind in zip(args, signature.args, strict=True))
+        return builder.select(builder.fcmp_ordered("<", a, b), x, y)
+
+    return _LANES(left, right, then, otherwise), generate
+
+
+@intrinsic
+def exp(typing: Any, value: Any) -> Any:
+    """Good to float32 rounding up to 80. Below -60 it is zero, since subnormal numbers are slow."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        power = builder.fmul(args[0], _constant(1 / math.log(2)))
+        whole = _call(builder, "rint", _FLOATS, power)
+        fraction, series = builder.fsub(power, whole), _constant(0.0)
+        for degree in range(6, -1, -1):
+            term = _constant(math.log(2) ** degree / math.factorial(degree))
+            series = _call(builder, "fmuladd", _FLOATS, series, fraction, term)
+        # Adding 2**23 leaves the biased exponent in the low bits.
+        bits = builder.bitcast(builder.fadd(whole, _constant(2.0**23 + 127)), _INTEGERS)
+        scale = builder.bitcast(builder.shl(bits, ir.Constant(_INTEGERS, [23] * LANES)), _FLOATS)
+        negligible = builder.fcmp_ordered("<", args[0], _constant(-60.0))
+        return builder.select(negligible, _constant(0.0), builder.fmul(series, scale))
+
+    return _LANES(_LANES), generate
+
+
+def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            operands = _as_lanes(context, builder, args[0], left), _as_lanes(context, builder, args[1], right)
+            return getattr(builder, instruction)(*operands, flags=["contract"])
+
+        return _LANES(left, right), generate
+
+    @overload(operation)
+    def on_lanes(left, right):  # type: ignore[no-untyped-def]  # Numba wants the two signatures alike
+        return (lambda left, right: apply(left, right)) if _LANES in (left, right) else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

@@ -1,0 +1,106 @@
+"""Stored vectors, reached by address, so that one compiled kernel serves every dtype."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import carray, types
+from numba.extending import intrinsic
+
+from tieredkv.kernels.cpu.algebra import Floats
+from tieredkv.kernels.cpu.jit import inner
+
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+
+
+class Vectors(NamedTuple):
+    address: int
+    stride: int  # bytes from one vector to the next
+    format: int
+
+
+@intrinsic
+def pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def _from_float16(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), generate
+
+
+@intrinsic
+def _to_float16(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
+@intrinsic
+def _from_bfloat16(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        return builder.bitcast(builder.shl(builder.zext(args[0], word), word(16)), ir.FloatType())
+
+    return types.float32(types.uint16), generate
+
+
+@intrinsic
+def _to_bfloat16(typing: Any, value: Any) -> Any:
+    """Rounds to nearest, ties to even, as torch does."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        bits = builder.bitcast(args[0], word)
+        odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, word(0x7FFF))), word(16))
+        is_nan = builder.fcmp_unordered("uno", args[0], args[0])
+        return builder.trunc(builder.select(is_nan, word(0x7FC0), rounded), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
+@inner
+def after(vectors: Vectors, count: int) -> Vectors:
+    return Vectors(vectors.address + count * vectors.stride, vectors.stride, vectors.format)
+
+
+@inner
+def fetch(vectors: Vectors, first: int, out: Floats) -> None:
+    """Fill `out` [count, width] from the vectors that start at `first`, which must lie side by side."""
+    source = pointer(vectors.address + first * vectors.stride)
+    flat = carray(pointer(out.ctypes.data), out.size, np.float32)
+    floats, halves = carray(source, out.size, np.float32), carray(source, out.size, np.uint16)
+    if vectors.format == FLOAT32:
+        for i in range(len(flat)):
+            flat[i] = floats[i]
+    elif vectors.format == BFLOAT16:
+        for i in range(len(flat)):
+            flat[i] = _from_bfloat16(halves[i])
+    else:
+        for i in range(len(flat)):
+            flat[i] = _from_float16(halves[i])
+
+
+@inner
+def put(vectors: Vectors, index: int, vector: Floats) -> None:
+    target = pointer(vectors.address + index * vectors.stride)
+    floats, halves = carray(target, len(vector), np.float32), carray(target, len(vector), np.uint16)
+    if vectors.format == FLOAT32:
+        for i in range(len(vector)):
+            floats[i] = vector[i]
+    elif vectors.format == BFLOAT16:
+        for i in range(len(vector)):
+            halves[i] = _to_bfloat16(vector[i])
+    else:
+        for i in range(len(vector)):
+            halves[i] = _to_float16(vector[i])

@@ -1,0 +1,137 @@
+"""The memory of a whole model: independent rows, each with one state for each layer."""
+
+import zlib
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.machine import layer
+from tieredkv.memory.call import Call, Projections
+from tieredkv.memory.layout import EVENTS, LayerShape
+from tieredkv.memory.state import State
+from tieredkv.policies.base import Policy
+
+OPENING = 32  # tokens by which a history is recognised even if its later part differs
+
+
+@dataclass(frozen=True)
+class History:
+    """How many real tokens a row has read, and checksums of their ids: of all, and of the opening."""
+
+    length: int = 0
+    checksum: int = 0
+    opening: int = 0
+
+    def extended(self, ids: Tensor) -> "History":
+        data = ids.numpy().astype("<i8")
+        opening = zlib.crc32(data[: max(0, OPENING - self.length)].tobytes(), self.opening)
+        return History(self.length + len(data), zlib.crc32(data.tobytes(), self.checksum), opening)
+
+
+@dataclass
+class Row:
+    history: History = History()
+    states: list[State] = field(default_factory=list)  # by layer, each made when its layer first runs
+
+    def copy(self) -> "Row":
+        return replace(self, states=[state.copy() for state in self.states])
+
+
+class Memory:
+    """A pass is `begin`, then `step` for each layer in order, then `finish`."""
+
+    def __init__(self, policy: Policy, shapes: tuple[LayerShape, ...]) -> None:
+        self.policy, self.shapes = policy, shapes
+        self.plans = policy.plan(shapes)
+        self.rows: list[Row] = []
+        self.columns_seen = 0
+        self.use_kernels = True
+        self._layers_done = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for row in self.rows for state in row.states)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        events = [state.events.sum(0).tolist() for row in self.rows for state in row.states if state.events.numel()]
+        return {name: sum(each[index] for each in events) for index, name in enumerate(EVENTS)}
+
+    def require_whole(self) -> None:
+        if self._layers_done:
+            raise StateError("this cache was interrupted between two layers; start a new one or load a saved one")
+
+    def begin(self, real: Tensor) -> Call:
+        """`real` [rows, columns] is false at padding."""
+        self.require_whole()
+        if not self.columns_seen:
+            self.rows = [Row() for _ in real]
+        if len(real) != len(self.rows):
+            raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {len(real)}")
+        return Call.of([row.history.length for row in self.rows], real)
+
+    def step(self, index: int, call: Call, inputs: Projections, differentiable: bool = False) -> Tensor:
+        plan, device = self.plans[index], inputs.keys.device
+        # The kernels trust these sizes.
+        keys = (len(self.rows), plan.shape.heads, call.columns.shape[1], plan.shape.width)
+        queries = (keys[0], keys[1] * plan.shape.group, *keys[2:])
+        if index != self._layers_done or tuple(tensor.shape for tensor in inputs[:3]) != (queries, keys, keys):
+            raise UnsupportedError(f"layer {index} does not run in the order or at the size that its config gives")
+        self._layers_done += 1
+        for row in self.rows:
+            if len(row.states) == index:
+                row.states.append(State.empty(plan.shape, plan.layout, device))
+            elif row.states[index].keys.device != device:
+                row.states[index] = row.states[index].copy(device)
+        states = [row.states[index] for row in self.rows]
+        return layer.step(plan, states, call, inputs, self.use_kernels and not differentiable)
+
+    def finish(self, call: Call, ids: Tensor) -> None:
+        """`ids` [rows, columns] are the tokens that were read."""
+        if self._layers_done != len(self.plans):
+            raise UnsupportedError(f"only {self._layers_done} of the model's {len(self.plans)} layers used the cache")
+        for row, row_ids, count in zip(self.rows, ids.gather(1, call.columns), call.counts, strict=True):
+            row.history = row.history.extended(row_ids[:count])
+        self.columns_seen += ids.shape[1]
+        self._layers_done = 0
+
+    def fork(self) -> "Memory":
+        self.require_whole()
+        twin = copy(self)
+        twin.rows = [row.copy() for row in self.rows]
+        return twin
+
+    def select(self, indices: list[int]) -> None:
+        """Keep the rows at `indices`. Only a row that is named again is copied."""
+        self.require_whole()
+        chosen = [self.rows[index] for index in indices]
+        self.rows = [row.copy() if any(row is other for other in chosen[:i]) else row for i, row in enumerate(chosen)]
+
+    def export(self) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
+        """The rows' histories and tensors, for a file."""
+        self.require_whole()
+        tensors = {}
+        for number, row in enumerate(self.rows):
+            for index, state in enumerate(row.states):
+                if not state.is_finite():
+                    raise StateError(f"row {number} holds NaN or infinity in layer {index}, so it was not saved")
+                tensors |= {f"{number}.{index}.{name}": each for name, each in vars(state).items() if each.numel()}
+        return [vars(row.history) for row in self.rows if row.states], tensors
+
+    def restore(self, columns_seen: int, histories: list[dict[str, int]], tensors: dict[str, Tensor]) -> None:
+        """The reverse of `export`. Raises KeyError, TypeError or ValueError for anything that it could not write."""
+        for number, saved in enumerate(histories):
+            row = Row(History(**saved))
+            if not all(type(value) is int and value >= 0 for value in (columns_seen, *saved.values())):
+                raise ValueError("a count is not a natural number")
+            for index, plan in enumerate(self.plans):
+                state = State.empty(plan.shape, plan.layout, torch.device("cpu"))
+                if plan.layout.grows:
+                    state.grow(row.history.length)
+                state.fill(tensors, f"{number}.{index}.")
+                row.states.append(state)
+            self.rows.append(row)
+        self.columns_seen = columns_seen

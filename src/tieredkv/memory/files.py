@@ -1,0 +1,104 @@
+"""State files: one safetensors file, with a header and a checksum in its metadata."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tieredkv.errors import StateError
+
+FORMAT_VERSION = 1
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Header:
+    """Everything in a state file but its tensors."""
+
+    model: str
+    fingerprint: str
+    dtype: str
+    spec: str
+    tokens_seen: int
+    rows: list[dict[str, int]]
+    notes: dict[str, str]
+
+
+def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
+    """Replace `path` in one step, so that it is always either the old file or the whole new one."""
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    text = json.dumps(asdict(header))
+    metadata = {"tieredkv": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    target = Path(path).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tieredkv-draft")
+    try:
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    draft.chmod(target.stat().st_mode)
+                file.write(safetensors.torch.save(tensors, metadata))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
+
+
+def read_header(path: FilePath) -> Header:
+    with _opened(path) as file:
+        return _header(path, file.metadata())
+
+
+def read(path: FilePath) -> tuple[Header, dict[str, Tensor]]:
+    with _opened(path) as file:
+        metadata = file.metadata()
+        header = _header(path, metadata)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    if metadata.get("checksum") != _checksum(metadata["header"], tensors):
+        raise StateError(f"{path} is damaged: its checksum does not match its contents")
+    return header, tensors
+
+
+@contextmanager
+def _opened(path: FilePath) -> Iterator[Any]:
+    try:
+        Path(path).open("rb").close()  # safetensors' own errors do not say why a file cannot be opened
+        with safe_open(path, "pt") as file:
+            yield file
+    except OSError as error:
+        raise StateError(f"cannot open the state {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise StateError(f"{path} is truncated, damaged or not a state file ({error})") from error
+
+
+def _header(path: FilePath, metadata: dict[str, str] | None) -> Header:
+    if not metadata or "tieredkv" not in metadata:
+        raise StateError(f"{path} is a safetensors file, but not a tieredkv state")
+    try:
+        version = int(metadata["tieredkv"])
+        if version > FORMAT_VERSION:
+            raise StateError(
+                f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
+            )
+        return Header(**json.loads(metadata["header"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError(f"{path} is damaged: its header cannot be read") from error
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

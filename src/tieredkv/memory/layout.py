@@ -1,0 +1,89 @@
+"""The shape of a model's layer, and how its memory is divided."""
+
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from tieredkv.memory.rotary import Rotary
+
+UNLIMITED = 1 << 40
+SLOT_STATS = ("bias", "age", "heat", "count")
+EVENTS = ("births", "merges", "nerode_merges", "deaths", "refusals")
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """What the memory needs to know about one attention layer."""
+
+    heads: int  # KV heads
+    group: int  # queries for each KV head
+    width: int
+    dtype: torch.dtype
+    rotary: Rotary
+    trained_length: int
+    window: int = UNLIMITED  # the model's own sliding window
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes in this layer of the ordinary cache."""
+        return 2 * self.heads * self.width * self.dtype.itemsize
+
+    @property
+    def precise_dtype(self) -> torch.dtype:
+        """The type of scores, biases and statistics."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def turn_by_age(self, keys: torch.Tensor, age: torch.Tensor) -> torch.Tensor:
+        """Unturned keys as an unturned query sees them at `age`, rounded and clamped to the trained length."""
+        return self.rotary.turn_by(keys, -age.round().clamp(max=self.trained_length - 1))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The slots of one head, and the bookkeeping that its policy asks for."""
+
+    pins: int
+    ring: int
+    block: int = 1
+    bank: int = 0
+    slot_stats: int = 0  # how many of SLOT_STATS a bank slot stores
+    probes: int = 0  # vectors that describe recent queries
+    registers: int = 0  # numbers for the policy's own use
+    reindex: bool = False  # keys are stored unturned, and turned by their age when read
+
+    @property
+    def recent(self) -> int:
+        """The ring and the open block, which share one circular buffer."""
+        return self.ring + self.block
+
+    @property
+    def grows(self) -> bool:
+        return self.ring >= UNLIMITED
+
+    @property
+    def tracks_heat(self) -> bool:
+        return "heat" in SLOT_STATS[: self.slot_stats]
+
+    def bank_used(self, position: int) -> int:
+        """How many bank slots can be occupied when the token at `position` is read."""
+        return min(self.bank, max(0, position - position % self.block - self.ring - self.pins))
+
+    def tensors(self, shape: LayerShape) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The size and type of each tensor of an empty state."""
+        heads, width, precise = shape.heads, shape.width, shape.precise_dtype
+        exact = 0 if self.grows else self.pins + self.recent
+        return {
+            "keys": ((heads, exact, width), shape.dtype),
+            "values": ((heads, exact, width), shape.dtype),
+            "heat": ((heads, self.recent * self.tracks_heat), precise),
+            "bank_keys": ((heads, self.bank, width), shape.dtype),
+            "bank_values": ((heads, self.bank, width), shape.dtype),
+            "bank_stats": ((heads, self.slot_stats, self.bank), precise),
+            "probes": ((heads, self.probes, width), precise),
+            "registers": ((heads, self.registers), precise),
+            "events": ((heads, len(EVENTS) if self.bank else 0), torch.int64),
+        }
+
+    def nbytes(self, shape: LayerShape) -> int:
+        return sum(prod(size) * dtype.itemsize for size, dtype in self.tensors(shape).values())

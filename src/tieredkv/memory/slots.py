@@ -1,0 +1,55 @@
+"""Slots as policies see them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# The bias of a free slot. It is finite so that sums and softmaxes over free slots give no NaN.
+FREE = -1e30
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Keys and values are [heads, slots, width]; the rest are [heads, slots]."""
+
+    keys: Tensor
+    values: Tensor
+    bias: Tensor  # added to the score
+    age: Tensor  # positions back from the next token
+    heat: Tensor  # recent attention
+    count: Tensor  # tokens held, decayed
+
+    def __len__(self) -> int:
+        return self.bias.shape[1]
+
+    @property
+    def occupied(self) -> Tensor:
+        return self.bias > FREE / 2
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Slots":
+        return Slots(**{name: change(tensor) for name, tensor in vars(self).items()})
+
+    def first(self, count: int) -> "Slots":
+        return self.map(lambda tensor: tensor[:, :count])
+
+    def after(self, count: int) -> "Slots":
+        return self.map(lambda tensor: tensor[:, count:])
+
+    def take(self, index: Tensor) -> "Slots":
+        """The slots at `index` [heads, n]."""
+        return self.map(lambda tensor: take(tensor, index))
+
+    def join(self, other: "Slots") -> "Slots":
+        return Slots(**{name: torch.cat([mine, getattr(other, name)], 1) for name, mine in vars(self).items()})
+
+    def free(self, which: Tensor) -> "Slots":
+        """These slots, with those marked in `which` [heads, slots] emptied."""
+        heat, count = self.heat.masked_fill(which, 0), self.count.masked_fill(which, 0)
+        return replace(self, bias=self.bias.masked_fill(which, FREE), heat=heat, count=count)
+
+
+def take(tensor: Tensor, index: Tensor) -> Tensor:
+    """Pick `index` [heads, n] along the slots of `tensor` [heads, slots, ...]."""
+    return tensor[torch.arange(len(index), device=index.device)[:, None], index]

@@ -1,0 +1,108 @@
+"""The stored state of one layer of one sequence, and its unpacked form."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tieredkv.memory.layout import EVENTS, SLOT_STATS, LayerShape, Layout
+from tieredkv.memory.slots import FREE, Slots
+
+GROWTH = 256  # slots that a growing state adds at a time
+
+
+@dataclass
+class Tiers:
+    """A state unpacked to at least float32. Its tensors are replaced, never written to, so gradients can flow."""
+
+    shape: LayerShape
+    layout: Layout
+    keys: Tensor
+    values: Tensor
+    heat: Tensor
+    bank: Slots
+    probes: Tensor
+    registers: Tensor
+    events: Tensor
+
+    def rounded(self, vectors: Tensor) -> Tensor:
+        """`vectors` as they would come back from storage, so that results do not depend on where calls end."""
+        return vectors.to(self.shape.dtype).to(vectors.dtype)
+
+    def round_bank(self) -> None:
+        self.bank = replace(self.bank, keys=self.rounded(self.bank.keys), values=self.rounded(self.bank.values))
+
+    def record(self, event: str, times: Tensor | int) -> None:
+        """Count one of EVENTS, `times` [heads] times."""
+        self.events[:, EVENTS.index(event)] += times
+
+
+@dataclass
+class State:
+    """`Layout.tensors` gives the sizes. `keys` and `values` hold the pinned tokens, then the circular buffer."""
+
+    keys: Tensor
+    values: Tensor
+    heat: Tensor
+    bank_keys: Tensor
+    bank_values: Tensor
+    bank_stats: Tensor
+    probes: Tensor
+    registers: Tensor
+    events: Tensor
+
+    # A tensor made in inference mode could not be written to outside it, hence the decorators.
+    @classmethod
+    @torch.inference_mode(False)
+    def empty(cls, shape: LayerShape, layout: Layout, device: torch.device) -> "State":
+        sizes = layout.tensors(shape)
+        state = cls(**{name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in sizes.items()})
+        state.bank_stats[:, :1] = FREE
+        return state
+
+    @torch.inference_mode(False)
+    def copy(self, device: torch.device | None = None) -> "State":
+        return State(**{name: tensor.to(device or tensor.device, copy=True) for name, tensor in vars(self).items()})
+
+    @torch.inference_mode(False)
+    def grow(self, tokens: int) -> None:
+        missing = -(-tokens // GROWTH) * GROWTH - self.keys.shape[1]
+        if missing > 0:
+            self.keys, self.values = F.pad(self.keys, (0, 0, 0, missing)), F.pad(self.values, (0, 0, 0, missing))
+
+    def fill(self, tensors: dict[str, Tensor], prefix: str) -> None:
+        """Take the values of saved tensors, which must be of just the sizes and types that are here."""
+        for name, mine in vars(self).items():
+            if mine.numel():
+                saved = tensors[prefix + name]
+                if (saved.shape, saved.dtype) != (mine.shape, mine.dtype):
+                    raise ValueError(f"{prefix}{name} has the wrong size or type")
+                mine.copy_(saved)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in vars(self).values())
+
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in vars(self).values())
+
+    def unpack(self, shape: LayerShape, layout: Layout) -> Tiers:
+        def precise(tensor: Tensor) -> Tensor:
+            return tensor.to(shape.precise_dtype, copy=True)
+
+        stats = F.pad(self.bank_stats, (0, 0, 0, len(SLOT_STATS) - layout.slot_stats))
+        bank = Slots(self.bank_keys, self.bank_values, *stats.unbind(1)).map(precise)
+        keys, values, heat = precise(self.keys), precise(self.values), precise(self.heat)
+        return Tiers(
+            shape, layout, keys, values, heat, bank, precise(self.probes), precise(self.registers), self.events
+        )
+
+    @torch.no_grad()
+    def pack(self, tiers: Tiers) -> None:
+        for name in ("keys", "values", "heat", "probes", "registers"):
+            getattr(self, name).copy_(getattr(tiers, name))
+        self.bank_keys.copy_(tiers.bank.keys)
+        self.bank_values.copy_(tiers.bank.values)
+        for index, name in enumerate(SLOT_STATS[: tiers.layout.slot_stats]):
+            self.bank_stats[:, index] = getattr(tiers.bank, name)

@@ -1,0 +1,35 @@
+"""Past the trained length: old slots are held at an age that the model knows, and fade."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
+from tieredkv.memory.state import Tiers
+
+
+class AgeCap(NamedTuple):
+    age: int
+    first_turn: int
+    period: int
+
+    @classmethod
+    def of(cls, shape: LayerShape, layout: Layout) -> "AgeCap":
+        age, block = shape.trained_length // 2, layout.block
+        # A sliding window keeps ages in range by itself. Turns are rare because each one rounds the key again.
+        first_turn = UNLIMITED if shape.window < UNLIMITED else shape.trained_length // block * block
+        return cls(age, first_turn, period=max(1, age // 8 // block) * block)
+
+    def pin_positions(self, positions: Tensor, layout: Layout) -> Tensor:
+        """Turning the query holds the pinned tokens at the cap, in one piece and with their keys untouched."""
+        return torch.where(positions < self.first_turn, positions, max(self.age, layout.pins + layout.recent))
+
+    def apply(self, tiers: Tiers, position: int) -> None:
+        if position >= self.first_turn and (position - self.first_turn) % self.period == 0:
+            tiers.round_bank()
+            bank = tiers.bank
+            excess = (bank.age - self.age).clamp(min=0)
+            keys = tiers.shape.rotary.turn_by(bank.keys, excess)
+            tiers.bank = replace(bank, keys=keys, bias=bank.bias - excess / self.age, age=bank.age - excess)

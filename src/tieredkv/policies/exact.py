@@ -1,0 +1,21 @@
+"""No compression."""
+
+from dataclasses import dataclass
+
+from tieredkv.kernels.rules import WindowRule
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
+from tieredkv.policies.base import Plan, Policy
+from tieredkv.policies.sink import own_window
+
+
+@dataclass(frozen=True)
+class Exact(Policy):
+    """Keeps everything, through the same read as the others. It is the only memory that grows."""
+
+    name = "exact"
+
+    def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
+        return own_window(shape) if shape.window < UNLIMITED else self.planned(shape, Layout(0, ring=UNLIMITED))
+
+    def rule(self, shape: LayerShape, layout: Layout) -> WindowRule:
+        return WindowRule()
