@@ -1,0 +1,169 @@
+"""The papers' three measures: the short-range probe, stream health and validation cross-entropy.
+
+Each takes a model, a text as ids [tokens], and a spec, or None for the model's ordinary cache. The passages and the
+random numbers do not depend on the spec, so two memories can be compared passage by passage and seed by seed.
+A spec leaves the model attached. `counts` are the cache's, summed over all passages or seeds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedModel
+
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.evaluate.reader import Reader
+from tieredkv.hf import cache_argument, trained_length
+
+PROBED = 70
+PROMPT = 16
+TOKENS_A_CALL = 1024  # bounds the logits that are held at once
+
+
+@dataclass
+class Probe:
+    """For each passage, at how many of 70 positions the likeliest next token is that of causal attention."""
+
+    empty: list[int]  # the passage's first 70 positions
+    full: list[int]  # the 70 that follow its first `fill` tokens
+    fill: int
+    counts: dict[str, int]
+
+
+@dataclass
+class StreamHealth:
+    """The share of distinct tokens in each window of sampled text. Loops lower it; gibberish raises it."""
+
+    ratios: list[list[float]]  # [seed][window]
+    floors: list[float]  # each seed's lowest
+    tokens: list[list[int]]  # [seed], without the prompt
+    counts: dict[str, int]
+
+
+@dataclass
+class Validation:
+    """Cross-entropy in nats a token, over passages of twice the trained length."""
+
+    losses: list[float]  # [passage]
+    past_trained: list[float]  # [passage], over the positions past the trained length alone
+    by_position: list[float]  # the mean over passages
+    counts: dict[str, int]
+
+
+@torch.no_grad()
+def short_range_probe(
+    model: PreTrainedModel, ids: torch.Tensor, spec: str | None, *, passages: int = 8, fill: int | None = None
+) -> Probe:
+    """Agreement with causal attention over 70 positions, from an empty memory and again after `fill` tokens.
+
+    `fill` must exceed the memory's slots for the second figure to say anything about a full memory. By default it is
+    as large as the text and the trained length allow: past that length, causal attention is no reference.
+    """
+    trained = trained_length(model)
+    if fill is None:
+        fill = max(PROBED, min(trained, len(ids) // max(passages, 1)) - PROBED)
+    if not PROBED <= fill <= trained - PROBED:
+        raise InputError(
+            f"the probe needs a fill from {PROBED} to {PROBED} below the trained length of {trained:,}, not {fill:,}"
+        )
+    batch = cut_passages(ids, passages, fill + PROBED).to(model.device)
+
+    def choices(reader: Reader) -> torch.Tensor:
+        first, between, last = batch.tensor_split([PROBED, fill], dim=1)
+        chosen = [_logits(reader, piece).argmax(-1) for piece in _pieces(first)]
+        for piece in _pieces(between):
+            _logits(reader, piece, last_only=True)
+        chosen += [_logits(reader, piece).argmax(-1) for piece in _pieces(last)]
+        return torch.cat(chosen, dim=1)
+
+    reader = Reader(model, spec)
+    empty, full = (choices(reader) == choices(Reader(model, None))).split(PROBED, dim=1)
+    return Probe(empty.sum(1).tolist(), full.sum(1).tolist(), fill, reader.counts)
+
+
+@torch.no_grad()
+def stream_health(
+    model: PreTrainedModel,
+    ids: torch.Tensor,
+    spec: str | None,
+    *,
+    seeds: Sequence[int] = (0, 1, 2),
+    length: int = 2048,
+    window: int = 256,
+    temperature: float = 0.8,
+) -> StreamHealth:
+    """Continue the text's first 16 tokens by `length` sampled ones for each seed, without stopping at an end token.
+
+    The papers give neither the window nor the sampling. A temperature below 1 lets loops form, as they do in use.
+    """
+    if not seeds or not len(ids):
+        raise InputError("stream health needs at least one seed and one token of text")
+    if not 0 < window <= length or length % window:
+        raise InputError(f"a stream of {length:,} tokens cannot be cut into whole windows of {window:,}")
+    if not temperature > 0:
+        raise InputError(f"the temperature must be above 0, not {temperature}")
+    tokens = ids[:PROMPT].expand(len(seeds), -1).to(model.device)
+    _require_positions(model, tokens.shape[1] + length - 1)
+    draws = torch.stack([torch.rand(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds], dim=1)
+
+    reader = Reader(model, spec)
+    sampled = []
+    for draw in draws.to(model.device):
+        logits = _logits(reader, tokens, last_only=True)[:, 0]
+        cumulative = (logits / temperature).softmax(-1).cumsum(-1)
+        if not cumulative[:, -1].isfinite().all():
+            raise InputError(f"with {reader.name} the model's output was not finite; try a wider dtype")
+        tokens = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:])
+        sampled.append(tokens)
+    streams = torch.cat(sampled, dim=1)
+    ratios = [distinct_ratios(stream, window) for stream in streams]
+    return StreamHealth(ratios, [min(seed) for seed in ratios], streams.tolist(), reader.counts)
+
+
+@torch.no_grad()
+def validation_loss(model: PreTrainedModel, ids: torch.Tensor, spec: str | None, *, passages: int = 4) -> Validation:
+    """Cross-entropy of the predictions made at each of twice the trained length's positions, from an empty memory."""
+    trained = trained_length(model)
+    _require_positions(model, 2 * trained)
+    batch = cut_passages(ids, passages, 2 * trained + 1).to(model.device)
+    reader = Reader(model, spec)
+    parts = []
+    for piece, targets in zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:]), strict=True):
+        logits = _logits(reader, piece)
+        parts.append(F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets))
+    loss = torch.cat(parts, dim=1)
+    return Validation(loss.mean(1).tolist(), loss[:, trained:].mean(1).tolist(), loss.mean(0).tolist(), reader.counts)
+
+
+def distinct_ratios(ids: torch.Tensor, window: int = 256) -> list[float]:
+    """The share of distinct tokens in each whole window of ids [tokens]."""
+    return [len(part.unique()) / window for part in ids.split(window) if len(part) == window]
+
+
+def cut_passages(ids: torch.Tensor, count: int, length: int) -> torch.Tensor:
+    """ids [tokens] -> [count, length], evenly spread. They never overlap, so each is a sample of its own."""
+    if count < 1:
+        raise InputError(f"at least one passage is needed, not {count}")
+    if len(ids) < count * length:
+        raise InputError(
+            f"the text is too short for {count} passage(s) of {length:,} tokens: it has {len(ids):,} tokens"
+        )
+    return ids.unfold(0, length, len(ids) // count)[:count].contiguous()
+
+
+def _pieces(batch: torch.Tensor) -> list[torch.Tensor]:
+    return [piece for piece in batch.split(max(1, TOKENS_A_CALL // len(batch)), dim=1) if piece.numel()]
+
+
+def _logits(reader: Reader, batch: torch.Tensor, last_only: bool = False) -> torch.Tensor:
+    cache = cache_argument(reader.model, reader.cache)
+    return reader.model(batch, use_cache=True, logits_to_keep=int(last_only), **cache).logits.float()
+
+
+def _require_positions(model: PreTrainedModel, length: int) -> None:
+    trained = trained_length(model)
+    if length > trained and not getattr(model.config, "rope_parameters", None):
+        raise UnsupportedError(
+            f"this measure reads {length:,} tokens, and a model without RoPE must stop at its {trained:,} positions"
+        )
