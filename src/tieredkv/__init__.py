@@ -7,9 +7,12 @@ from tieredkv.errors import InputError, SpecError, StateError, TieredKVError, Un
 
 if TYPE_CHECKING:
     from tieredkv.hf import TieredCache, attach, detach, load
+    from tieredkv.policies.budgeted import BudgetedPolicy
+    from tieredkv.policies.registry import register_policy
     from tieredkv.stream import Stream
 
 __all__ = [
+    "BudgetedPolicy",
     "InputError",
     "SpecError",
     "StateError",
@@ -20,10 +23,12 @@ __all__ = [
     "attach",
     "detach",
     "load",
+    "register_policy",
 ]
 
 # torch and transformers take seconds to import, and `tieredkv --help` needs neither.
 _HOMES = {"Stream": "stream", "TieredCache": "hf", "attach": "hf", "detach": "hf", "load": "hf"}
+_HOMES |= {"BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,14 @@
 """Spec strings, such as "adaptive:budget=256", and the policies that they name."""
 
 from dataclasses import Field, fields
-from difflib import get_close_matches
 from typing import Any
 
 from tieredkv.errors import SpecError
 from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.base import Policy
-from tieredkv.policies.evict import Evict
-from tieredkv.policies.exact import Exact
-from tieredkv.policies.sink import Sink
+from tieredkv.policies.registry import find_policy
 
 DEFAULT = "adaptive:budget=1024"
-_POLICIES: dict[str, type[Policy]] = {policy.name: policy for policy in (Adaptive, Exact, Sink, Evict)}
 
 
 def parse(spec: str) -> Policy:
@@ -22,7 +18,7 @@ def parse(spec: str) -> Policy:
     name, _, rest = (part.strip() for part in spec.lower().partition(":"))
     if "=" in name:  # options alone belong to the default policy
         name, rest = Adaptive.name, name
-    policy = _find(name)
+    policy = find_policy(name)
     options = {option.name: option for option in fields(policy)}
     items = [item.strip() for item in rest.split(",") if item.strip()]
     bare = [item for item in items if "=" not in item]
@@ -42,13 +38,6 @@ def parse(spec: str) -> Policy:
 def in_full(policy: Policy) -> str:
     """The spec with every option, which keeps its meaning if a default changes."""
     return f"{policy.name}:" + ",".join(f"{option.name}={getattr(policy, option.name)}" for option in fields(policy))
-
-
-def _find(name: str) -> type[Policy]:
-    if name not in _POLICIES:
-        guess = "".join(f" (did you mean {close}?)" for close in get_close_matches(name, _POLICIES, 1))
-        raise SpecError(f"there is no memory {name!r}{guess}; choose from {', '.join(_POLICIES)}")
-    return _POLICIES[name]
 
 
 def _read(name: str, option: Field[Any], text: str) -> Any:

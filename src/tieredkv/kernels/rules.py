@@ -17,11 +17,25 @@ LEAST_HEAT = 1e-12
 class WindowRule(NamedTuple):
     """A demoted token is forgotten."""
 
-    unused: int = 0  # Numba cannot take an empty named tuple
-
 
 class FoldRule(NamedTuple):
     merges: bool  # else the coldest slots are dropped
     age_cap: int
     first_turn: int
     turn_period: int
+
+
+# The papers' policies. A slot stores its log mass as it stood when the current epoch began.
+EPOCH = 1024
+DISTANCE_RATE = 0.05  # how much each token counts in the gate's running mean
+
+
+class ClusterRule(NamedTuple):
+    leak_rate: float  # log mass lost with each token
+    log_floor: float
+    beta: float
+    gate: float
+    nerode: int = 0
+    tau: float = 0.0
+    tv: float = 0.0
+    sums_mass: bool = True

@@ -26,7 +26,7 @@ def step(plan: Plan, states: list[State], call: Call, inputs: Projections, use_k
             state.grow(start + count)
 
     dtypes = (plan.shape.dtype, *(tensor.dtype for tensor in inputs[:3]))
-    if use_kernels and plan.rule and inputs.keys.is_cpu and all(dtype in KERNEL_DTYPES for dtype in dtypes):
+    if use_kernels and plan.rule is not None and inputs.keys.is_cpu and all(dtype in KERNEL_DTYPES for dtype in dtypes):
         from tieredkv.kernels.cpu.launch import launch  # Numba is slow to import, and a GPU does not need it
 
         out = launch(plan.rule, plan.shape, plan.layout, states, call, inputs, phases)

@@ -8,6 +8,7 @@ import torch
 from tieredkv.memory.rotary import Rotary
 
 UNLIMITED = 1 << 40
+AGE_ROUNDING = 0.49  # not a half, at which the mean of two whole ages would be a tie
 SLOT_STATS = ("bias", "age", "heat", "count")
 EVENTS = ("births", "merges", "nerode_merges", "deaths", "refusals")
 
@@ -36,7 +37,7 @@ class LayerShape:
 
     def turn_by_age(self, keys: torch.Tensor, age: torch.Tensor) -> torch.Tensor:
         """Unturned keys as an unturned query sees them at `age`, rounded and clamped to the trained length."""
-        return self.rotary.turn_by(keys, -age.round().clamp(max=self.trained_length - 1))
+        return self.rotary.turn_by(keys, -(age + AGE_ROUNDING).floor().clamp(max=self.trained_length - 1))
 
 
 @dataclass(frozen=True)

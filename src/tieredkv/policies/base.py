@@ -27,6 +27,7 @@ class Policy:
 
     name: ClassVar[str]
     positional: ClassVar[tuple[str, ...]] = ()  # options that a spec gives without their names
+    shown: ClassVar[tuple[str, ...]] = ()  # options that it prints even at their defaults
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -35,12 +36,11 @@ class Policy:
                 raise SpecError(f"{self.name}: {option.name} must be {option.metadata['valid']}, not {value}")
 
     def __str__(self) -> str:
-        """The spec, with the first option and any other that is not at its default."""
-        shown = [str(getattr(self, name)) for name in self.positional]
-        for index, option in enumerate(fields(self)):
-            if option.name not in self.positional and (index == 0 or getattr(self, option.name) != option.default):
-                shown.append(f"{option.name}={getattr(self, option.name)}")
-        return f"{self.name}:{','.join(shown)}" if shown else self.name
+        """The spec, as short as it can be."""
+        changed = [option.name for option in fields(self) if getattr(self, option.name) != option.default]
+        names = dict.fromkeys([*self.positional, *self.shown, *changed])
+        items = [f"{'' if name in self.positional else name + '='}{getattr(self, name)}" for name in names]
+        return f"{self.name}:{','.join(items)}" if items else self.name
 
     def plan(self, shapes: tuple[LayerShape, ...]) -> tuple[Plan, ...]:
         """A plan for each layer. Layers of one shape share theirs."""

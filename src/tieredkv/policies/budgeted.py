@@ -25,6 +25,7 @@ RING = BLOCK = 32
 class BudgetedPolicy(Policy):
     """Does all but choose: a subclass says which slots leave a full bank, and where they go."""
 
+    shown = ("budget",)
     merges: ClassVar[bool] = True  # a policy that only drops slots stores no counts and no probes
 
     budget: int | Size = tokens_or_size(1024, least=80, most_bytes=256 << 30)

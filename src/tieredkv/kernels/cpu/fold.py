@@ -17,6 +17,7 @@ from tieredkv.kernels.cpu.head import (
     Layer,
     bank_used,
     exact_slot,
+    open_head,
 )
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, where_less
@@ -24,25 +25,25 @@ from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import FoldRule
 
 
-@inner
-def observe(rule: FoldRule, layer: Layer, head: Head, position: int, queries: Floats) -> None:
-    if len(head.probes):
+def after_span(layer: Layer, description: Integers, position: int, queries: Floats) -> int:
+    head, numbers = open_head(description, layer.width), layer.rule
+    rule = FoldRule(bool(numbers[0]), int(numbers[1]), int(numbers[2]), int(numbers[3]))
+    if rule.merges:
         share = np.float32((1 - rules.PROBE_DECAY) / (head.block * layer.group))
         for query in queries:
             for d in range(layer.width):
                 head.probes[0, d] += share * query[d]
                 head.probes[1, d] += share * query[d] * query[d]
-
-
-@inner
-def absorb(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
-    if position - head.ring > head.pins:
-        _demote(rule, layer, head, position)
-    for d in range(layer.width):
-        for moment in range(len(head.probes)):
-            head.probes[moment, d] *= np.float32(rules.PROBE_DECAY)
-    if position >= rule.first_turn and (position - rule.first_turn) % rule.turn_period == 0:
-        _hold_at_cap(rule, layer, head, position)
+    position += len(queries) // layer.group
+    if position % head.block == 0:
+        if position - head.ring > head.pins:
+            _demote(rule, layer, head, position)
+        for moment in head.probes:
+            for d in range(layer.width):
+                moment[d] *= np.float32(rules.PROBE_DECAY)
+        if position >= rule.first_turn and (position - rule.first_turn) % rule.turn_period == 0:
+            _hold_at_cap(rule, layer, head, position)
+    return 1
 
 
 @inner

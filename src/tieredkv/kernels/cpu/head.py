@@ -27,6 +27,10 @@ class Layer(NamedTuple):
     interleaved: bool
     frequencies: Floats
     age_phases: Floats  # [ages, 2, pairs], turning back by each age; empty unless the layout re-indexes
+    rule: np.ndarray  # the policy's numbers
+    policy: int  # the address of its kernel, or 0
+    beta: float  # a slot's score gains beta * (bias - leak_rate * (position % EPOCH))
+    leak_rate: float
 
 
 class Head(NamedTuple):
@@ -45,16 +49,16 @@ class Head(NamedTuple):
 
 
 def describe(state: State, shape: LayerShape, layout: Layout) -> list[int]:
-    """The numbers from which `open_head` finds any head of `state`."""
+    """The description of any head of `state`, but for its first number, which is the head's index."""
     sizes = [layout.pins, layout.ring, layout.block, layout.bank, layout.slot_stats, layout.probes, layout.registers]
     storage = [state.keys.shape[1], state.heat.shape[1], shape.width * shape.dtype.itemsize, FORMATS[shape.dtype]]
     return sizes + storage + [tensor.data_ptr() for tensor in vars(state).values()]
 
 
 @inner
-def open_head(entry: Integers, head: int, width: int) -> Head:
-    pins, ring, block, bank, stats, probes, registers, exact, heat, stride, kind = entry[:11]
-    at = entry[11:]
+def open_head(description: Integers, width: int) -> Head:
+    head, pins, ring, block, bank, stats, probes, registers, exact, heat, stride, kind = description[:12]
+    at = description[12:]
     events = len(EVENTS) if bank else 0
     return Head(
         pins,

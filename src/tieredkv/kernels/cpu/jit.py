@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.cgutils import unpack_tuple
+from numba.extending import intrinsic
 
 from tieredkv.folders import cache_folder
 
@@ -21,20 +26,55 @@ _FOLDER = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") 
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
 
 
-def kernel(function: Callable[..., Any], **options: bool) -> Any:
+def _kernel(function: Callable[..., Any], **options: bool) -> Any:
     compiled = numba.njit(function, fastmath=_FAST_MATH, error_model="numpy", nogil=True, **options)
+    _enable_caching(compiled)
+    return compiled
+
+
+def _enable_caching(compiled: Any) -> None:
     config: Any = numba.config
     usual, config.CACHE_DIR = config.CACHE_DIR, str(_FOLDER)
     with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
         compiled.enable_caching()
     config.CACHE_DIR = usual
-    return compiled
 
 
 def inner(function: Callable[..., Any]) -> Any:
     """A kernel that only other kernels call. Leaving out its Python wrapper shortens compilation."""
-    return kernel(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return _kernel(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def threaded(function: Callable[..., Any]) -> Any:
-    return kernel(function, parallel=True)
+    return _kernel(function, parallel=True)
+
+
+class Entry:
+    """A signature for kernels that are called by address. They return 1, or 0 if they ran out of memory.
+
+    Numba optimises a kernel again inside every caller. An address stops that, which halves the time to compile,
+    and lets one block step serve every policy.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        self.signature = types.int64(*arguments)
+        self._compiled: dict[Callable[..., int], CFunc] = {}
+
+        @intrinsic
+        def call(typing: Any, address: Any, given: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                kind = ir.FunctionType(ir.IntType(64), [context.get_value_type(each) for each in arguments])
+                return builder.call(builder.inttoptr(args[0], kind.as_pointer()), unpack_tuple(builder, args[1]))
+
+            return types.int64(types.int64, types.Tuple(arguments)), generate
+
+        self.call = call
+
+    def address(self, function: Callable[..., int]) -> int:
+        if function not in self._compiled:
+            options = {"fastmath": _FAST_MATH, "error_model": "numpy"}
+            compiled = CFunc(function, (self.signature.args, types.int64), locals={}, options=options)
+            _enable_caching(compiled)
+            compiled.compile()
+            self._compiled[function] = compiled
+        return self._compiled[function].address

@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tieredkv.kernels.cpu import cluster, fold
 from tieredkv.kernels.cpu.head import Layer, describe
-from tieredkv.kernels.cpu.step import step
+from tieredkv.kernels.cpu.step import POLICY, STEP, step_head, step_heads
 from tieredkv.kernels.cpu.storage import FORMATS
+from tieredkv.kernels.rules import ClusterRule, FoldRule
 from tieredkv.memory.call import Call, Projections
 from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.state import State
+
+_POLICY_KERNELS = {FoldRule: fold.after_span, ClusterRule: cluster.after_span}
 
 
 def launch(
@@ -31,11 +35,13 @@ def launch(
     tensors = np.array([_locate(tensor) for tensor in (queries, keys, values, out.transpose(1, 2))])
     jobs = []
     for row, state in enumerate(states):
-        rest = [call.starts[row], call.counts[row], *describe(state, shape, layout)]
-        jobs += [[row, head, head, *rest] for head in range(shape.heads)]
-    layer = _layer(shape, layout.reindex, float(inputs.scale), float(inputs.softcap))
+        description = describe(state, shape, layout)
+        jobs += [[row, head, call.starts[row], call.counts[row], head, *description] for head in range(shape.heads)]
+    layer = _layer(rule, shape, layout.reindex, float(inputs.scale), float(inputs.softcap))
     _follow_torch_threads()
-    step(rule, layer, np.array(jobs), tensors, call.columns.numpy(), phases[0].numpy(), phases[1].numpy())
+    arrays = np.array(jobs), tensors, call.columns.numpy(), phases[0].numpy(), phases[1].numpy()
+    if step_heads(STEP.address(step_head), layer, *arrays) != len(jobs):
+        raise MemoryError("the kernels could not allocate their scratch memory")
     return out
 
 
@@ -46,11 +52,18 @@ def _locate(tensor: Tensor) -> list[int]:
 
 
 @lru_cache(maxsize=64)
-def _layer(shape: LayerShape, reindex: bool, scale: float, softcap: float) -> Layer:
+def _layer(rule: Any, shape: LayerShape, reindex: bool, scale: float, softcap: float) -> Layer:
     rotary = shape.rotary
     age_phases = rotary.phases(-torch.arange(shape.trained_length * reindex)).float().numpy()
     frequencies = np.array(rotary.frequencies, np.float32)
-    return Layer(shape.width, shape.group, shape.window, scale, softcap, rotary.interleaved, frequencies, age_phases)
+    kernel = _POLICY_KERNELS.get(type(rule))
+    return Layer(
+        *(shape.width, shape.group, shape.window, scale, softcap, rotary.interleaved, frequencies, age_phases),
+        rule=np.array(rule, np.float64),
+        policy=POLICY.address(kernel) if kernel else 0,
+        beta=getattr(rule, "beta", 1.0),
+        leak_rate=getattr(rule, "leak_rate", 0.0),
+    )
 
 
 def _follow_torch_threads() -> None:

@@ -8,6 +8,8 @@ from tieredkv.kernels.cpu.head import AGE, BIAS, HEAT, Head, Layer, bank_used, o
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, where_less
 from tieredkv.kernels.cpu.storage import Vectors, after, fetch
+from tieredkv.kernels.rules import EPOCH
+from tieredkv.memory.layout import AGE_ROUNDING
 from tieredkv.memory.slots import FREE
 
 TILE = 32  # slots widened to float32 at a time, few enough to stay in the first-level cache
@@ -16,7 +18,7 @@ TILE = 32  # slots widened to float32 at a time, few enough to stay in the first
 @inner
 def turn_by_age(layer: Layer, key: Floats, age: float) -> None:
     oldest = len(layer.age_phases) - 1
-    turn(key, layer.age_phases[int(np.rint(age)) if 0 <= age < oldest else oldest], layer.interleaved)
+    turn(key, layer.age_phases[int(age + AGE_ROUNDING) if 0 <= age < oldest else oldest], layer.interleaved)
 
 
 @inner
@@ -28,7 +30,6 @@ def read(
     span: tuple[Vectors, Vectors],
     queries: Floats,
     pin_queries: Floats,
-    bias_terms: tuple[float, float],
 ) -> Floats:
     """Queries and the result are [width, lanes], with query g of token t in lane t * group + g."""
     width, columns = queries.shape
@@ -48,9 +49,10 @@ def read(
         age[slot], reach[slot] = 1 + newest - slot + (recent if slot > newest else 0), recent
     for t in range(tokens):
         age[stored + t], reach[stored + t] = -t, recent if position >= head.pins else layer.window
+    leaked = layer.leak_rate * (position % EPOCH)
     for slot in range(used):
         at = starts[3] + slot
-        bias[at] = bias_terms[0] * (head.stats[BIAS, slot] - bias_terms[1]) if occupied(head, slot) else FREE
+        bias[at] = layer.beta * (head.stats[BIAS, slot] - leaked) if occupied(head, slot) else FREE
         age[at], reach[at] = head.stats[AGE, slot], np.inf
 
     scores, tile = zeros(starts[4], columns), zeros(TILE, width)

@@ -1,58 +1,43 @@
 """The block step of one head, held to machine/reference.py, and the threads that run it for all heads."""
 
-from typing import Any
-
 import numpy as np
-from numba import prange
-from numba.extending import overload
+from numba import float32, float64, int64, prange, types
 
-from tieredkv.kernels.cpu import fold
 from tieredkv.kernels.cpu.algebra import Floats, Integers, padded, turn, zeros
 from tieredkv.kernels.cpu.head import AGE, DEATHS, Head, Layer, bank_used, exact_slot, free, occupied, open_head
-from tieredkv.kernels.cpu.jit import inner, threaded
+from tieredkv.kernels.cpu.jit import Entry, inner, threaded
 from tieredkv.kernels.cpu.read import read
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
-from tieredkv.kernels.rules import FoldRule
 
 SPAN = 32  # the most tokens read at once
 QUERIES, KEYS, VALUES, OUTPUT = range(4)
-_KERNELS: dict[type, Any] = {FoldRule: fold}
 
-
-def _by_rule(name: str, default: Any) -> Any:
-    """A function that is, at compile time, the kernel `name` of its first argument's rule."""
-
-    def chosen(*args: Any) -> None:
-        raise NotImplementedError
-
-    @overload(chosen)
-    def choose(*args):  # type: ignore[no-untyped-def]  # Numba wants the two signatures alike
-        function = getattr(_KERNELS.get(args[0].instance_class), name, None)
-        return (lambda *args: function(*args)) if function else (lambda *args: default)
-
-    return chosen
-
-
-_observe = _by_rule("observe", None)
-_absorb = _by_rule("absorb", None)
-_bias_terms = _by_rule("bias_terms", (1.0, 0.0))
+_SIZES, _TABLES = [int64, int64, int64, float64, float64, types.boolean], [float32[::1], float32[:, :, ::1]]
+_LAYER = types.NamedTuple([*_SIZES, *_TABLES, float64[::1], int64, float64, float64], Layer)
+_PHASES = float32[:, :, :, ::1]
+STEP = Entry(_LAYER, int64[::1], int64[:, ::1], int64[:, ::1], _PHASES, _PHASES)
+# After each span a policy's kernel gets the head's description, the span's position and its queries.
+POLICY = Entry(_LAYER, int64[::1], int64, float32[:, ::1])
+_call_step, _call_policy = STEP.call, POLICY.call
 
 
 @threaded
-def step(
-    rule: Any, layer: Layer, jobs: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
-) -> None:
-    """A job is (row, head of the layer, head of the state, position, tokens, then the state's description)."""
+def step_heads(
+    step: int, layer: Layer, jobs: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
+) -> int:
+    """Returns how many jobs were finished."""
+    finished = 0
     for job in prange(len(jobs)):
-        _step_head(rule, layer, jobs[job], tensors, columns, phases, pin_phases)
+        finished += _call_step(step, (layer, jobs[job], tensors, columns, phases, pin_phases))
+    return finished
 
 
-@inner
-def _step_head(
-    rule: Any, layer: Layer, job: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
-) -> None:
-    row, index, own_index, start, total = job[:5]
-    head = open_head(job[5:], own_index, layer.width)
+def step_head(
+    layer: Layer, job: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
+) -> int:
+    """A job is its row, its head within the layer, its position, its tokens, and then the head's description."""
+    row, index, start, total = job[:4]
+    head = open_head(job[4:], layer.width)
     has_bank, done = head.stats.shape[1] > 0, 0
     while done < total:
         position = start + done
@@ -61,13 +46,16 @@ def _step_head(
             tokens = min(tokens, head.pins - position)
         end = done + tokens
         span = columns[row, done:end], phases[row, done:end], pin_phases[row, done:end]
-        queries = _read_and_write(layer, head, tensors, row, index, position, span, _bias_terms(rule, position))
-        _observe(rule, layer, head, position, queries)
+        queries = _read_and_write(layer, head, tensors, row, index, position, span)
+        closes = has_bank and (start + end) % head.block == 0
+        if closes:
+            _age(head, start + end)
+        if has_bank and not _call_policy(layer.policy, (layer, job[4:], position, queries)):
+            return 0
+        if closes:
+            _finish_block(layer, head, start + end)
         done = end
-        if has_bank and (start + done) % head.block == 0:
-            _age(head, start + done)
-            _absorb(rule, layer, head, start + done)
-            _finish_block(layer, head, start + done)
+    return 1
 
 
 @inner
@@ -85,7 +73,6 @@ def _read_and_write(
     index: int,
     position: int,
     span: tuple[Integers, Floats, Floats],
-    bias_terms: tuple[float, float],
 ) -> Floats:
     """Read one span and store its keys and values. Returns its turned and scaled queries [tokens * group, width]."""
     columns, phases, pin_phases = span
@@ -112,7 +99,7 @@ def _read_and_write(
             for d in range(width):
                 across[d, lane], pin_across[d, lane] = queries[lane, d], vector[0, d]
 
-    out = read(layer, head, position, tokens, (keys, values), across, pin_across, bias_terms)
+    out = read(layer, head, position, tokens, (keys, values), across, pin_across)
 
     for t, column in enumerate(columns):
         for g in range(group):
