@@ -3,11 +3,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from tieredkv.memory.files import read_header
 
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.cli.loading import load_model
+from tieredkv.memory.files import read_header
 
 TEXT = PROSE[:1500]  # several budgets long
 SPEC = "adaptive:budget=128"
@@ -130,7 +130,7 @@ def test_sampling_is_asked_for_and_a_seed_repeats_it(run, folders):
 
 
 def test_resuming_takes_its_settings_from_the_state_and_refuses_others(run, command, folders, tmp_path):
-    run("doc", *fresh(folders["base"]), "--dtype", "bfloat16", "--state", "s")
+    run("doc", *fresh(folders["base"]), "--dtype", "bfloat16", "--pin", "Be brief, and be kind.", "--state", "s")
     saved = Path("s").read_bytes()
     run("--from", "s", "--state", "branch", "--memory", "Adaptive: budget = 128", *SHORT)
     assert (read_header("branch").dtype, read_header("branch").spec) == ("bfloat16", read_header("s").spec)

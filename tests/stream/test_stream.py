@@ -3,11 +3,12 @@ import random
 
 import pytest
 import torch
-from tieredkv.memory.files import read_header
 
 import tieredkv
 from tests.stream.vocabularies import PROSE, SMALL, model_for, record, script, tokenizer_of, whole
 from tieredkv import InputError, SpecError, StateError, Stream
+from tieredkv.hf import cache_argument
+from tieredkv.memory.files import read_header
 from tieredkv.stream.stream import CHUNK, RECENT
 
 SPEC = "adaptive:budget=128"
@@ -214,7 +215,7 @@ def test_a_file_that_a_cache_saved_can_be_fed(tmp_path):
     model = model_for(tokenizer)
     cache, seen = tieredkv.attach(model, SPEC), record(model)
     with torch.no_grad():
-        model(torch.tensor([whole(tokenizer, "one")]), past_key_values=cache)
+        model(torch.tensor([whole(tokenizer, "one")]), **cache_argument(model, cache))
     cache.save(tmp_path / "state")
     stream = Stream.load(model, tokenizer, tmp_path / "state")
     stream.feed(" two")
@@ -240,14 +241,14 @@ def test_a_pinned_opening_is_what_the_cache_pins(kind, tmp_path):
 
     def next_logits(cache):
         with torch.no_grad():
-            return model(torch.tensor([[9]]), past_key_values=cache).logits
+            return model(torch.tensor([[9]]), **cache_argument(model, cache)).logits
 
     def by_hand(pinned):
         cache = tieredkv.attach(model, SPEC)
         if pinned:
             cache.pin(len(whole(tokenizer, opening)))
         with torch.no_grad():
-            model(torch.tensor([whole(tokenizer, opening + TEXT)]), past_key_values=cache)
+            model(torch.tensor([whole(tokenizer, opening + TEXT)]), **cache_argument(model, cache))
         return next_logits(cache)
 
     got = next_logits(stream.cache)

@@ -78,9 +78,10 @@ def _load(
     # Most processors have no fast 16-bit arithmetic.
     dtype = dtype or ("float32" if device.type == "cpu" else "auto")
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
+        model, report = loaded
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
         model = model.to(device).eval()
     except Exception as error:  # a damaged file raises whatever its parser does

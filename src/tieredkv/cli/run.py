@@ -6,7 +6,7 @@ import stat
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,12 +16,16 @@ from tieredkv.cli.loading import load_model
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
+if TYPE_CHECKING:
+    from tieredkv.cli.session import Session
+
 DEFAULT_NEW_TOKENS = 256
+_MEMORY_NOTE = "memory"  # the spec as it was asked for, since pinning changes the cache's
 
 
 def run(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE]...", help="Texts to read, in order; - is standard input.")
+        list[str] | None, typer.Argument(metavar="FILE", help="Texts to read, in order; - is standard input.")
     ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A question, or text to continue, after the files.")
@@ -79,27 +83,10 @@ def run(
         # A continuation would be saved as if it were part of the document.
         max_new_tokens = 0 if state and texts and not prompt else DEFAULT_NEW_TOKENS
 
+    session = _resume(resumed, model, memory, device, dtype) if resumed else _begin(model, memory, device, dtype)
+
     import torch
 
-    from tieredkv import spec
-    from tieredkv.memory.files import read_header
-
-    if memory is not None:
-        memory = str(spec.parse(memory))
-    if resumed:
-        header = read_header(resumed)
-        for option, given, saved in (("--memory", memory, header.spec), ("--dtype", dtype, header.dtype)):
-            if given not in (None, saved):
-                raise StateError(f"{resumed} was saved with {option} {saved}, not {given}; leave {option} out")
-        if not (model or header.model):
-            raise StateError(f"{resumed} does not name its model: give --model")
-        loaded = load_model(model or header.model, device, header.dtype)
-    else:
-        loaded = load_model(model, device, dtype)
-
-    from tieredkv.cli.session import Session
-
-    session = Session.resume(*loaded, resumed) if resumed else Session.begin(*loaded, memory or spec.DEFAULT)
     if seed is None:
         torch.seed()
     else:
@@ -110,6 +97,39 @@ def run(
     if state:
         session.save(state)
     tell(session.summary() + (f"; saved to {state}" if state else ""))
+
+
+def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None) -> "Session":
+    from tieredkv import spec
+
+    memory = str(spec.parse(spec.DEFAULT if memory is None else memory))
+    loaded = load_model(model, device, dtype)
+
+    from tieredkv.cli.session import Session
+    from tieredkv.stream import Stream
+
+    return Session(Stream(*loaded, memory), {_MEMORY_NOTE: memory})
+
+
+def _resume(path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None) -> "Session":
+    from tieredkv import spec
+    from tieredkv.memory.files import read_header
+
+    header = read_header(path)
+    if memory is not None:
+        memory, saved = str(spec.parse(memory)), str(spec.parse(header.spec))
+        if memory not in (saved, header.notes.get(_MEMORY_NOTE)):
+            raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
+    if dtype not in (None, header.dtype):
+        raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")
+    if not (model or header.model):
+        raise StateError(f"{path} does not name its model: give --model")
+    loaded = load_model(model or header.model, device, header.dtype)
+
+    from tieredkv.cli.session import Session
+    from tieredkv.stream import Stream
+
+    return Session(Stream.load(*loaded, path), header.notes)
 
 
 def _sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
@@ -155,7 +175,7 @@ def _texts(files: list[str], prompted: bool, resuming: bool) -> list[str]:
         if not resuming and _input_is_piped():
             tell("standard input is not read with --prompt unless - is given as a file")
         return []
-    if sys.stdin and not sys.stdin.isatty() and sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    if sys.stdin and not sys.stdin.isatty() and sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         return [read_text(STANDARD_INPUT)]
     if not resuming:
         raise InputError("there is nothing to read: give a file, --prompt, or text on standard input")

@@ -4,10 +4,9 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tieredkv.cli.progress import printable, progress_bar, tell
-from tieredkv.memory.files import read_header
 from tieredkv.stream import Stream
 from tieredkv.stream.chat import Chat
 
@@ -19,21 +18,14 @@ _STEP = 1024  # characters between updates of the progress bar
 class Session:
     """With a chat template, the files and then the prompt make one user message, which stays open until a prompt."""
 
-    def __init__(self, stream: Stream, speaker: str = "") -> None:
+    def __init__(self, stream: Stream, notes: dict[str, str]) -> None:
         self.stream = stream
-        self.chat = Chat(stream, speaker) if stream.tokenizer.chat_template else None
+        self._notes = notes
+        self.chat = Chat(stream, notes.get(_SPEAKER, "")) if stream.tokenizer.chat_template else None
         self._report: list[str] = []
 
-    @classmethod
-    def begin(cls, model: Any, tokenizer: Any, spec: str) -> Self:
-        return cls(Stream(model, tokenizer, spec))
-
-    @classmethod
-    def resume(cls, model: Any, tokenizer: Any, path: Path) -> Self:
-        return cls(Stream.load(model, tokenizer, path), read_header(path).notes.get(_SPEAKER, ""))
-
     def save(self, path: Path) -> None:
-        self.stream.save(path, {_SPEAKER: self.chat.speaker} if self.chat else None)
+        self.stream.save(path, self._notes | ({_SPEAKER: self.chat.speaker} if self.chat else {}))
 
     def read(self, instructions: str | None, texts: list[str], prompt: str | None) -> None:
         start = self._mark()

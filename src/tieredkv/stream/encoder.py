@@ -40,10 +40,11 @@ class Encoder:
         added = self._backend.get_added_tokens_decoder()
         self._longest_added = max((len(token.content) for token in added.values() if not token.special), default=0)
         self._specials = {token.content: (index, token) for index, token in added.items() if token.special}
-        self._restarts_after_special = False
+        self._restarts_after: set[int] = set()  # tokens after which a text gets a space marker again
         if self._specials:
             self._backend.encode_special_tokens = False
-            self._restarts_after_special = self._backend.encode(min(self._specials) + "a").ids[1:] == probe
+            if self._backend.encode(min(self._specials) + "a").ids[1:] == probe:
+                self._restarts_after = {index for index, _ in self._specials.values()}
         self._backend.encode_special_tokens = True
 
         framed = tokenizer("a", return_special_tokens_mask=True)
@@ -54,7 +55,7 @@ class Encoder:
         for part in self._split_markup(text) if markup else [text]:
             if isinstance(part, int):
                 yield [*self.finish(), part]
-                self.at_start = self._restarts_after_special
+                self.follow(part)
                 continue
             for start in range(0, len(part), WINDOW):
                 windows = len(self.tail) // WINDOW
@@ -87,6 +88,10 @@ class Encoder:
         ids = self.peek()
         self.tail, self.at_start = "", False
         return ids
+
+    def follow(self, token: int) -> None:
+        """Go on after a token that came from no text."""
+        self.at_start = token in self._restarts_after
 
     def _encode(self, text: str, at_start: bool) -> tuple[Encoding, int, int]:
         """The encoding, and how many tokens and characters in it come before `text`."""

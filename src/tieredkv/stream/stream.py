@@ -148,6 +148,7 @@ class Stream:
             self._unread += self._encoder.finish()
             token = sampler.choose(self._read(leave=0), self._recent, step)
             self._unread.append(token)
+            self._encoder.follow(token)
             if token in sampler.stops:
                 self._decoder.reset()
                 return
