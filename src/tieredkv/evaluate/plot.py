@@ -9,6 +9,7 @@ from matplotlib.ticker import StrMethodFormatter
 from tieredkv.evaluate.comparison import Comparison
 
 POINTS = 32  # the loss of single tokens is too noisy to read
+DASH = 8
 
 
 def draw(comparison: Comparison, title: str) -> Figure:
@@ -17,11 +18,13 @@ def draw(comparison: Comparison, title: str) -> Figure:
     panels = figure.subplots(3 if comparison.has_reference else 2, sharex=True)
     loss, size = panels[0], panels[-1]
     positions = _means(torch.arange(1.0, comparison.length))
-    for trace in comparison.traces:
+    for index, trace in enumerate(comparison.traces):
         style: dict = {"color": "black", "linewidth": 2.2} if trace is comparison.full else {"linewidth": 1.4}
         label = textwrap.fill(trace.name, 40)
         loss.plot(positions, _means(trace.loss), label=label, **style)
-        size.plot(list(trace.sizes), [nbytes / 2**20 for nbytes in trace.sizes.values()], **style)
+        # Memories of one size would hide each other, so their dashes take turns.
+        dashes = "-" if trace is comparison.full else (DASH * index, (DASH, DASH * (len(comparison.memories) - 1)))
+        size.plot(list(trace.sizes), [nbytes / 2**20 for nbytes in trace.sizes.values()], linestyle=dashes, **style)
         if comparison.has_reference:
             panels[1].plot(positions, _means(trace.kl), **style)
 

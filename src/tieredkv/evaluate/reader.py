@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from numba.core.event import install_timer
@@ -27,7 +28,8 @@ class Reader:
     def nbytes(self) -> int:
         if isinstance(self.cache, TieredCache):
             return self.cache.nbytes
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers if layer.is_initialized)
+        layers: list[Any] = self.cache.layers
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if layer.is_initialized)
 
     @property
     def counts(self) -> dict[str, int]:

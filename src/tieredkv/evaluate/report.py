@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from tieredkv.evaluate.comparison import Comparison, Trace
+from tieredkv.policies.sink import Sink
+from tieredkv.spec import parse
 
 WIDTH = 80
 COUNT_TITLES = {"nerode_merges": "Nerode merges", "refusals": "gate refusals"}
@@ -52,12 +54,19 @@ def _notes(comparison: Comparison) -> list[str]:
             "no reference. Cross-entropy alone measures quality."
         )
     for trace in comparison.memories:
-        if trace.name != "exact" and not any(trace.reader.counts[name] for name in LOSSES):
+        if trace.name != "exact" and not _has_folded(trace, comparison.length):
             notes.append(f"{trace.name} held the whole text and folded nothing. Try more tokens or a smaller memory.")
     for trace in comparison.traces:
         if not trace.loss.isfinite().all():
             notes.append(f"With {trace.name} the model's output was not finite. Try a wider dtype.")
     return notes
+
+
+def _has_folded(trace: Trace, length: int) -> bool:
+    policy = parse(trace.name)
+    if isinstance(policy, Sink):  # it has no bank, so it counts nothing
+        return length > policy.pins + policy.window
+    return any(trace.reader.counts[name] for name in LOSSES)
 
 
 def render(summary: dict[str, Any]) -> str:

@@ -1,0 +1,88 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.evaluate.folders import TRAINED, save_model_and_text
+from tieredkv.cli import main
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save_model_and_text(tmp_path_factory.mktemp("compare"))
+
+
+@pytest.fixture
+def compare(saved, capsys):
+    def invoke(*arguments, model=saved[0], text=saved[1]):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(["compare", str(text), "--model", model, *map(str, arguments)])
+        return stop.value.code, *capsys.readouterr()
+
+    return invoke
+
+
+def test_the_defaults_give_tables_within_the_trained_length(compare):
+    status, out, _ = compare()
+    assert status == 0
+    for words in (f"{TRAINED} tokens", "full cache", "adaptive:budget=256", "evict:", "sink:4,252", "KL", "Nerode"):
+        assert words in out
+
+
+def test_json_is_all_that_goes_to_standard_output(compare, tmp_path):
+    plot = tmp_path / "plot.png"
+    memories = ["--memory", "exact", "--memory", "Adaptive: budget = 160", "--memory", "exact"]
+    status, out, _ = compare(*memories, "--length", 400, "--json", "--plot", plot)
+    result = json.loads(out)
+    exact, adaptive = result["memories"]
+    assert (status, result["tokens"], result["dtype"]) == (0, 400, "float32")
+    assert exact["kl"] < 1e-5 < adaptive["kl"]
+    assert adaptive["bytes"] <= result["full"]["bytes"] * 160 / 400
+    assert adaptive["counts"].keys() == {"births", "merges", "nerode_merges", "deaths", "refusals"}
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-full"]])
+def test_past_the_trained_length_it_says_so(compare, flags):
+    status, out, _ = compare("--memory", "sink:4,60", "--length", TRAINED + 100, *flags)
+    assert status == 0 and "trained length" in out and "KL" not in out
+    assert ("\nfull cache" in out) != bool(flags)
+
+
+def test_a_text_shorter_than_asked_for_is_read_whole(compare, tmp_path):
+    (tmp_path / "short.txt").write_text("Only a few words are here.")
+    status, out, err = compare("--length", 400, text=tmp_path / "short.txt")
+    assert status == 0 and "has only" in err and "folded nothing" in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--memory", "adaptve"], "adaptve"),
+        (["--length", "0"], "--length"),
+        (["--plot", "missing/plot.png"], "cannot write the plot"),
+        (["--plot", "folder.png"], "cannot write the plot"),
+        (["--plot", "plot.txt"], ".png"),
+    ],
+)
+def test_bad_options_are_refused_before_the_model_is_loaded(compare, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("folder.png").mkdir()
+    status, out, err = compare(*arguments, model="folder.png")
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
+    assert cause in err
+
+
+def test_missing_matplotlib_is_reported_before_the_model_is_loaded(compare, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, _, err = compare("--plot", tmp_path / "plot.png", model=str(tmp_path))
+    assert status == 1 and "needs matplotlib" in err
+
+
+def test_a_failed_run_leaves_the_plot_path_as_it_was(compare, tmp_path):
+    (tmp_path / "old.png").write_bytes(b"old")
+    for name in ("old.png", "new.png"):
+        assert compare("--plot", tmp_path / name, "--memory", "adaptve")[0] == 1
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"old.png": b"old"}
