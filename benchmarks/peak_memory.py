@@ -1,0 +1,52 @@
+"""Peak resident memory of `tieredkv run` on a long text, as a ratio to that on a short one."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from common import SMOLLM, make_parser, print_machine, read_tokens, verdict
+from transformers import AutoTokenizer
+
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def peak_bytes(path, args):
+    command = [sys.executable, "-m", "tieredkv", "run", str(path), "--max-new-tokens", "16"]
+    command += ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+    silence = (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=[silence]), 0)
+    if status:
+        raise SystemExit(f"tieredkv run failed with status {os.waitstatus_to_exitcode(status)}")
+    return usage.ru_maxrss * RSS_UNIT
+
+
+def main(arguments=None):
+    parser = make_parser(__doc__)
+    parser.add_argument("text")
+    parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
+    parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
+    parser.add_argument("--short", type=int, default=10_000, help="tokens")
+    parser.add_argument("--long", type=int, default=100_000, help="tokens")
+    args = parser.parse_args(arguments)
+    print_machine(args.device)
+
+    # A child's peak starts from its parent's, so this process must stay the smaller: it loads no weights.
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    ids = read_tokens(tokenizer, args.text, args.skip, args.long)
+    with tempfile.TemporaryDirectory() as folder:
+        short, long = Path(folder, "short.txt"), Path(folder, "long.txt")
+        short.write_text(tokenizer.decode(ids[: args.short], skip_special_tokens=True), encoding="utf-8")
+        long.write_text(tokenizer.decode(ids, skip_special_tokens=True), encoding="utf-8")
+        peak_bytes(short, args)  # compiles the kernels, which would raise the short run's peak
+        short_peak, long_peak = peak_bytes(short, args), peak_bytes(long, args)
+
+    print(f"\n{args.model}, {args.dtype}, {args.memory}; peak resident memory of the process")
+    print(
+        f"  {args.short:,} tokens: {short_peak / 2**20:,.1f} MiB\n  {args.long:,} tokens: {long_peak / 2**20:,.1f} MiB"
+    )
+    return verdict("long / short", long_peak / short_peak, at_most=1.05)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

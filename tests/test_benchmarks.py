@@ -1,0 +1,43 @@
+"""The scripts run, and can tell a miss. Their targets are for real models, so none is tested here."""
+
+import exactness
+import fidelity
+import long_stream
+import pytest
+import speed
+from common import verdict
+
+from tests.evaluate.folders import save_model_and_text
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save_model_and_text(tmp_path_factory.mktemp("benchmarks"))
+
+
+def test_a_verdict():
+    assert verdict("", 2, at_least=1) and verdict("", 1, at_most=2)
+    assert not any([verdict("", 1, at_least=2), verdict("", 2, at_most=1), verdict("", float("nan"), at_most=1)])
+
+
+@pytest.mark.parametrize(("memory", "met"), [("adaptive:budget=512", True), ("sink:4,60", False)])
+def test_exactness(saved, memory, met):
+    model, text = saved
+    assert exactness.main([text, "--models", model, "--memory", memory]) == met
+
+
+def test_the_window_does_not_beat_itself(saved, capsys):
+    model, text = saved
+    arguments = [text, "--model", model, "--memory", "sink:4,252"]
+    assert not fidelity.main([*arguments, "--length", "500"])
+    assert "sink:4,252: 1 (target: at most 0.5) MISSED" in capsys.readouterr().out
+    assert not long_stream.main([*arguments, "--length", "1200", "--stretch", "600"])
+    assert capsys.readouterr().out.count("by: 0 (target: at least 0.02) MISSED") == 2
+
+
+def test_speed_reports_both_ratios(saved, capsys):
+    model, text = saved
+    sizes = ["--length", "400", "--decode", "16", "--dtype", "float32"]
+    assert not speed.main([text, "--model", model, *sizes, "--read-target", "0", "--decode-target", "inf"])
+    out = capsys.readouterr().out
+    assert "(target: at least 0) met" in out and "(target: at least inf) MISSED" in out
