@@ -16,8 +16,8 @@ def parse(spec: str) -> Policy:
     if not isinstance(spec, str):
         raise SpecError(f"a memory spec is a string such as {DEFAULT!r}, not {spec!r}")
     name, _, rest = (part.strip() for part in spec.lower().partition(":"))
-    if "=" in name:  # options alone belong to the default policy
-        name, rest = Adaptive.name, name
+    if "=" in name or (name[:1].isdigit() and not rest):  # options or a budget alone belong to the default policy
+        name, rest = Adaptive.name, name if "=" in name else f"budget={name}"
     policy = find_policy(name)
     options = {option.name: option for option in fields(policy)}
     items = [item.strip() for item in rest.split(",") if item.strip()]

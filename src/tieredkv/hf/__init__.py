@@ -1,6 +1,6 @@
 """The seam with transformers: the only code that knows its internals."""
 
-from tieredkv.hf.attach import attach, detach, load
+from tieredkv.hf.attaching import attach, detach, load
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import trained_length
 from tieredkv.hf.versions import cache_argument

@@ -30,7 +30,7 @@ class Forward(Wrapper):
         self.fingerprints: set[str] = set()  # several, if the weights were trained between two calls of attach
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(parameters(type(self.module)), args, strict=False)) | kwargs
+        arguments = dict(zip(parameters(self.module), args, strict=False)) | kwargs
         cache = take_cache(arguments)
         with _ONE_AT_A_TIME:
             if cache is None:

@@ -21,7 +21,7 @@ def require_supported() -> None:
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     """`cache` under the keyword that this version of transformers wants; older ones ignore the other in silence."""
-    return {"cache" if "cache" in parameters(type(decoder_of(model))) else "past_key_values": cache}
+    return {"cache" if "cache" in parameters(decoder_of(model)) else "past_key_values": cache}
 
 
 def decoder_of(model: Any) -> Any:
@@ -31,6 +31,11 @@ def decoder_of(model: Any) -> Any:
     return model
 
 
+def parameters(module: Any) -> tuple[str, ...]:
+    """The names of the parameters of the module's stock `forward`."""
+    return _parameters(type(module).forward)[1:]
+
+
 @cache
-def parameters(module_class: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(module_class.forward).parameters)[1:]
+def _parameters(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)

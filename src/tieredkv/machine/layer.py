@@ -37,7 +37,8 @@ def step(plan: Plan, states: list[State], call: Call, inputs: Projections, use_k
         for row, (state, start, count) in enumerate(zip(states, call.starts, call.counts, strict=True)):
             if count:
                 columns = call.columns[row, :count].to(out.device)
-                real = Projections(*(tensor[row][:, columns] for tensor in inputs[:3]), *inputs[3:])
+                queries, keys, values = (tensor[row][:, columns] for tensor in inputs[:3])
+                real = inputs._replace(queries=queries, keys=keys, values=values)
                 tiers = state.unpack(plan.shape, plan.layout)
                 read = reference.step(plan.policy, tiers, start, real, phases[0][row, :count], phases[1][row, :count])
                 out[row, columns] = read.transpose(0, 1).to(out.dtype)

@@ -113,7 +113,7 @@ class Memory:
     def export(self) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
         """The rows' histories and tensors, for a file."""
         self.require_whole()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, row in enumerate(self.rows):
             for index, state in enumerate(row.states):
                 if not state.is_finite():

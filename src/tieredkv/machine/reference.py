@@ -50,6 +50,7 @@ def _read(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_q
     slot, token = torch.arange(stored, device=device), torch.arange(fresh.keys.shape[1], device=device)
     age = torch.cat([position - slot[:pinned], 1 + (position - 1 - slot[pinned:]) % layout.recent, -token])
     reach = torch.full_like(age, layout.recent if position >= layout.pins else shape.window)
+    reach = reach.masked_fill(age > layout.ring + position % layout.block, 0)  # demoted, but not yet overwritten
     reach[:pinned] = shape.window
     distance = age + token[:, None]
     visible = F.pad((distance >= 0) & (distance < reach), (0, len(bank)), value=True)

@@ -188,7 +188,7 @@ def _pool(
         if targets[i] != target:
             continue
         source_pull = _pull(query, keys, stats, source)
-        top = max(target_pull, source_pull)
+        top = np.maximum(target_pull, source_pull)
         kept, added = np.exp(target_pull - top), np.exp(source_pull - top)
         target_pull = top + np.log(kept + added)
         old, new = np.float32(kept / (kept + added)), np.float32(added / (kept + added))

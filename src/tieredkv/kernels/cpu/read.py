@@ -46,7 +46,8 @@ def read(
     for slot in range(pinned):
         age[slot], reach[slot] = position - slot, layer.window
     for slot in range(pinned, stored):
-        age[slot], reach[slot] = 1 + newest - slot + (recent if slot > newest else 0), recent
+        age[slot] = 1 + newest - slot + (recent if slot > newest else 0)
+        reach[slot] = recent if age[slot] <= head.ring + position % head.block else 0  # else it has been demoted
     for t in range(tokens):
         age[stored + t], reach[stored + t] = -t, recent if position >= head.pins else layer.window
     leaked = layer.leak_rate * (position % EPOCH)

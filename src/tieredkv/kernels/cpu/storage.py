@@ -16,7 +16,7 @@ FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOA
 
 
 class Vectors(NamedTuple):
-    address: int
+    address: int | np.int64
     stride: int  # bytes from one vector to the next
     format: int
 
