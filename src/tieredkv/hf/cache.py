@@ -71,6 +71,9 @@ class TieredCache(Cache):
         header = files.Header(model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows, notes or {})
         files.write(path, header, tensors)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TieredCache":
+        return self.fork()
+
     def __repr__(self) -> str:
         return f"TieredCache({self.spec!r}, tokens_seen={self.tokens_seen}, nbytes={self.nbytes})"
 

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.hf.cache import TieredCache
-from tieredkv.hf.versions import cache_argument, parameters
+from tieredkv.hf.versions import cache_argument, is_checkpointing, parameters
 from tieredkv.hf.wrapper import Wrapper, take_cache
 from tieredkv.memory.call import Call, Projections
 
@@ -80,7 +80,7 @@ class Forward(Wrapper):
             raise InputError(f"the input must be a batch [rows, tokens], not of size {list(tokens.shape)}")
         if _option(self.module.config, arguments, "output_attentions"):
             raise UnsupportedError("output_attentions is not supported: a slot is not one token")
-        if self.module.training and self.module.is_gradient_checkpointing:
+        if self.module.training and is_checkpointing(self.module):
             raise UnsupportedError("gradient checkpointing is not supported: transformers drops the cache under it")
         if cache.architecture.fingerprint not in self.fingerprints:
             raise StateError(f"this cache belongs to another model, {cache.architecture.name or 'with other weights'}")

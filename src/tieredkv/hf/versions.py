@@ -31,6 +31,11 @@ def decoder_of(model: Any) -> Any:
     return model
 
 
+def is_checkpointing(model: Any) -> bool:
+    renamed = hasattr(type(model), "is_activation_checkpointing")
+    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
+
+
 def parameters(module: Any) -> tuple[str, ...]:
     """The names of the parameters of the module's stock `forward`."""
     return _parameters(type(module).forward)[1:]

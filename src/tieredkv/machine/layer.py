@@ -1,5 +1,6 @@
 """One layer's step for a batch: on the kernels where there are any, else on the reference."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def step(plan: Plan, states: list[State], call: Call, inputs: Projections, use_k
         return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out
 
     out = inputs.queries.new_zeros(inputs.queries.transpose(1, 2).shape)
-    with torch.autocast(out.device.type, enabled=False):
+    device = out.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         for row, (state, start, count) in enumerate(zip(states, call.starts, call.counts, strict=True)):
             if count:
                 columns = call.columns[row, :count].to(out.device)

@@ -1,0 +1,123 @@
+"""The stock `generate` with our cache."""
+
+import pytest
+import torch
+
+import tieredkv
+from tests.models import logits_of, random_ids, tiny_model
+from tieredkv.hf import cache_argument
+
+SPEC = "adaptive:budget=128"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+def generate(model, ids, cache, tokens=12, **options):
+    return model.generate(ids, max_new_tokens=tokens, **cache_argument(model, cache), **options)
+
+
+def after_reading(model, ids, spec=SPEC):
+    cache = tieredkv.attach(model, spec)
+    logits_of(model, ids, cache)
+    assert cache.counts["merges"] or spec == "exact"
+    return cache
+
+
+@pytest.mark.parametrize("spec", [SPEC, "tiered"])
+def test_generate_follows_the_logits_of_a_plain_forward(model, spec):
+    out = generate(model, random_ids(300), tieredkv.attach(model, spec), 70)
+    assert torch.equal(logits_of(model, out, tieredkv.attach(model, spec))[:, 299:-1].argmax(-1), out[:, 300:])
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 16}])
+def test_a_second_turn_reads_no_token_twice(model, options):
+    cache = tieredkv.attach(model, SPEC)
+    ids = torch.cat([generate(model, random_ids(300), cache), random_ids(20, seed=1)], 1)
+    second = generate(model, ids, cache, **options)
+    assert cache.counts["merges"] and cache.tokens_seen == second.shape[1] - 1
+    assert torch.equal(second, generate(model, ids, tieredkv.attach(model, SPEC)))
+
+
+def test_a_padded_batch_generates_as_its_rows_do_alone_over_two_turns(model):
+    cache, ids, questions = tieredkv.attach(model, SPEC), random_ids(300, rows=2), random_ids(9, rows=2, seed=1)
+    mask = torch.ones(2, 321, dtype=torch.long)
+    mask[0, :110] = mask[1, 312:316] = 0
+    ids = torch.cat([generate(model, ids, cache, attention_mask=mask[:, :300]), questions], 1)
+    out = generate(model, ids, cache, attention_mask=mask)
+    for row in range(2):
+        alone = generate(model, ids[row, mask[row].bool()][None], tieredkv.attach(model, SPEC))
+        assert torch.equal(out[row, -12:], alone[0, -12:])
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("length", [1, 20, 200, 350])
+def test_after_load_a_question_alone_is_read_in_full(model, length, masked, tmp_path):
+    document, question = random_ids(200), random_ids(length, seed=1)
+    after_reading(model, document).save(tmp_path / "state")
+    cache = tieredkv.load(model, tmp_path / "state")
+    out = generate(model, question, cache, attention_mask=torch.ones_like(question) if masked else None)
+    assert cache.tokens_seen == 200 + length + 11
+    assert torch.equal(out, generate(model, torch.cat([document, question], 1), tieredkv.attach(model, SPEC))[:, 200:])
+
+
+@pytest.mark.parametrize("length", [100, 200, 230])
+def test_a_history_that_is_not_the_one_read_is_refused_unless_the_mask_says_it_is_new(model, length):
+    ids = random_ids(230)
+    cache = after_reading(model, ids[:, :200])
+    if length > 200:
+        ids[0, 150] = ids[0, 150] % 200 + 1
+    with pytest.raises(tieredkv.InputError, match=f"attention_mask of {200 + length} columns"):
+        generate(model, ids[:, :length], cache)
+    assert cache.tokens_seen == 200
+    generate(model, ids[:, :length], cache, attention_mask=torch.ones(1, 200 + length, dtype=torch.long))
+    assert cache.tokens_seen == 200 + length + 11
+
+
+@pytest.mark.parametrize("already_read", [0, 30])
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 3}])
+def test_beams_and_several_sequences_are_as_from_the_stock_model(model, options, already_read):
+    ids, cache = random_ids(40, rows=2), tieredkv.attach(model, SPEC)
+    if already_read:
+        logits_of(model, ids[:, :already_read], cache)
+    torch.manual_seed(0)
+    expected = model.generate(ids, max_new_tokens=12, **options)
+    torch.manual_seed(0)
+    assert torch.equal(generate(model, ids, cache, **options), expected)
+
+
+@pytest.mark.parametrize("spec", [SPEC, "tiered"])
+def test_beam_scores_are_right_while_folding(model, spec):
+    cache, options = tieredkv.attach(model, spec), {"return_dict_in_generate": True, "output_scores": True}
+    out = generate(model, random_ids(200), cache, 50, num_beams=3, num_return_sequences=3, **options)
+    assert cache.counts["merges"]
+    logits = logits_of(model, out.sequences, tieredkv.attach(model, spec))[:, 199:-1]
+    scores = logits.log_softmax(-1).gather(2, out.sequences[:, 200:, None]).mean((1, 2))
+    torch.testing.assert_close(out.sequences_scores, scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
+        ({"assistant_model": tiny_model(seed=1)}, "assistant_model"),
+        ({"use_cache": False}, "use_cache=False"),
+        ({"num_beams": 2, "no_such_option": 1}, "no_such_option"),
+    ],
+)
+def test_a_refusal_names_the_feature_and_changes_nothing(model, options, message):
+    cache = after_reading(model, random_ids(200))
+    twin, question = cache.fork(), random_ids(5, seed=1)
+    with pytest.raises((tieredkv.TieredKVError, ValueError), match=message):
+        generate(model, question, cache, **options)
+    assert torch.equal(generate(model, question, cache), generate(model, question, twin))
+
+
+def test_a_long_prompt_passes_through_the_layers_in_chunks(model):
+    widths = []
+    hook = model.model.layers[0].register_forward_pre_hook(lambda module, args: widths.append(args[0].shape[1]))
+    generate(model, random_ids(1100), tieredkv.attach(model, SPEC), 2)
+    hook.remove()
+    assert widths == [512, 512, 76, 1]

@@ -1,0 +1,107 @@
+"""The kernels are held to the reference."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.layers import Layer, rotary
+from tieredkv.machine import reference
+from tieredkv.memory.rotary import Rotary
+
+SPECS = [
+    "exact",
+    "sink:3,20",
+    "sink:40,2",
+    "adaptive:budget=112",
+    "adaptive:budget=256,pins=37",
+    "evict:budget=100,pins=0",
+    "kmeans:m=20,leak=0.02,pins=2,beta=0.5",
+    "kmeans:m=20,birth=dpmeans,rope=none",
+    "tiered:e=5,m=24,tau=2.5,tv=1,nerode=7,probes=3,rope=reindex",
+    "tiered:e=5,m=24,tau=3,tv=1.1,merge=max,g=0.9,leak=0.01",
+]
+SHAPES = {
+    "plain": {},
+    "one query a head": {"heads": 3, "group": 1},
+    "many queries, odd width": {"heads": 1, "group": 7, "width": 22},
+    "partial interleaved rope": {"rotary": rotary(3, interleaved=True)},
+    "soft cap": {"softcap": 2.0},
+    "past the trained length": {"trained_length": 160},
+    "sliding window": {"window": 270},
+}
+
+
+def both(spec, tokens, pieces=None, **shape):
+    layers = [Layer(spec, use_kernels, **shape) for use_kernels in (True, False)]
+    inputs = layers[0].random(tokens)
+    return layers, [layer.feed(*inputs, pieces) for layer in layers]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("spec", SPECS)
+def test_kernels_read_and_choose_as_the_reference_does(spec, shape):
+    (fast, plain), (got, expected) = both(spec, 330, [1, 2, 30, 1, 96, 200], **SHAPES[shape])
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    assert fast.counts == plain.counts
+    assert not fast.layout.bank or fast.counts["merges"] + fast.counts["deaths"] > 0
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_either_path_continues_the_state_of_the_other(spec):
+    mixed, plain = Layer(spec), Layer(spec, use_kernels=False)
+    for turn in range(4):
+        inputs = mixed.random(83, seed=turn)
+        mixed.memory.use_kernels = turn % 2 == 0
+        torch.testing.assert_close(mixed.feed(*inputs), plain.feed(*inputs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spec", ["adaptive:budget=128", "sink:4,60", "tiered"])
+def test_half_precision_is_stored_as_torch_rounds_it(spec, dtype):
+    (fast, plain), (got, expected) = both(spec, 200, dtype=dtype, rotary=Rotary())
+    assert torch.equal(fast.tiers.keys, plain.tiers.keys)
+    assert (got - expected).abs().mean() < 1e-3
+
+
+def test_a_deferred_leak_is_paid_alike_at_the_end_of_an_epoch():
+    _, (got, expected) = both("kmeans:m=8,leak=0.01", 1100, heads=1)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(SPECS), st.lists(st.integers(1, 90), min_size=1, max_size=8), st.booleans())
+def test_the_kernels_give_the_same_however_a_text_is_cut(spec, pieces, half):
+    whole, cut = (Layer(spec, dtype=torch.bfloat16 if half else torch.float32, trained_length=160) for _ in range(2))
+    inputs = whole.random(sum(pieces))
+    torch.testing.assert_close(cut.feed(*inputs, pieces), whole.feed(*inputs), atol=1e-2 if half else 1e-5, rtol=0)
+    assert cut.counts == whole.counts
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_the_kernels_are_what_runs_by_default(spec, monkeypatch):
+    monkeypatch.delattr(reference, "step")
+    layer = Layer(spec)
+    assert layer.feed(*layer.random(40)).abs().sum() > 0
+
+
+def test_a_second_process_compiles_nothing_and_keeps_its_threads():
+    script = """
+import torch
+from numba.core import event
+from tests.layers import Layer
+torch.set_num_threads(1)
+layer = Layer("adaptive")
+with event.install_recorder("numba:run_pass") as passes:
+    layer.feed(*layer.random(3))
+print(len(passes.buffer), torch.get_num_threads())
+"""
+    layer = Layer("adaptive")
+    layer.feed(*layer.random(3))
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert result.stdout.split() == ["0", "1"], result.stderr

@@ -1,0 +1,65 @@
+"""One attention layer with no model around it, for tests on constructed queries, keys and values."""
+
+import torch
+
+from tieredkv.machine.memory import Memory
+from tieredkv.memory.call import Projections
+from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.rotary import Rotary
+from tieredkv.spec import parse
+
+
+def rotary(pairs=8, interleaved=False):
+    return Rotary(tuple((10_000.0 ** -(torch.arange(pairs) / pairs)).tolist()), interleaved)
+
+
+class Layer:
+    def __init__(self, spec, use_kernels=True, softcap=0.0, **shape):
+        defaults = {"heads": 2, "group": 2, "width": 16, "dtype": torch.float32, "trained_length": 4096}
+        self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
+        self.memory = Memory(parse(spec), (self.shape,))
+        self.memory.use_kernels, self.softcap = use_kernels, softcap
+
+    def random(self, tokens, rows=1, seed=0):
+        generator, shape = torch.Generator().manual_seed(seed), self.shape
+        sizes = [(rows, heads, tokens, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
+        return [torch.randn(size, generator=generator).to(shape.dtype) for size in sizes]
+
+    def feed(self, queries, keys, values, pieces=None, real=None):
+        """The output [rows, tokens, query heads, width]."""
+        real = torch.ones(len(keys), keys.shape[2], dtype=torch.bool) if real is None else real
+        pieces = pieces or keys.shape[2]
+        outputs = []
+        for *parts, part_real in zip(
+            *(x.split(pieces, 2) for x in (queries, keys, values, real[:, None])), strict=True
+        ):
+            call = self.memory.begin(part_real[:, 0])
+            outputs.append(self.memory.step(0, call, Projections(*parts, self.shape.width**-0.5, self.softcap)))
+            self.memory.finish(call, part_real[:, 0].long())
+        return torch.cat(outputs, 1).to(self.shape.precise_dtype)
+
+    @property
+    def layout(self):
+        return self.memory.plans[0].layout
+
+    @property
+    def tiers(self):
+        return self.memory.rows[0].states[0].unpack(self.shape, self.layout)
+
+    @property
+    def counts(self):
+        return self.memory.counts
+
+
+def attention(shape, queries, keys, values, visible=None, query_positions=None):
+    """Ordinary causal attention with RoPE, in float64. `query_positions` [tokens, tokens] may differ by key."""
+    positions = torch.arange(keys.shape[2])
+    queries, keys, values = queries.double(), keys.double(), values.double()
+    keys = shape.rotary.turn(keys, shape.rotary.phases(positions)).repeat_interleave(shape.group, 1)
+    seen_from = positions[:, None] if query_positions is None else query_positions
+    phases = shape.rotary.phases(seen_from)
+    queries = shape.rotary.turn(queries[:, :, :, None].expand(-1, -1, -1, seen_from.shape[1], -1), phases)
+    scores = (queries * keys[:, :, None]).sum(-1) * shape.width**-0.5
+    visible = (positions <= positions[:, None]) & (True if visible is None else visible)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return (weights @ values.repeat_interleave(shape.group, 1)).transpose(1, 2).float()
