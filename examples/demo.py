@@ -83,7 +83,7 @@ def write(model, tokenizer, cache):
     stream.feed(PROMPT)
     torch.manual_seed(0)
     print(PROMPT.lstrip(), end="", flush=True)
-    for piece in stream.generate(60, min_new_tokens=60, do_sample=True, temperature=0.7, top_p=0.9):
+    for piece in stream.generate(60, min_new_tokens=60, do_sample=True, temperature=0.7, repetition_penalty=1.2):
         print(printable(piece), end="", flush=True)
     print("\n")
     say(f"The memory has seen {cache.tokens_seen:,} tokens and holds {cache.nbytes:,} bytes.")

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
 from tieredkv.evaluate.comparison import Comparison
+from tieredkv.evaluate.report import wrap_spec
 
 POINTS = 32  # the loss of single tokens is too noisy to read
 DASH = 8
@@ -20,7 +21,7 @@ def draw(comparison: Comparison, title: str) -> Figure:
     positions = _means(torch.arange(1.0, comparison.length))
     for index, trace in enumerate(comparison.traces):
         style: dict = {"color": "black", "linewidth": 2.2} if trace is comparison.full else {"linewidth": 1.4}
-        label = textwrap.fill(trace.name, 40)
+        label = "\n".join(wrap_spec(trace.name, 36))
         loss.plot(positions, _means(trace.loss), label=label, **style)
         # Memories of one size would hide each other, so their dashes take turns.
         dashes = "-" if trace is comparison.full else (DASH * index, (DASH, DASH * (len(comparison.memories) - 1)))

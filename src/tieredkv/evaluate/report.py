@@ -108,12 +108,12 @@ def table(names: Sequence[str], columns: dict[str, list[str]]) -> str:
     above, below = zip(*titles, strict=True)
     lines = [line("", above), line("memory", below), "-" * (name_width + sum(widths))]
     for name, *cells in zip(names, *columns.values(), strict=True):
-        first, *rest = [name] if len(name) <= name_width else _wrap_spec(name, name_width)
+        first, *rest = [name] if len(name) <= name_width else wrap_spec(name, name_width)
         lines += [line(first, cells), *(f"  {part}" for part in rest)]
     return "\n".join(text.rstrip() for text in lines if text.strip())
 
 
-def _wrap_spec(spec: str, width: int) -> list[str]:
+def wrap_spec(spec: str, width: int) -> list[str]:
     return [part.replace(", ", ",") for part in textwrap.wrap(spec.replace(",", ", "), width)]
 
 
