@@ -13,4 +13,5 @@ install --no-warn-conflicts --upgrade 'huggingface-hub<2'
 
 export PYTHONPATH="$overlay"
 .venv/bin/python -c "import transformers; assert transformers.__version__ == '$OLDEST', transformers.__version__"
-.venv/bin/python -m pytest tests/hf
+# The newer huggingface-hub in .venv registers a pytest plugin that the older one lacks.
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest tests/hf
