@@ -91,11 +91,12 @@ def stream_health(
     seeds: Sequence[int] = (0, 1, 2),
     length: int = 2048,
     window: int = 256,
-    temperature: float = 0.8,
+    temperature: float = 1.0,
 ) -> StreamHealth:
     """Continue the text's first 16 tokens by `length` sampled ones for each seed, without stopping at an end token.
 
-    The papers give neither the window nor the sampling. A temperature below 1 lets loops form, as they do in use.
+    The papers give neither the window nor the sampling. Below a temperature of 1, a small model can loop with the
+    ordinary cache too, which hides what a memory does.
     """
     if not seeds or not len(ids):
         raise InputError("stream health needs at least one seed and one token of text")
