@@ -25,7 +25,7 @@ from tieredkv.evaluate import papers
 from tieredkv.evaluate.reader import Reader
 from tieredkv.hf import trained_length
 
-STREAM_LENGTH = 2048
+STREAM_LENGTH = papers.STREAM
 PROBE_PASSAGES = 16
 PROBE_FILL = 186  # more than any memory of the plan holds, and with the 70 probed a trained length of 256
 EXACT_TOKENS = 64
