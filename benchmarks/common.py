@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from tieredkv.cli.inputs import read_text
-from tieredkv.cli.progress import progress_bar
 from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.tokens import first_tokens
+from tieredkv.progress import progress_bar
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 PYTHIA = "EleutherAI/pythia-70m"

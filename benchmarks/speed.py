@@ -11,8 +11,8 @@ from common import SMOLLM, make_parser, print_machine, read_tokens, verdict
 from transformers import DynamicCache, StaticCache
 
 from tieredkv.cli.loading import load_model
-from tieredkv.cli.progress import progress_bar
 from tieredkv.evaluate.reader import Reader, Stopwatch
+from tieredkv.progress import progress_bar
 from tieredkv.stream.stream import CHUNK
 
 BURST = 8  # tokens that one contender decodes before the next has its turn

@@ -10,11 +10,12 @@ import torch
 
 import tieredkv
 from tieredkv.cli.loading import load_model
-from tieredkv.cli.progress import printable, progress_bar
+from tieredkv.cli.progress import printable
 from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.report import WIDTH, format_bytes
 from tieredkv.evaluate.tokens import first_tokens
 from tieredkv.hf import trained_length
+from tieredkv.progress import progress_bar
 
 MODEL = "EleutherAI/pythia-70m"
 MEMORY, WINDOW = "adaptive:budget=256", "sink:4,252"

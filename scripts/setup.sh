@@ -7,7 +7,8 @@ PYTHON=${PYTHON:-python3}
 CPU_TORCH='torch==2.13.0+cpu'
 CPU_INDEX=https://download.pytorch.org/whl/cpu
 
-install() { .venv/bin/python -m pip install --disable-pip-version-check "$@"; }
+# Compiling every module would take longer than all the rest, and few are ever imported.
+install() { .venv/bin/python -m pip install --disable-pip-version-check --no-compile "$@"; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 has_torch() { .venv/bin/python -m pip show --quiet torch 2>/dev/null; }
 

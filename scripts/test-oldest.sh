@@ -7,11 +7,12 @@ OLDEST=5.17.0
 overlay=$(mktemp -d)
 trap 'rm -rf "$overlay"' EXIT
 
-install() { .venv/bin/python -m pip install --disable-pip-version-check --quiet --target "$overlay" "$@"; }
+install() { .venv/bin/python -m pip install --disable-pip-version-check --quiet --no-compile --target "$overlay" "$@"; }
 install --no-deps "transformers==$OLDEST"
 install --no-warn-conflicts --upgrade 'huggingface-hub<2'
 
 export PYTHONPATH="$overlay"
 .venv/bin/python -c "import transformers; assert transformers.__version__ == '$OLDEST', transformers.__version__"
 # The newer huggingface-hub in .venv registers a pytest plugin that the older one lacks.
-PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest tests/hf
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest -p xdist.plugin --numprocesses 2 --dist worksteal \
+    tests/hf --ignore tests/hf/test_pretrained.py

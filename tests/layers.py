@@ -14,10 +14,13 @@ def rotary(pairs=8, interleaved=False):
 
 
 class Layer:
-    def __init__(self, spec, use_kernels=True, softcap=0.0, **shape):
+    def __init__(self, spec, use_kernels=True, softcap=0.0, retrieval=(0,), **shape):
+        """Where the policy treats heads apart, `retrieval` stands in for a calibration."""
         defaults = {"heads": 2, "group": 2, "width": 16, "dtype": torch.float32, "trained_length": 4096}
         self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
-        self.memory = Memory(parse(spec), (self.shape,))
+        policy, shapes = parse(spec), (self.shape,)
+        heads = (retrieval,) if getattr(policy, "heads", None) == "calibrated" else None
+        self.memory = Memory(policy, shapes, policy.allot(shapes, heads))
         self.memory.use_kernels, self.softcap = use_kernels, softcap
 
     def random(self, tokens, rows=1, seed=0):
@@ -39,12 +42,19 @@ class Layer:
         return torch.cat(outputs, 1).to(self.shape.precise_dtype)
 
     @property
-    def layout(self):
-        return self.memory.plans[0].layout
+    def parts(self):
+        """The first row's tiers: those of the retrieval heads, if any, and then those of the rest."""
+        row = self.memory.rows[0]
+        plans = [plan.after(row.history.length) for plan in self.memory.plans[0]]
+        return [state.unpack(plan.shape, plan.layout) for plan, state in zip(plans, row.states[0], strict=True)]
 
     @property
     def tiers(self):
-        return self.memory.rows[0].states[0].unpack(self.shape, self.layout)
+        return self.parts[-1]
+
+    @property
+    def layout(self):
+        return self.tiers.layout
 
     @property
     def counts(self):

@@ -3,6 +3,8 @@
 import exactness
 import fidelity
 import long_stream
+import per_byte
+import per_byte_report
 import pytest
 import speed
 from common import verdict
@@ -41,3 +43,19 @@ def test_speed_reports_both_ratios(saved, capsys):
     assert not speed.main([text, "--model", model, *sizes, "--read-target", "0", "--decode-target", "inf"])
     out = capsys.readouterr().out
     assert "(target: at least 0) met" in out and "(target: at least inf) MISSED" in out
+
+
+def test_per_byte_resumes_and_its_report_can_tell_a_miss(saved, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tieredkv.evaluate.recall.FACTS", 4)
+    model, text = saved
+    results, plot = str(tmp_path / "results.json"), tmp_path / "plot.png"
+    arguments = [results, text, "--model", model, "--length", "500"]
+    per_byte.main(arguments)
+    assert capsys.readouterr().out.count("recalled") == 3
+    per_byte.main([*arguments, "--beside", "evict:budget=256"])
+    assert capsys.readouterr().out.count("recalled") == 1
+    with pytest.raises(SystemExit, match="other texts or settings"):
+        per_byte.main([*arguments, "--skip", "5"])
+    assert not per_byte_report.main([results, "--memory", "sink:4,252", "--plot", str(plot)])
+    assert "KL / sink:4,252: 1 (target: at most 0.25) MISSED" in capsys.readouterr().out
+    assert plot.read_bytes().startswith(b"\x89PNG")

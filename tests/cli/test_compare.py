@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -86,3 +87,26 @@ def test_a_failed_run_leaves_the_plot_path_as_it_was(compare, tmp_path):
     for name in ("old.png", "new.png"):
         assert compare("--plot", tmp_path / name, "--memory", "adaptve")[0] == 1
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"old.png": b"old"}
+
+
+def test_recall_and_the_papers_measures_get_tables_of_their_own(compare):
+    status, out, _ = compare("--memory", "tiered:m=8", "--recall", "--probe", "--validation")
+    assert status == 0 and max(map(len, out.splitlines()[1:])) <= 80
+    assert out.count("\ntiered:e=16,m=8") == 5 and "Recall of 108 facts" in out
+    assert re.search(r"^full cache +70.0 +70.0$", out, re.MULTILINE)
+
+
+def test_the_papers_measures_come_as_json_too(compare):
+    status, out, _ = compare("--memory", "tiered:m=8", "--probe", "--health", "--validation", "--no-full", "--json")
+    (row,) = json.loads(out)["memories"]
+    assert status == 0 and max(row["probe"]["full"]) < 70 and row["validation"]["past_trained"] > 0
+    assert row["health"]["floors"] == [min(seed) for seed in row["health"]["ratios"]] and "recall" not in row
+    assert [len(seed) for seed in row["health"]["ratios"]] == [8, 8, 8]
+
+
+@pytest.mark.parametrize("flag", ["--recall", "--probe", "--validation"])
+def test_a_text_too_short_for_a_measure_is_refused_before_any_is_taken(compare, tmp_path, monkeypatch, flag):
+    monkeypatch.delattr("tieredkv.evaluate.comparison.compare")
+    (tmp_path / "short.txt").write_text("Only a few words are here.")
+    status, out, err = compare(flag, text=tmp_path / "short.txt")
+    assert (status, out, len(err.splitlines())) == (1, "", 1) and "tokens" in err

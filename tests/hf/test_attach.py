@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
@@ -68,7 +67,7 @@ def test_a_cache_of_another_model_is_refused():
 @pytest.mark.parametrize("version", ["4.57.1", "5.16.1", "5.28.0.dev0", "6.0.0"])
 def test_a_version_outside_the_range_gets_a_message(version, monkeypatch):
     model = tiny_model()
-    monkeypatch.setattr(transformers, "__version__", version)
+    monkeypatch.setattr("tieredkv.hf.versions.transformers.__version__", version)
     with pytest.raises(tieredkv.UnsupportedError, match=f"transformers 5.17 to 5.27, not {version}"):
         tieredkv.attach(model)
 

@@ -49,9 +49,11 @@ def test_exact_before_folding_and_flat_after(model_type, options):
     torch.testing.assert_close(logits_of(model, ids, cache, [1, 60, 89]), stock, atol=2e-4, rtol=0)
     options = tieredkv.hf.cache_argument(model, tieredkv.attach(model, "adaptive:budget=256"))
     assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=8, **options), stock_text)
+    opening = cache.nbytes
+    logits_of(model, random_ids(150, rows=2), cache)
     early = cache.nbytes
     assert logits_of(model, random_ids(600, rows=2), cache).isfinite().all()
-    assert cache.nbytes == early
+    assert cache.nbytes == early <= 1.02 * opening
 
 
 def test_a_size_in_bytes_goes_to_the_layers_that_can_use_it():

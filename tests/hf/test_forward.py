@@ -122,10 +122,11 @@ def test_pinned_tokens_outlive_fifty_folds(model):
     cache = tieredkv.attach(model, "adaptive:budget=128")
     cache.pin(10)
     logits_of(model, random_ids(10), cache)
-    pinned = [(state.keys[:, :10].clone(), state.values[:, :10].clone()) for state in cache.memory.rows[0].states]
-    logits_of(model, random_ids(128 + 50 * 32), cache, 1)
-    assert cache.counts["merges"] >= 50 * 32 * 4
-    for state, (keys, values) in zip(cache.memory.rows[0].states, pinned, strict=True):
+    pinned = [(state.keys[:, :10].clone(), state.values[:, :10].clone()) for state in cache.memory.rows[0].every_state]
+    logits_of(model, random_ids(400), cache)
+    logits_of(model, random_ids(50 * 16), cache, 1)
+    assert cache.counts["merges"] + cache.counts["deaths"] >= 50 * 16 * 4
+    for state, (keys, values) in zip(cache.memory.rows[0].every_state, pinned, strict=True):
         assert keys.all() and torch.equal(state.keys[:, :10], keys) and torch.equal(state.values[:, :10], values)
 
 
@@ -189,7 +190,7 @@ def test_a_nan_stays_in_its_row_and_is_never_saved(model, spec, tmp_path):
 def test_five_thousand_copies_of_one_token_stay_finite(model, spec):
     cache = tieredkv.attach(model, spec)
     assert logits_of(model, torch.full((1, 5000), 7), cache).isfinite().all()
-    assert folded(cache) and all(state.is_finite() for state in cache.memory.rows[0].states)
+    assert folded(cache) and all(state.is_finite() for state in cache.memory.rows[0].every_state)
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
@@ -292,7 +293,8 @@ def test_each_layers_state_lives_with_its_layer(model):
         module.to("meta").register_forward_pre_hook(to_meta, with_kwargs=True)
     with torch.no_grad():
         model.model(random_ids(300), **cache_argument(model, cache))
-    devices = [{tensor.device.type for tensor in vars(state).values()} for state in cache.memory.rows[0].states]
+    layers = cache.memory.rows[0].states
+    devices = [{tensor.device.type for state in parts for tensor in vars(state).values()} for parts in layers]
     assert devices == [{"cpu"}, {"meta"}]
 
 

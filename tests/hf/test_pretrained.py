@@ -2,7 +2,6 @@
 
 from pydoc_data.topics import topics
 
-import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,18 +41,32 @@ def test_adaptive_is_closer_to_the_full_cache_than_a_window():
     model, ids = pretrained(PYTHIA, 1024)
     full = logits_of(model, ids)
     adaptive, window = (logits_of(model, ids, tieredkv.attach(model, spec)) for spec in ("budget=256", "sink:4,252"))
-    assert 0 < divergence(full, adaptive) < 0.7 * divergence(full, window)
+    assert 0 < divergence(full, adaptive) < 0.25 * divergence(full, window)
 
 
 def test_sampling_does_not_collapse_into_repetition():
-    """The prompt is four times the budget, and all of it stays within the trained length of the full cache."""
-    model, ids = pretrained(SMOLLM, 512)
+    """The prompt is four times the budget. The full cache stops short of the trained length."""
+    model, ids = pretrained(PYTHIA, 512)
 
-    def distinct_share(**cache):
+    def distinct_share(tokens, **cache):
         torch.manual_seed(0)
-        out = model.generate(ids, do_sample=True, top_k=0, min_new_tokens=2000, max_new_tokens=2000, **cache)
-        return sum(len(window.unique()) for window in out[0, 512:].split(250)) / 2000
+        out = model.generate(ids, do_sample=True, top_k=0, min_new_tokens=tokens, max_new_tokens=tokens, **cache)
+        return sum(len(window.unique()) for window in out[0, 512:].split(250)) / tokens
 
     cache = tieredkv.attach(model, "adaptive:budget=128")
-    assert distinct_share(**cache_argument(model, cache)) > 0.9 * distinct_share()
+    assert distinct_share(2000, **cache_argument(model, cache)) > 0.9 * distinct_share(750)
     assert cache.counts["merges"]
+
+
+def test_calibrated_heads_copy_a_passage_from_far_beyond_the_budget():
+    model, text = pretrained(PYTHIA, 900)
+    passage = torch.randint(1000, 20_000, (1, 40), generator=torch.Generator().manual_seed(1))
+    ids = torch.cat([text[:, :50], passage, text[:, 50:], passage], 1)
+
+    def copied(spec):
+        logits = logits_of(model, ids, spec and tieredkv.attach(model, spec))
+        return (logits[0, -40:-1].argmax(-1) == passage[0, 1:]).sum()
+
+    calibrated = copied("adaptive:budget=100")
+    assert calibrated >= 0.75 * copied(None) > 10
+    assert calibrated > 2 * copied("adaptive:budget=100,heads=uniform")

@@ -52,6 +52,7 @@ def flip_last_byte(path):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
+ALLOTMENT = {"retrieval_heads": [[0], []], "retrieval_slots": 9, "local_slots": 9}
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-100]),
     "not a state file": lambda path: torch.save({"a": torch.ones(1)}, path),
@@ -59,7 +60,10 @@ DAMAGE = {
     "newer format 99": lambda path: safetensors.torch.save_file({}, path, {"tieredkv": "99"}),
     "header cannot be read": lambda path: safetensors.torch.save_file({}, path, {"tieredkv": "1", "header": "[]"}),
     "checksum": flip_last_byte,
-    "wrong size": lambda path: rewrite(path, spec="adaptive:budget=256"),
+    "wrong size": lambda path: rewrite(path, spec="adaptive:budget=128,bits=8"),
+    "no heads": lambda path: rewrite(path, allotment=ALLOTMENT | {"retrieval_heads": [[7], []]}),
+    "above 0": lambda path: rewrite(path, allotment=ALLOTMENT | {"local_slots": 0}),
+    "this machine has": lambda path: rewrite(path, allotment=ALLOTMENT | {"local_slots": 10**12}),
     "natural number": lambda path: rewrite(path, rows=[{"length": -5}]),
     "no memory 'mine'": lambda path: rewrite(path, spec="mine"),
 }

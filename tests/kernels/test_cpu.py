@@ -17,8 +17,9 @@ SPECS = [
     "exact",
     "sink:3,20",
     "sink:40,2",
-    "adaptive:budget=112",
-    "adaptive:budget=256,pins=37",
+    "adaptive:budget=112,bits=16,heads=uniform",
+    "adaptive:budget=112,bits=16",
+    "adaptive:budget=160,pins=37,bits=16",
     "evict:budget=100,pins=0",
     "kmeans:m=20,leak=0.02,pins=2,beta=0.5",
     "kmeans:m=20,birth=dpmeans,rope=none",
@@ -30,6 +31,7 @@ SHAPES = {
     "one query a head": {"heads": 3, "group": 1},
     "many queries, odd width": {"heads": 1, "group": 7, "width": 22},
     "partial interleaved rope": {"rotary": rotary(3, interleaved=True)},
+    "whole vectors and a remainder": {"width": 70, "rotary": rotary(19)},
     "soft cap": {"softcap": 2.0},
     "past the trained length": {"trained_length": 160},
     "sliding window": {"window": 270},
@@ -49,6 +51,20 @@ def test_kernels_read_and_choose_as_the_reference_does(spec, shape):
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
     assert fast.counts == plain.counts
     assert not fast.layout.bank or fast.counts["merges"] + fast.counts["deaths"] > 0
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("bits", ["8/4", "8", "4"])
+def test_kernels_quantise_as_the_reference_does(bits, shape):
+    """A number that lies between two codes may go either way, so a few outputs differ by one step of a code."""
+    spec = f"adaptive:budget=80,bits={bits}"
+    (fast, plain), (got, expected) = both(spec, 560, [1, 2, 30, 1, 96, 430], **SHAPES[shape])
+    assert (got - expected).abs().mean() < 1e-5 and (got - expected).abs().max() < 5e-3
+    assert fast.counts == plain.counts and fast.counts["merges"] + fast.counts["deaths"] > 0
+    for mine, theirs in zip(*(layer.memory.rows[0].every_state for layer in (fast, plain)), strict=True):
+        assert mine.bank_keys.dtype == torch.uint8
+        assert (mine.bank_keys != theirs.bank_keys).float().mean() < 0.01
+        assert (mine.bank_values != theirs.bank_values).float().mean() < 0.01
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -74,7 +90,11 @@ def test_a_deferred_leak_is_paid_alike_at_the_end_of_an_epoch():
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(SPECS), st.lists(st.integers(1, 90), min_size=1, max_size=8), st.booleans())
+@given(
+    st.sampled_from([*SPECS, "adaptive:budget=100"]),
+    st.lists(st.integers(1, 90), min_size=1, max_size=8),
+    st.booleans(),
+)
 def test_the_kernels_give_the_same_however_a_text_is_cut(spec, pieces, half):
     whole, cut = (Layer(spec, dtype=torch.bfloat16 if half else torch.float32, trained_length=160) for _ in range(2))
     inputs = whole.random(sum(pieces))
@@ -87,6 +107,18 @@ def test_the_kernels_are_what_runs_by_default(spec, monkeypatch):
     monkeypatch.delattr(reference, "step")
     layer = Layer(spec)
     assert layer.feed(*layer.random(40)).abs().sum() > 0
+
+
+def test_threads_change_no_result():
+    usual, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            layer = Layer("adaptive:budget=80", heads=5, retrieval=(1, 3))
+            results.append(layer.feed(*layer.random(500, rows=3), 70))
+    finally:
+        torch.set_num_threads(usual)
+    assert results[0].all() and torch.equal(*results)
 
 
 def test_a_second_process_compiles_nothing_and_keeps_its_threads():

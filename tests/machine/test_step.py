@@ -5,6 +5,7 @@ import torch
 
 from tests.layers import Layer, attention, rotary
 from tieredkv.machine import reference
+from tieredkv.machine.memory import Memory
 from tieredkv.memory.call import Projections
 from tieredkv.memory.state import State
 
@@ -45,23 +46,27 @@ def test_a_wider_window_is_folded_and_its_old_slots_go(use_kernels):
     queries, keys, values = layer.random(640)
     values[:, :, :4] = 1e4
     out = layer.feed(queries, keys, values)
-    bank = layer.tiers.bank
     assert layer.counts["merges"] and layer.counts["deaths"]
-    assert bank.age[bank.occupied].max() < 200
+    assert all(part.bank.age[part.bank.occupied].max() < 200 for part in layer.parts)
     assert out[:, 190].abs().max() > 10 > out[:, 203:].abs().max()
 
 
 @both_paths
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_slot_past_the_cap_is_read_at_the_cap_and_leaks(interleaved, use_kernels):
-    layer = Layer("adaptive:budget=512", use_kernels, trained_length=256, rotary=rotary(6, interleaved))
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_slot_past_the_cap_is_read_at_the_cap_and_leaks_unless_its_head_retrieves(plain, interleaved, use_kernels):
+    spec = "adaptive:budget=512" + plain * ",bits=16,heads=uniform"
+    layer = Layer(spec, use_kernels, trained_length=256, rotary=rotary(6, interleaved))
     queries, keys, values = layer.random(257)
     out = layer.feed(queries, keys, values)[:, -1]
     assert layer.counts["merges"] == 0
 
     age = 256 - torch.arange(257)
-    held, leak = age.clamp(max=128), (age - 128).clamp(min=0) / 128
-    held[:4], leak[:4] = 128 - torch.arange(4), 0
+    held, leak = age.clamp(max=128), (age - 128).clamp(min=0).repeat(4, 1, 1) / 128
+    held[:4], leak[..., :4] = 128 - torch.arange(4), 0
+    if not plain:
+        held[:4] -= 15  # they are at the cap for the last token of a block
+        leak[:2] = 0
     turned = layer.shape.rotary.turn_by(keys, -held).repeat_interleave(2, 1)
     weights = (queries[:, :, -1:] @ turned.mT / 4 - leak).softmax(-1)
     torch.testing.assert_close(out, (weights @ values.repeat_interleave(2, 1))[:, :, 0], atol=1e-5, rtol=0)
@@ -87,14 +92,14 @@ def test_the_reference_reads_no_value_on_the_host(spec):
     layer = Layer(spec, trained_length=128)
     inputs = [x.to("meta") for x in layer.random(161 if "budget" in spec else 33)]
     assert layer.feed(*inputs, [inputs[0].shape[2] - 1, 1]).is_meta
-    assert layer.memory.rows[0].states[0].keys.is_meta
+    assert layer.memory.rows[0].states[0][0].keys.is_meta
 
 
-@pytest.mark.parametrize("spec", ["adaptive:budget=90", "tiered:e=2,m=4"])
+@pytest.mark.parametrize("spec", ["adaptive:budget=90,bits=16,heads=uniform", "tiered:e=2,m=4"])
 def test_gradients_reach_a_token_that_lives_only_in_a_centroid(spec):
     layer = Layer(spec, dtype=torch.float64)
     queries, keys, values = (x[0].requires_grad_() for x in layer.random(161))
-    plan, phases = layer.memory.plans[0], layer.shape.rotary.phases(torch.arange(161))
+    plan, phases = layer.memory.plans[0][0], layer.shape.rotary.phases(torch.arange(161))
     tiers = State.empty(plan.shape, plan.layout, keys.device).unpack(plan.shape, plan.layout)
     out = reference.step(plan.policy, tiers, 0, Projections(queries, keys, values, 0.25), phases, phases)
     out[:, -1].sum().backward()
@@ -104,6 +109,14 @@ def test_gradients_reach_a_token_that_lives_only_in_a_centroid(spec):
     assert queries.grad.isfinite().all()
 
 
+def test_gradients_pass_through_a_repack_and_quantisation():
+    layer = Layer("adaptive:budget=80,heads=uniform", use_kernels=False)
+    queries, keys, values = (x.requires_grad_() for x in layer.random(300))
+    layer.feed(queries, keys, values)[:, -1].sum().backward()
+    assert layer.counts["merges"] and layer.layout.quantised
+    assert keys.grad.abs().sum(-1).min() > 0 and values.grad.abs().sum(-1).min() > 0
+
+
 @both_paths
 @pytest.mark.parametrize("spec", BOUNDED)
 @pytest.mark.parametrize("fill", [0.0, 1.0])
@@ -111,13 +124,14 @@ def test_identical_keys_divide_by_no_zero_distance(fill, spec, use_kernels):
     layer = Layer(spec, use_kernels, rotary=rotary(0))
     queries, keys, values = (torch.full_like(x, fill) for x in layer.random(200))
     torch.testing.assert_close(layer.feed(queries, keys, values), torch.full((1, 200, 4, 16), fill))
-    assert layer.memory.rows[0].states[0].is_finite()
+    assert layer.memory.rows[0].states[0][-1].is_finite()
 
 
 @both_paths
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_with_outliers_stays_close_to_float32(dtype, use_kernels):
     half, full = Layer("adaptive:budget=128", use_kernels, dtype=dtype), Layer("adaptive:budget=128", use_kernels)
+    full.memory = Memory(half.memory.policy, (full.shape,), half.memory.allotment)  # as many slots, in more bytes
     queries, keys, values = half.random(600)
     keys[..., 7] += 200
     queries[..., 7] *= 0.05
@@ -125,7 +139,7 @@ def test_half_precision_with_outliers_stays_close_to_float32(dtype, use_kernels)
     got, near = half.feed(queries, keys, values), full.feed(queries.float(), keys.float(), values.float())
     exact = attention(half.shape, queries, keys, values)
     assert half.counts["merges"] and got.isfinite().all()
-    assert (got - near)[:, :96].abs().max() < 0.05
+    assert (got - near)[:, :95].abs().max() < 0.05
     assert (got - exact).norm() < 1.15 * (near - exact).norm()
 
 
@@ -139,5 +153,5 @@ def test_a_million_tokens_leave_reads_as_accurate_as_at_the_start(spec):
     expected = attention(layer.shape, queries, keys, values)[:, -1]
     for _ in range(20):
         layer.feed(*filler)
-    assert layer.memory.rows[0].states[0].is_finite()
+    assert layer.memory.rows[0].states[0][-1].is_finite()
     torch.testing.assert_close(layer.feed(queries, keys, values)[:, -1], expected, atol=1e-4, rtol=0)

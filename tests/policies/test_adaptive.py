@@ -48,9 +48,9 @@ def test_evict_drops_the_least_attended():
 
 
 @pytest.mark.parametrize("use_kernels", [True, False])
-@pytest.mark.parametrize("policy", ["adaptive", "evict"])
+@pytest.mark.parametrize("policy", ["adaptive:heads=uniform,bits=8,", "adaptive:heads=uniform,bits=16,", "evict:"])
 def test_a_token_that_keeps_being_attended_survives(policy, use_kernels):
-    layer = Layer(f"{policy}:budget=100", use_kernels, rotary=rotary(0))
+    layer = Layer(f"{policy}budget=100", use_kernels, rotary=rotary(0))
     queries, keys, values = layer.random(800)
     queries[..., 0], keys[:, :, 50, 0], values[:, :, 50] = 4, 16, 7
     assert layer.feed(queries, keys, values)[:, -1].min() > 6.9

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tieredkv.cli.calibrate import calibrate
 from tieredkv.cli.compare import compare
 from tieredkv.cli.progress import tell
 from tieredkv.cli.run import run
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(compare)
+app.command()(calibrate)
 
 
 def _print_version(wanted: bool) -> None:

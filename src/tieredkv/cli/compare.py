@@ -1,22 +1,24 @@
 """`tieredkv compare`."""
 
 import json
-import os
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import name_of, read_text
 from tieredkv.cli.loading import load_model
-from tieredkv.cli.progress import printable, progress_bar, tell
-from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.cli.plots import check_plot, save_plot
+from tieredkv.cli.progress import compile_notice, printable, tell
+from tieredkv.errors import InputError
+from tieredkv.progress import progress_bar
+
+if TYPE_CHECKING:
+    from tieredkv.evaluate.extras import Extra
 
 DEFAULT_MEMORIES = ["adaptive:budget=256", "evict:budget=256", "sink:4,252"]
 DEFAULT_LENGTH = 2048
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A text file, or - for standard input.")]
 Memories = Annotated[
@@ -36,6 +38,12 @@ Length = Annotated[
 NoFull = Annotated[
     bool, typer.Option("--no-full", help="Leave out the full cache, which is slow and large on a long text.")
 ]
+Recall = Annotated[bool, typer.Option("--recall", help="Also plant over 100 facts in the text, and then ask for them.")]
+Probe = Annotated[bool, typer.Option("--probe", help="Also the papers' short-range probe, from empty and once full.")]
+Health = Annotated[bool, typer.Option("--health", help="Also the papers' stream health, over 2,048 sampled tokens.")]
+Validation = Annotated[
+    bool, typer.Option("--validation", help="Also the papers' cross-entropy at twice the trained length.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="PNG", help="Also draw loss and bytes by position (PNG, SVG or PDF).")
@@ -47,6 +55,10 @@ def compare(
     memories: Memories = None,
     length: Length = None,
     no_full: NoFull = False,
+    recall: Recall = False,
+    probe: Probe = False,
+    health: Health = False,
+    validation: Validation = False,
     as_json: AsJson = False,
     plot: Plot = None,
     model_name: options.Model = None,
@@ -60,16 +72,16 @@ def compare(
     are left out.
     """
     if plot is not None:
-        _check_plot(plot)
+        check_plot(plot)
     text = read_text(file)
 
     from tieredkv.spec import parse
 
     specs = list(dict.fromkeys(str(parse(spec)) for spec in memories or DEFAULT_MEMORIES))
 
-    from tieredkv.evaluate import comparison, report
+    from tieredkv.evaluate import comparison, extras, report
     from tieredkv.evaluate.tokens import first_tokens
-    from tieredkv.hf import trained_length
+    from tieredkv.hf import attach, trained_length
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
@@ -77,6 +89,11 @@ def compare(
     ids = first_tokens(tokenizer, text, length or min(DEFAULT_LENGTH, trained_length(model)))
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")
+    asked = {extras.Recall: recall, extras.Probe: probe, extras.Health: health, extras.Validation: validation}
+    further = [extra(model, tokenizer, text, len(ids)) for extra, wanted in asked.items() if wanted]
+    with compile_notice():
+        for spec in specs:  # a first use calibrates, with a progress bar of its own
+            attach(model, spec)
     with progress_bar() as bar:
         task = bar.add_task(f"Reading {len(ids):,} tokens", total=len(ids))
         result = comparison.compare(model, ids, specs, not no_full, lambda done, _: bar.update(task, completed=done))
@@ -86,29 +103,20 @@ def compare(
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": str(model.device),
     }
-    summary = setting | report.summarise(result)
+    summary: dict[str, Any] = setting | report.summarise(result)
+    rows = dict(zip([None, *specs], [summary["full"], *summary["memories"]], strict=True))
+    for extra in further:
+        _add_figures(extra, {spec: row for spec, row in rows.items() if row})
     title = printable("{model}, {dtype} on {device}".format(**setting))
-    print(json.dumps(summary, indent=2) if as_json else f"{title}\n{report.render(summary)}")
+    print(json.dumps(summary, indent=2) if as_json else f"{title}\n{report.render(summary, further)}")
     if plot is not None:
         from tieredkv.evaluate.plot import draw
 
-        try:
-            draw(result, title).savefig(plot)
-        except OSError as error:
-            raise InputError(f"cannot write the plot {plot}: {error.strerror}") from None
-        tell(f"wrote {plot}")
+        save_plot(draw(result, title), plot)
 
 
-def _check_plot(path: Path) -> None:
-    """Find what would stop the plot now, before the long work."""
-    if find_spec("matplotlib") is None:
-        raise UnsupportedError("--plot needs matplotlib: pip install matplotlib")
-    if path.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"cannot write the plot {path}: its name must end in one of {', '.join(PLOT_SUFFIXES)}")
-    existed = os.path.lexists(path)
-    try:
-        path.open("ab").close()
-    except OSError as error:
-        raise InputError(f"cannot write the plot {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
+def _add_figures(extra: "Extra", rows: dict[str | None, dict[str, Any]]) -> None:
+    with progress_bar() as bar:
+        task = bar.add_task(f"Measuring {extra.key}", total=extra.steps * len(rows))
+        for spec, row in rows.items():
+            row[extra.key] = extra.measure(spec, lambda: bar.advance(task))

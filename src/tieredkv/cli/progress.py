@@ -1,12 +1,9 @@
-"""Notes and progress bars, all on standard error."""
+"""Notes for the user, on standard error."""
 
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,21 +16,6 @@ def printable(text: str) -> str:
 def tell(message: str) -> None:
     """Write one line."""
     print("tieredkv:", printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
-
-
-def progress_bar() -> Progress:
-    """A rich `Progress` that shows only on a terminal and leaves nothing behind. Descriptions are not markup."""
-    console = Console(stderr=True)
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
 
 
 @contextmanager

@@ -108,7 +108,8 @@ def _begin(model: str | None, memory: str | None, device: str | None, dtype: str
     from tieredkv.cli.session import Session
     from tieredkv.stream import Stream
 
-    return Session(Stream(*loaded, memory), {_MEMORY_NOTE: memory})
+    with compile_notice():  # a first use calibrates
+        return Session(Stream(*loaded, memory), {_MEMORY_NOTE: memory})
 
 
 def _resume(path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None) -> "Session":

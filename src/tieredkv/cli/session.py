@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tieredkv.cli.progress import printable, progress_bar, tell
+from tieredkv.cli.progress import printable, tell
+from tieredkv.progress import progress_bar
 from tieredkv.stream import Stream
 from tieredkv.stream.chat import Chat
 

@@ -18,6 +18,7 @@ from tieredkv.hf import cache_argument, trained_length
 
 PROBED = 70
 PROMPT = 16
+STREAM = 2048
 TOKENS_A_CALL = 1024  # bounds the logits that are held at once
 
 
@@ -89,7 +90,7 @@ def stream_health(
     spec: str | None,
     *,
     seeds: Sequence[int] = (0, 1, 2),
-    length: int = 2048,
+    length: int = STREAM,
     window: int = 256,
     temperature: float = 1.0,
 ) -> StreamHealth:
@@ -105,7 +106,7 @@ def stream_health(
     if not temperature > 0:
         raise InputError(f"the temperature must be above 0, not {temperature}")
     tokens = ids[:PROMPT].expand(len(seeds), -1).to(model.device)
-    _require_positions(model, tokens.shape[1] + length - 1)
+    require_positions(model, tokens.shape[1] + length - 1)
     draws = torch.stack([torch.rand(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds], dim=1)
 
     reader = Reader(model, spec)
@@ -126,7 +127,7 @@ def stream_health(
 def validation_loss(model: PreTrainedModel, ids: torch.Tensor, spec: str | None, *, passages: int = 4) -> Validation:
     """Cross-entropy of the predictions made at each of twice the trained length's positions, from an empty memory."""
     trained = trained_length(model)
-    _require_positions(model, 2 * trained)
+    require_positions(model, 2 * trained)
     batch = cut_passages(ids, passages, 2 * trained + 1).to(model.device)
     reader = Reader(model, spec)
     parts = []
@@ -162,7 +163,7 @@ def _logits(reader: Reader, batch: torch.Tensor, last_only: bool = False) -> tor
     return reader.model(batch, use_cache=True, logits_to_keep=int(last_only), **cache).logits.float()
 
 
-def _require_positions(model: PreTrainedModel, length: int) -> None:
+def require_positions(model: PreTrainedModel, length: int) -> None:
     trained = trained_length(model)
     if length > trained and not getattr(model.config, "rope_parameters", None):
         raise UnsupportedError(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tieredkv.evaluate.comparison import Comparison, Trace
+from tieredkv.evaluate.extras import Extra
 from tieredkv.policies.sink import Sink
 from tieredkv.spec import parse
 
@@ -69,8 +70,8 @@ def _has_folded(trace: Trace, length: int) -> bool:
     return any(trace.reader.counts[name] for name in LOSSES)
 
 
-def render(summary: dict[str, Any]) -> str:
-    """The tables and notes of a summary, within 80 columns."""
+def render(summary: dict[str, Any], extras: Sequence[Extra] = ()) -> str:
+    """The tables and notes of a summary, within 80 columns. Its rows hold the figures of `extras`."""
     memories = summary["memories"]
     rows = [summary["full"], *memories] if summary["full"] else memories
     columns = {
@@ -89,15 +90,23 @@ def render(summary: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             textwrap.fill(scope, WIDTH),
-            table([row["memory"] for row in rows], {k: v for k, v in columns.items() if set(v) != {"-"}}),
+            table([row["memory"] for row in rows], columns),
             table([row["memory"] for row in memories], counts),
+            *(_extra_table(extra, rows, summary["full"]) for extra in extras),
             *(textwrap.fill(note, WIDTH) for note in summary["notes"]),
         ]
     )
 
 
+def _extra_table(extra: Extra, rows: list[dict[str, Any]], full: dict[str, Any] | None) -> str:
+    cells = [extra.columns(row[extra.key], full and full[extra.key]) for row in rows]
+    columns = {title: [each[title] for each in cells] for title in cells[0]}
+    return f"{textwrap.fill(extra.about, WIDTH)}\n\n{table([row['memory'] for row in rows], columns)}"
+
+
 def table(names: Sequence[str], columns: dict[str, list[str]]) -> str:
     """A row for each memory. `columns` maps a title of one or two lines to its cells. Long specs wrap at commas."""
+    columns = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
     titles = [title.rpartition("\n")[::2] for title in columns]
     widths = [2 + max(map(len, [*title, *cells])) for title, cells in zip(titles, columns.values(), strict=True)]
     name_width = min(max(map(len, ["memory", *names])), WIDTH - sum(widths))

@@ -1,8 +1,8 @@
 """The seam with transformers: the only code that knows its internals."""
 
-from tieredkv.hf.attaching import attach, detach, load
+from tieredkv.hf.attaching import attach, calibrate, detach, load
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import trained_length
 from tieredkv.hf.versions import cache_argument
 
-__all__ = ["TieredCache", "attach", "cache_argument", "detach", "load", "trained_length"]
+__all__ = ["TieredCache", "attach", "cache_argument", "calibrate", "detach", "load", "trained_length"]

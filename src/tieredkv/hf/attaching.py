@@ -3,24 +3,41 @@
 import os
 from typing import Any
 
+from torch import Tensor
+
+from tieredkv import calibrations
 from tieredkv import spec as specs
 from tieredkv.errors import SpecError, StateError
-from tieredkv.hf import forward
+from tieredkv.hf import calibration, forward
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture, describe
 from tieredkv.hf.generate import Generate
 from tieredkv.hf.versions import decoder_of, require_supported
 from tieredkv.memory import files
+from tieredkv.policies.allotment import Allotment
 
 
 def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
     """A new, empty cache for `model`. Called without such a cache, the model behaves as it always did."""
     policy = specs.parse(spec)
     require_supported()
-    cache = TieredCache(describe(model), policy)
+    architecture = describe(model)
+    shapes, cache = architecture.shapes, TieredCache(architecture, policy)  # a bad budget is refused before calibrating
     _require_room(model, cache)
-    _install(model, cache.architecture)
-    return cache
+    _install(model, architecture)
+    heads = policy.choose_heads(shapes, lambda: calibration.kept_or_measured(model, architecture))
+    return TieredCache(architecture, policy, policy.allot(shapes, heads)) if heads else cache
+
+
+def calibrate(model: Any, ids: Tensor | None = None) -> list[list[float]]:
+    """Score each KV head of each layer for retrieval, on a text's `ids` [tokens] or on random ones, and keep that.
+
+    Later calls of `attach` use it. Raises StateError if it cannot be written to the cache folder.
+    """
+    architecture = attach(model, "exact").architecture
+    scores = calibration.measure(model, architecture, ids)
+    calibrations.keep(architecture.fingerprint, scores)
+    return scores
 
 
 def load(model: Any, path: files.FilePath) -> TieredCache:
@@ -34,12 +51,12 @@ def load(model: Any, path: files.FilePath) -> TieredCache:
         other = header.model if header.model != architecture.name else "with other weights or another config"
         raise StateError(f"{path} was saved from another model, {other}")
     try:
-        cache = TieredCache(architecture, specs.parse(header.spec))
+        allotment = Allotment.restore(header.allotment, architecture.shapes) if header.allotment else None
+        cache = TieredCache(architecture, specs.parse(header.spec), allotment)
         _require_room(model, cache)
+        cache.memory.restore(header.tokens_seen, header.rows, tensors)
     except SpecError as error:
         raise StateError(f"{path} cannot be opened: {error}") from error
-    try:
-        cache.memory.restore(header.tokens_seen, header.rows, tensors)
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
     _install(model, architecture)
@@ -64,7 +81,7 @@ def _install(model: Any, architecture: Architecture) -> None:
 def _require_room(model: Any, cache: TieredCache) -> None:
     """A GPU reports a failed allocation, but the system kills a process that outgrows main memory."""
     if model.device.type == "cpu" and hasattr(os, "sysconf"):
-        needed = sum(plan.layout.nbytes(plan.shape) for plan in cache.memory.plans)
+        needed = cache.memory.row_bytes
         present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > present:
             raise SpecError(f"{cache.spec} takes {needed / 2**30:.0f} GiB, and this machine has {present / 2**30:.0f}")

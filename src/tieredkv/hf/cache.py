@@ -1,7 +1,7 @@
 """The memory as a transformers Cache."""
 
 from copy import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tieredkv.errors import SpecError, StateError, UnsupportedError
 from tieredkv.hf.families import Architecture
 from tieredkv.machine.memory import Memory
 from tieredkv.memory import files
+from tieredkv.policies.allotment import Allotment
 from tieredkv.policies.base import Policy
 
 NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
@@ -21,10 +22,10 @@ NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cann
 class TieredCache(Cache):
     """Made by `tieredkv.attach` and `tieredkv.load`, and passed to the model like any other cache."""
 
-    def __init__(self, architecture: Architecture, policy: Policy) -> None:
+    def __init__(self, architecture: Architecture, policy: Policy, allotment: Allotment | None = None) -> None:
         super().__init__(layers=[])
         self.architecture = architecture
-        self.memory = Memory(policy, architecture.shapes)
+        self.memory = Memory(policy, architecture.shapes, allotment)
         self.in_forward = False
 
     @property
@@ -62,14 +63,16 @@ class TieredCache(Cache):
                 if tokens >= policy.pins + policy.window:
                     raise SpecError(f"{tokens} pinned tokens leave no window in {policy}")
                 policy = replace(policy, window=policy.pins + policy.window - tokens)
-            self.memory = Memory(replace(policy, pins=tokens), self.architecture.shapes)
+            policy, shapes, allotment = replace(policy, pins=tokens), self.architecture.shapes, self.memory.allotment
+            self.memory = Memory(policy, shapes, policy.allot(shapes, allotment and allotment.retrieval_heads))
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""
         rows, tensors = self.memory.export()
         model, policy = self.architecture, spec.in_full(self.memory.policy)
-        header = files.Header(model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows, notes or {})
-        files.write(path, header, tensors)
+        allotment = asdict(self.memory.allotment) if self.memory.allotment else None
+        described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
+        files.write(path, files.Header(*described, notes or {}, allotment), tensors)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredCache":
         return self.fork()
@@ -110,7 +113,7 @@ class TieredCache(Cache):
             raise UnsupportedError(f"crop {NO_ROLLBACK}; fork() the cache beforehand instead")
 
     def reset(self) -> None:
-        self.memory = Memory(self.memory.policy, self.architecture.shapes)
+        self.memory = Memory(self.memory.policy, self.architecture.shapes, self.memory.allotment)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.tokens_seen:

@@ -8,44 +8,100 @@ from torch import Tensor
 
 from tieredkv.errors import UnsupportedError
 from tieredkv.machine import reference
-from tieredkv.memory.call import Call, Projections
+from tieredkv.machine.repack import repack
+from tieredkv.memory.call import Call, Projections, Span
 from tieredkv.memory.state import State
 from tieredkv.policies.base import Plan
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Phases = tuple[Tensor, Tensor]
 
 
-def step(plan: Plan, states: list[State], call: Call, inputs: Projections, use_kernels: bool) -> Tensor:
-    """Returns the output [rows, columns, query heads, width], which is zero at padding."""
-    if id(plan) not in call.phases:
-        positions = plan.policy.turned_to(call.positions, plan)
-        first, second = (plan.shape.rotary.phases(each).to(plan.shape.precise_dtype) for each in positions)
-        call.phases[id(plan)] = first, second
-    phases = call.phases[id(plan)]
-    if plan.layout.grows:
-        for state, start, count in zip(states, call.starts, call.counts, strict=True):
+def step(plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs: Projections, fast: bool) -> Tensor:
+    """Returns the output [rows, columns, query heads, width], which is zero at padding.
+
+    `states` [row][part] are changed in place, or replaced in their lists when a row is repacked.
+    """
+    first = plans[0]  # the parts of a layer differ only in their banks
+    kind = (first.shape.rotary, first.shape.window, first.layout.reindex)
+    if kind not in call.phases:
+        positions = first.policy.turned_to(call.positions, first)
+        own, of_pins = (first.shape.rotary.phases(each).to(first.shape.precise_dtype) for each in positions)
+        call.phases[kind] = own, of_pins
+    if first.layout.grows:
+        for (state,), start, count in zip(states, call.starts, call.counts, strict=True):
             state.grow(start + count)
 
-    dtypes = (plan.shape.dtype, *(tensor.dtype for tensor in inputs[:3]))
-    if use_kernels and plan.rule is not None and inputs.keys.is_cpu and all(dtype in KERNEL_DTYPES for dtype in dtypes):
-        from tieredkv.kernels.cpu.launch import launch  # Numba is slow to import, and a GPU does not need it
-
-        out = launch(plan.rule, plan.shape, plan.layout, states, call, inputs, phases)
+    rows, heads, columns, width = inputs.queries.shape
+    out = inputs.queries.new_zeros((rows, columns, heads, width))
+    dtypes = (first.shape.dtype, *(tensor.dtype for tensor in inputs[:3]))
+    fast = fast and inputs.keys.is_cpu and all(dtype in KERNEL_DTYPES for dtype in dtypes)
+    if fast and all(plan.rule is not None for plan in plans):
+        _on_kernels(plans, states, call, inputs, call.phases[kind], out)
         return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out
 
-    out = inputs.queries.new_zeros(inputs.queries.transpose(1, 2).shape)
     device = out.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
-        for row, (state, start, count) in enumerate(zip(states, call.starts, call.counts, strict=True)):
-            if count:
-                columns = call.columns[row, :count].to(out.device)
-                queries, keys, values = (tensor[row][:, columns] for tensor in inputs[:3])
-                real = inputs._replace(queries=queries, keys=keys, values=values)
-                tiers = state.unpack(plan.shape, plan.layout)
-                read = reference.step(plan.policy, tiers, start, real, phases[0][row, :count], phases[1][row, :count])
-                out[row, columns] = read.transpose(0, 1).to(out.dtype)
-                state.pack(tiers)
+        for row, parts in enumerate(states):
+            for index, plan in enumerate(plans):
+                parts[index] = _on_reference(plan, parts[index], row, call, inputs, call.phases[kind], out)
     return out
+
+
+def _stages(plan: Plan, start: int, count: int) -> tuple[range, range]:
+    """The tokens of a call that are read in the state's present layout, and those that come after its repack."""
+    before = min(count, plan.repack_at - start) if start <= plan.repack_at else count
+    return range(before), range(before, count)
+
+
+def _on_kernels(
+    plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs: Projections, phases: Phases, out: Tensor
+) -> None:
+    from tieredkv.kernels.cpu.launch import launch  # Numba is slow to import, and a GPU does not need it
+
+    def span(plan: Plan, state: State, row: int, tokens: range) -> Span:
+        return Span(plan.rule, plan.shape, plan.layout, plan.heads, state, row, tokens)
+
+    spans, repacks = [], []
+    for row, parts in enumerate(states):
+        for index, plan in enumerate(plans):
+            before, after = _stages(plan, call.starts[row], call.counts[row])
+            spans.append(span(plan.after(call.starts[row]), parts[index], row, before))
+            if after:
+                repacks.append((plan, row, index, after))
+    launch(spans, call, inputs, phases, out)
+
+    spans = []
+    for plan, row, index, tokens in repacks:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            state, tiers = repack(plan, states[row][index].unpack(plan.shape, plan.layout))
+        state.pack(tiers)
+        states[row][index] = state
+        spans.append(span(plan.after(plan.repack_at + 1), state, row, tokens))
+    if spans:
+        launch(spans, call, inputs, phases, out)
+
+
+def _on_reference(
+    plan: Plan, state: State, row: int, call: Call, inputs: Projections, phases: Phases, out: Tensor
+) -> State:
+    start, shape = call.starts[row], plan.shape
+    heads = torch.tensor(plan.heads, device=out.device)
+    query_heads = (heads[:, None] * shape.group + torch.arange(shape.group, device=out.device)).flatten()
+    tiers = state.unpack(shape, plan.after(start).layout)
+    for repacks, tokens in enumerate(_stages(plan, start, call.counts[row])):
+        if not tokens:
+            continue
+        if repacks:
+            state, tiers = repack(plan, tiers)
+        span = slice(tokens.start, tokens.stop)
+        columns = call.columns[row, span].to(out.device)
+        keys, values = (tensor[row][heads[:, None], columns] for tensor in inputs[1:3])
+        real = inputs._replace(queries=inputs.queries[row][query_heads[:, None], columns], keys=keys, values=values)
+        read = reference.step(plan.policy, tiers, start + tokens.start, real, *(each[row, span] for each in phases))
+        out[row, columns, query_heads[:, None]] = read.to(out.dtype)
+    state.pack(tiers)
+    return state
 
 
 class _WithoutGradient(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""The memory of a whole model: independent rows, each with one state for each layer."""
+"""The memory of a whole model: independent rows, each with a state for each part of each layer."""
 
 import zlib
 from copy import copy
@@ -10,8 +10,9 @@ from torch import Tensor
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.machine import layer
 from tieredkv.memory.call import Call, Projections
-from tieredkv.memory.layout import EVENTS, LayerShape
+from tieredkv.memory.layout import EVENTS, UNLIMITED, LayerShape
 from tieredkv.memory.state import State
+from tieredkv.policies.allotment import Allotment
 from tieredkv.policies.base import Policy
 
 OPENING = 32  # tokens by which a history is recognised even if its later part differs
@@ -34,18 +35,24 @@ class History:
 @dataclass
 class Row:
     history: History = History()
-    states: list[State] = field(default_factory=list)  # by layer, each made when its layer first runs
+    states: list[list[State]] = field(default_factory=list)  # [layer][part], each made when its layer first runs
 
     def copy(self) -> "Row":
-        return replace(self, states=[state.copy() for state in self.states])
+        return replace(self, states=[[state.copy() for state in parts] for parts in self.states])
+
+    @property
+    def every_state(self) -> list[State]:
+        return [state for parts in self.states for state in parts]
 
 
 class Memory:
     """A pass is `begin`, then `step` for each layer in order, then `finish`."""
 
-    def __init__(self, policy: Policy, shapes: tuple[LayerShape, ...]) -> None:
+    def __init__(self, policy: Policy, shapes: tuple[LayerShape, ...], allotment: Allotment | None = None) -> None:
+        """Without an `allotment` it treats all heads alike."""
         self.policy, self.shapes = policy, shapes
-        self.plans = policy.plan(shapes)
+        self.allotment = allotment or policy.allot(shapes, None)
+        self.plans = policy.plan(shapes, self.allotment)
         self.rows: list[Row] = []
         self.columns_seen = 0
         self.use_kernels = True
@@ -53,11 +60,18 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return sum(state.nbytes for row in self.rows for state in row.states)
+        return sum(state.nbytes for row in self.rows for state in row.every_state)
+
+    @property
+    def row_bytes(self) -> int:
+        """The most that a row can come to hold, unless the memory grows."""
+        plans = [plan for parts in self.plans for plan in parts]
+        return max(sum(plan.after(at).layout.nbytes(plan.shape) for plan in plans) for at in (0, UNLIMITED))
 
     @property
     def counts(self) -> dict[str, int]:
-        events = [state.events.sum(0).tolist() for row in self.rows for state in row.states if state.events.numel()]
+        states = (state for row in self.rows for state in row.every_state)
+        events = [state.events.sum(0).tolist() for state in states if state.events.numel()]
         return {name: sum(each[index] for each in events) for index, name in enumerate(EVENTS)}
 
     def require_whole(self) -> None:
@@ -74,20 +88,20 @@ class Memory:
         return Call.of([row.history.length for row in self.rows], real)
 
     def step(self, index: int, call: Call, inputs: Projections, differentiable: bool = False) -> Tensor:
-        plan, device = self.plans[index], inputs.keys.device
+        plans, shape, device = self.plans[index], self.shapes[index], inputs.keys.device
         # The kernels trust these sizes.
-        keys = (len(self.rows), plan.shape.heads, call.columns.shape[1], plan.shape.width)
-        queries = (keys[0], keys[1] * plan.shape.group, *keys[2:])
+        keys = (len(self.rows), shape.heads, call.columns.shape[1], shape.width)
+        queries = (keys[0], keys[1] * shape.group, *keys[2:])
         if index != self._layers_done or tuple(tensor.shape for tensor in inputs[:3]) != (queries, keys, keys):
             raise UnsupportedError(f"layer {index} does not run in the order or at the size that its config gives")
         self._layers_done += 1
         for row in self.rows:
             if len(row.states) == index:
-                row.states.append(State.empty(plan.shape, plan.layout, device))
-            elif row.states[index].keys.device != device:
-                row.states[index] = row.states[index].copy(device)
+                row.states.append([State.empty(plan.shape, plan.layout, device) for plan in plans])
+            elif row.states[index][0].keys.device != device:
+                row.states[index] = [state.copy(device) for state in row.states[index]]
         states = [row.states[index] for row in self.rows]
-        return layer.step(plan, states, call, inputs, self.use_kernels and not differentiable)
+        return layer.step(plans, states, call, inputs, self.use_kernels and not differentiable)
 
     def finish(self, call: Call, ids: Tensor) -> None:
         """`ids` [rows, columns] are the tokens that were read."""
@@ -115,10 +129,12 @@ class Memory:
         self.require_whole()
         tensors: dict[str, Tensor] = {}
         for number, row in enumerate(self.rows):
-            for index, state in enumerate(row.states):
-                if not state.is_finite():
-                    raise StateError(f"row {number} holds NaN or infinity in layer {index}, so it was not saved")
-                tensors |= {f"{number}.{index}.{name}": each for name, each in vars(state).items() if each.numel()}
+            for index, parts in enumerate(row.states):
+                for part, state in enumerate(parts):
+                    if not state.is_finite():
+                        raise StateError(f"row {number} holds NaN or infinity in layer {index}, so it was not saved")
+                    prefix = f"{number}.{index}.{part}."
+                    tensors |= {prefix + name: each for name, each in vars(state).items() if each.numel()}
         return [vars(row.history) for row in self.rows if row.states], tensors
 
     def restore(self, columns_seen: int, histories: list[dict[str, int]], tensors: dict[str, Tensor]) -> None:
@@ -127,11 +143,13 @@ class Memory:
             row = Row(History(**saved))
             if not all(type(value) is int and value >= 0 for value in (columns_seen, *saved.values())):
                 raise ValueError("a count is not a natural number")
-            for index, plan in enumerate(self.plans):
-                state = State.empty(plan.shape, plan.layout, torch.device("cpu"))
-                if plan.layout.grows:
-                    state.grow(row.history.length)
-                state.fill(tensors, f"{number}.{index}.")
-                row.states.append(state)
+            for index, plans in enumerate(self.plans):
+                row.states.append([])
+                for part, plan in enumerate(plans):
+                    state = State.empty(plan.shape, plan.after(row.history.length).layout, torch.device("cpu"))
+                    if plan.layout.grows:
+                        state.grow(row.history.length)
+                    state.fill(tensors, f"{number}.{index}.{part}.")
+                    row.states[index].append(state)
             self.rows.append(row)
         self.columns_seen = columns_seen

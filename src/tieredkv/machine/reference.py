@@ -21,7 +21,8 @@ def step(policy: Policy, tiers: Tiers, start: int, inputs: Projections, phases: 
     shape, layout, turn = tiers.shape, tiers.layout, tiers.shape.rotary.turn
     unturned = inputs.queries.to(shape.precise_dtype).unflatten(0, (shape.heads, shape.group)) * inputs.scale
     queries, pin_queries = turn(unturned, phases), turn(unturned, pin_phases)
-    keys = tiers.rounded(turn(inputs.keys.to(shape.precise_dtype), phases))
+    keys = inputs.keys.to(shape.precise_dtype)
+    keys = tiers.rounded(keys if layout.reindex else turn(keys, phases))
     values = tiers.rounded(inputs.values.to(shape.precise_dtype))
 
     outputs, position, end = [], start, start + keys.shape[1]
@@ -55,7 +56,12 @@ def _read(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_q
     distance = age + token[:, None]
     visible = F.pad((distance >= 0) & (distance < reach), (0, len(bank)), value=True)
     if layout.reindex:
-        keys = shape.turn_by_age(keys, torch.cat([age.expand(shape.heads, -1).to(keys.dtype), bank.age], 1))
+        ahead = layout.block - 1 - position % layout.block
+        age = age + ahead
+        if position >= layout.pins_held_from:
+            age[:pinned] = layout.pins_held_at - slot[:pinned]
+        exact_ages = age.expand(shape.heads, -1).to(keys.dtype)
+        keys = shape.turn_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
 
     scores = torch.cat([pin_queries @ keys[:, None, :pinned].mT, fresh.queries @ keys[:, None, pinned:].mT], -1)
     bias = F.pad(policy.read_bias(bank, position), (len(age), 0))

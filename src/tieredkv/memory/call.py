@@ -1,10 +1,13 @@
 """One pass of some tokens through every layer."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tieredkv.memory.layout import LayerShape, Layout
+from tieredkv.memory.state import State
 
 
 class Projections(NamedTuple):
@@ -17,6 +20,18 @@ class Projections(NamedTuple):
     softcap: float = 0.0
 
 
+class Span(NamedTuple):
+    """Some of a call's tokens, for one row and one part of a layer."""
+
+    rule: Any
+    shape: LayerShape
+    layout: Layout
+    heads: tuple[int, ...]
+    state: State
+    row: int
+    tokens: range  # among the row's real tokens in the call
+
+
 @dataclass
 class Call:
     """Which columns hold real tokens, and where each row stands. It lives on the CPU."""
@@ -24,7 +39,7 @@ class Call:
     starts: list[int]  # each row's position before the call
     counts: list[int]  # its real tokens in the call
     columns: Tensor  # [rows, columns]: the real columns of each row first, in order
-    phases: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # shared by layers with one plan
+    phases: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict)  # shared by layers that turn alike
 
     @classmethod
     def of(cls, starts: list[int], real: Tensor) -> "Call":

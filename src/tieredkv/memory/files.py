@@ -3,10 +3,9 @@
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tieredkv.atomic import replace_file
 from tieredkv.errors import StateError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FilePath = str | os.PathLike[str]
 
 
@@ -32,6 +32,7 @@ class Header:
     tokens_seen: int
     rows: list[dict[str, int]]
     notes: dict[str, str]
+    allotment: dict[str, Any] | None = None
 
 
 def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
@@ -39,19 +40,8 @@ def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     text = json.dumps(asdict(header))
     metadata = {"tieredkv": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tieredkv-draft")
     try:
-        try:
-            with draft.open("xb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                file.write(safetensors.torch.save(tensors, metadata))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, safetensors.torch.save(tensors, metadata))
     except OSError as error:
         raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
 
@@ -68,6 +58,8 @@ def read(path: FilePath) -> tuple[Header, dict[str, Tensor]]:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     if metadata.get("checksum") != _checksum(metadata["header"], tensors):
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
+    if int(metadata["tieredkv"]) == 1:  # all the heads of a layer were one part
+        tensors = {".0.".join(name.rsplit(".", 1)): tensor for name, tensor in tensors.items()}
     return header, tensors
 
 
@@ -92,8 +84,11 @@ def _header(path: FilePath, metadata: dict[str, str] | None) -> Header:
             raise StateError(
                 f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
             )
-        return Header(**json.loads(metadata["header"]))
-    except (KeyError, TypeError, ValueError) as error:
+        header = Header(**json.loads(metadata["header"]))
+        if version == 1 and header.spec.startswith("adaptive:"):
+            return replace(header, spec=f"{header.spec},bits=16,heads=uniform")
+        return header
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its header cannot be read") from error
 
 

@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from tieredkv.memory.quantise import packed_bytes
 from tieredkv.memory.rotary import Rotary
 
 UNLIMITED = 1 << 40
@@ -35,9 +36,16 @@ class LayerShape:
         """The type of scores, biases and statistics."""
         return torch.promote_types(self.dtype, torch.float32)
 
-    def turn_by_age(self, keys: torch.Tensor, age: torch.Tensor) -> torch.Tensor:
-        """Unturned keys as an unturned query sees them at `age`, rounded and clamped to the trained length."""
-        return self.rotary.turn_by(keys, -(age + AGE_ROUNDING).floor().clamp(max=self.trained_length - 1))
+    def turn_by_age(self, keys: torch.Tensor, age: torch.Tensor, direction: int = 1) -> torch.Tensor:
+        """Unturned keys as an unturned query sees them at `age`, rounded and clamped to the trained length.
+
+        A `direction` of -1 undoes that.
+        """
+        return self.rotary.turn_by(keys, -direction * whole_age(age).clamp(max=self.trained_length - 1))
+
+
+def whole_age(age: torch.Tensor) -> torch.Tensor:
+    return (age + AGE_ROUNDING).floor()
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,13 @@ class Layout:
     slot_stats: int = 0  # how many of SLOT_STATS a bank slot stores
     probes: int = 0  # vectors that describe recent queries
     registers: int = 0  # numbers for the policy's own use
-    reindex: bool = False  # keys are stored unturned, and turned by their age when read
+    novelty: bool = False  # a slot's heat is its novelty, which no read adds to
+    key_bits: int = 0  # of a number in the bank; 0 is the model's own type
+    value_bits: int = 0
+    # Keys are stored unturned. A read turns them, and its queries, as if their block ended at position 0.
+    reindex: bool = False
+    pins_held_from: int = UNLIMITED  # if so, from this position on the pinned tokens are seen...
+    pins_held_at: int = 0  # ...as from this one
 
     @property
     def recent(self) -> int:
@@ -64,7 +78,11 @@ class Layout:
 
     @property
     def tracks_heat(self) -> bool:
-        return "heat" in SLOT_STATS[: self.slot_stats]
+        return "heat" in SLOT_STATS[: self.slot_stats] and not self.novelty
+
+    @property
+    def quantised(self) -> bool:
+        return self.key_bits > 0
 
     def bank_used(self, position: int) -> int:
         """How many bank slots can be occupied when the token at `position` is read."""
@@ -74,16 +92,22 @@ class Layout:
         """The size and type of each tensor of an empty state."""
         heads, width, precise = shape.heads, shape.width, shape.precise_dtype
         exact = 0 if self.grows else self.pins + self.recent
+
+        def bank(bits: int) -> tuple[tuple[int, ...], torch.dtype]:
+            stored, dtype = (packed_bytes(width, bits), torch.uint8) if bits else (width, shape.dtype)
+            return (heads, self.bank, stored), dtype
+
         return {
             "keys": ((heads, exact, width), shape.dtype),
             "values": ((heads, exact, width), shape.dtype),
             "heat": ((heads, self.recent * self.tracks_heat), precise),
-            "bank_keys": ((heads, self.bank, width), shape.dtype),
-            "bank_values": ((heads, self.bank, width), shape.dtype),
+            "bank_keys": bank(self.key_bits),
+            "bank_values": bank(self.value_bits),
             "bank_stats": ((heads, self.slot_stats, self.bank), precise),
             "probes": ((heads, self.probes, width), precise),
             "registers": ((heads, self.registers), precise),
             "events": ((heads, len(EVENTS) if self.bank else 0), torch.int64),
+            "ranges": ((heads, 4 * self.quantised, width), shape.dtype),
         }
 
     def nbytes(self, shape: LayerShape) -> int:

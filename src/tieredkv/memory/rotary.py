@@ -19,7 +19,8 @@ class Rotary:
 
     def turn_by(self, vectors: Tensor, distance: Tensor) -> Tensor:
         """Turn `vectors` [..., width] forward by `distance` [...], which lies within the trained length."""
-        return self.turn(vectors, _phases(distance.to(vectors.dtype), self.frequencies))
+        distance = distance.float() if distance.is_mps else distance.double()
+        return self.turn(vectors, _phases(distance, self.frequencies))
 
     def turn(self, vectors: Tensor, phases: Tensor) -> Tensor:
         pairs = len(self.frequencies)

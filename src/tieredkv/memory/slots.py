@@ -18,7 +18,7 @@ class Slots:
     values: Tensor
     bias: Tensor  # added to the score
     age: Tensor  # positions back from the next token
-    heat: Tensor  # recent attention
+    heat: Tensor  # recent attention; in a retrieval head, novelty
     count: Tensor  # tokens held, decayed
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""The stored state of one layer of one sequence, and its unpacked form."""
+"""The stored state of some heads of one layer of one sequence, and its unpacked form."""
 
 from dataclasses import dataclass, replace
 
@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tieredkv.memory import quantise
 from tieredkv.memory.layout import EVENTS, SLOT_STATS, LayerShape, Layout
 from tieredkv.memory.slots import FREE, Slots
 
 GROWTH = 256  # slots that a growing state adds at a time
+_UNPACKED_AS_THEY_ARE = ("keys", "values", "heat", "probes", "registers", "ranges")
 
 
 @dataclass
@@ -25,13 +27,35 @@ class Tiers:
     probes: Tensor
     registers: Tensor
     events: Tensor
+    ranges: Tensor  # the centre and spread of keys, then of values, by which the bank is quantised
 
     def rounded(self, vectors: Tensor) -> Tensor:
         """`vectors` as they would come back from storage, so that results do not depend on where calls end."""
         return vectors.to(self.shape.dtype).to(vectors.dtype)
 
     def round_bank(self) -> None:
-        self.bank = replace(self.bank, keys=self.rounded(self.bank.keys), values=self.rounded(self.bank.values))
+        """Gradients pass straight through."""
+        keys, values = self.loaded(*self.stored_bank())
+        bank = self.bank
+        if torch.is_grad_enabled():
+            keys, values = keys + (bank.keys - bank.keys.detach()), values + (bank.values - bank.values.detach())
+        self.bank = replace(bank, keys=keys, values=values)
+
+    def stored_bank(self) -> tuple[Tensor, Tensor]:
+        """The bank's keys and values in the form that a state holds."""
+        keys, values, layout = self.bank.keys.detach(), self.bank.values.detach(), self.layout
+        if not layout.quantised:
+            return keys.to(self.shape.dtype), values.to(self.shape.dtype)
+        of_keys, of_values = self.ranges.chunk(2, 1)
+        return quantise.encode(keys, of_keys, layout.key_bits), quantise.encode(values, of_values, layout.value_bits)
+
+    def loaded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The reverse of `stored_bank`."""
+        layout, precise = self.layout, self.shape.precise_dtype
+        if not layout.quantised:
+            return keys.to(precise), values.to(precise)
+        of_keys, of_values = self.ranges.chunk(2, 1)
+        return quantise.decode(keys, of_keys, layout.key_bits), quantise.decode(values, of_values, layout.value_bits)
 
     def record(self, event: str, times: Tensor | int) -> None:
         """Count one of EVENTS, `times` [heads] times."""
@@ -51,6 +75,7 @@ class State:
     probes: Tensor
     registers: Tensor
     events: Tensor
+    ranges: Tensor
 
     # A tensor made in inference mode could not be written to outside it, hence the decorators.
     @classmethod
@@ -85,24 +110,27 @@ class State:
         return sum(tensor.nbytes for tensor in vars(self).values())
 
     def is_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in vars(self).values())
+        numbers = (quantise.scales(each) if each.dtype == torch.uint8 else each for each in vars(self).values())
+        return all(tensor.isfinite().all() for tensor in numbers)
 
     def unpack(self, shape: LayerShape, layout: Layout) -> Tiers:
         def precise(tensor: Tensor) -> Tensor:
             return tensor.to(shape.precise_dtype, copy=True)
 
         stats = F.pad(self.bank_stats, (0, 0, 0, len(SLOT_STATS) - layout.slot_stats))
-        bank = Slots(self.bank_keys, self.bank_values, *stats.unbind(1)).map(precise)
-        keys, values, heat = precise(self.keys), precise(self.values), precise(self.heat)
-        return Tiers(
-            shape, layout, keys, values, heat, bank, precise(self.probes), precise(self.registers), self.events
-        )
+        copies = {name: precise(getattr(self, name)) for name in _UNPACKED_AS_THEY_ARE}
+        bank = Slots(self.bank_keys, self.bank_values, *stats.unbind(1))
+        tiers = Tiers(shape, layout, bank=bank, events=self.events, **copies)
+        keys, values = tiers.loaded(self.bank_keys, self.bank_values)
+        tiers.bank = replace(bank, keys=keys, values=values).map(precise)
+        return tiers
 
     @torch.no_grad()
     def pack(self, tiers: Tiers) -> None:
-        for name in ("keys", "values", "heat", "probes", "registers"):
+        for name in _UNPACKED_AS_THEY_ARE:
             getattr(self, name).copy_(getattr(tiers, name))
-        self.bank_keys.copy_(tiers.bank.keys)
-        self.bank_values.copy_(tiers.bank.values)
+        keys, values = tiers.stored_bank()
+        self.bank_keys.copy_(keys)
+        self.bank_values.copy_(values)
         for index, name in enumerate(SLOT_STATS[: tiers.layout.slot_stats]):
             self.bank_stats[:, index] = getattr(tiers.bank, name)

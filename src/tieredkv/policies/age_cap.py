@@ -3,9 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.memory.state import Tiers
 
@@ -22,14 +19,14 @@ class AgeCap(NamedTuple):
         first_turn = UNLIMITED if shape.window < UNLIMITED else shape.trained_length // block * block
         return cls(age, first_turn, period=max(1, age // 8 // block) * block)
 
-    def pin_positions(self, positions: Tensor, layout: Layout) -> Tensor:
-        """Turning the query holds the pinned tokens at the cap, in one piece and with their keys untouched."""
-        return torch.where(positions < self.first_turn, positions, max(self.age, layout.pins + layout.recent))
+    def pins_held_at(self, layout: Layout) -> int:
+        """The position from which the pinned tokens are seen, in one piece and with their keys untouched."""
+        return max(self.age, layout.pins + layout.recent)
 
-    def apply(self, tiers: Tiers, position: int) -> None:
+    def apply(self, tiers: Tiers, position: int, leaks: bool) -> None:
         if position >= self.first_turn and (position - self.first_turn) % self.period == 0:
             tiers.round_bank()
             bank = tiers.bank
             excess = (bank.age - self.age).clamp(min=0)
-            keys = tiers.shape.rotary.turn_by(bank.keys, excess)
-            tiers.bank = replace(bank, keys=keys, bias=bank.bias - excess / self.age, age=bank.age - excess)
+            keys = bank.keys if tiers.layout.reindex else tiers.shape.rotary.turn_by(bank.keys, excess)
+            tiers.bank = replace(bank, keys=keys, bias=bank.bias - leaks * excess / self.age, age=bank.age - excess)

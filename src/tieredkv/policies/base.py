@@ -1,24 +1,36 @@
 """What every policy is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from tieredkv.errors import SpecError
-from tieredkv.memory.layout import LayerShape, Layout
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.memory.slots import Slots
 from tieredkv.memory.state import Tiers
+from tieredkv.policies.allotment import Allotment, Heads
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """A policy fitted to one layer."""
+    """A policy fitted to one part of a layer: some or all of its heads."""
 
     policy: "Policy"
-    shape: LayerShape
+    shape: LayerShape  # of the part
     layout: Layout
     rule: Any  # what the kernels are told, or None to run the reference
+    heads: tuple[int, ...]
+    packed: "Plan | None" = None  # takes over, just before the token at `repack_at` is read
+    repack_at: int = UNLIMITED
+
+    def after(self, tokens: int) -> "Plan":
+        """The plan of a state that has read this many tokens."""
+        return self.packed if self.packed and tokens > self.repack_at else self
+
+
+Plans = tuple[tuple[Plan, ...], ...]  # [layer][part]
 
 
 @dataclass(frozen=True)
@@ -42,10 +54,17 @@ class Policy:
         items = [f"{'' if name in self.positional else name + '='}{getattr(self, name)}" for name in names]
         return f"{self.name}:{','.join(items)}" if items else self.name
 
-    def plan(self, shapes: tuple[LayerShape, ...]) -> tuple[Plan, ...]:
-        """A plan for each layer. Layers of one shape share theirs."""
+    def choose_heads(self, shapes: tuple[LayerShape, ...], scores: Callable[[], list[list[float]]]) -> Heads | None:
+        """The retrieval heads, if it treats them apart. `scores` gives the model's calibration, which takes time."""
+        return None
+
+    def allot(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> Allotment | None:
+        """How it shares its bytes between heads, if it has a choice."""
+        return None
+
+    def plan(self, shapes: tuple[LayerShape, ...], allotment: Allotment | None) -> Plans:
         plans = {shape: self.plan_layer(shape, shapes) for shape in set(shapes)}
-        return tuple(plans[shape] for shape in shapes)
+        return tuple((plans[shape],) for shape in shapes)
 
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
         raise NotImplementedError
@@ -53,7 +72,7 @@ class Policy:
     def planned(self, shape: LayerShape, layout: Layout) -> Plan:
         # A subclass may change any method, so it does not inherit its parent's kernel.
         rule = self.rule(shape, layout) if "rule" in vars(type(self)) else None
-        return Plan(self, shape, layout, rule)
+        return Plan(self, shape, layout, rule, tuple(range(shape.heads)))
 
     def rule(self, shape: LayerShape, layout: Layout) -> Any:
         """The numbers that the kernels need for this very class."""
@@ -72,4 +91,8 @@ class Policy:
 
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
         """Take `demoted`, which may be empty, into `tiers.bank`: a block has ended just before `position`."""
+        raise NotImplementedError
+
+    def shrink(self, tiers: Tiers, slots: Slots) -> Slots:
+        """`slots`, made few enough for the bank. Only a policy that repacks needs it."""
         raise NotImplementedError

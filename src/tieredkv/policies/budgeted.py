@@ -10,7 +10,7 @@ from torch import Tensor
 from tieredkv.errors import SpecError
 from tieredkv.kernels import rules
 from tieredkv.kernels.reference import pool
-from tieredkv.memory.layout import LayerShape, Layout
+from tieredkv.memory.layout import LayerShape, Layout, whole_age
 from tieredkv.memory.slots import Slots
 from tieredkv.memory.state import Tiers
 from tieredkv.policies.age_cap import AgeCap
@@ -19,6 +19,7 @@ from tieredkv.policies.options import MOST_SLOTS, Size, number, tokens_or_size
 from tieredkv.policies.sink import own_window
 
 RING = BLOCK = 32
+MOST_AT_ONCE = 256  # slots that leave in one choice, which bounds the memory that a repack takes
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class BudgetedPolicy(Policy):
 
     shown = ("budget",)
     merges: ClassVar[bool] = True  # a policy that only drops slots stores no counts and no probes
+    leaks: ClassVar[bool] = True
 
     budget: int | Size = tokens_or_size(1024, least=80, most_bytes=256 << 30)
     pins: int = number(4, 0, MOST_SLOTS)
@@ -53,7 +55,11 @@ class BudgetedPolicy(Policy):
         if shape.window <= tokens:
             return own_window(shape)
         least = Layout(self.pins, RING, BLOCK, bank=1, slot_stats=4 if self.merges else 3, probes=2 * self.merges)
-        spare = tokens * shape.token_bytes - least.nbytes(shape)
+        return self.planned(shape, self.filled(least, shape, shapes))
+
+    def filled(self, least: Layout, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Layout:
+        """`least`, whose bank has one slot, with as many as the layer's share of the budget holds."""
+        spare = self.tokens(shapes) * shape.token_bytes - least.nbytes(shape)
         if spare < 0:
             needed = -(-least.nbytes(shape) // shape.token_bytes)
             size = Size(-(-needed * sum(each.token_bytes for each in shapes) // 1024) * 1024)
@@ -64,10 +70,13 @@ class BudgetedPolicy(Policy):
         if shape.rotary.frequencies and self.pins > max(4, shape.trained_length - least.recent):
             raise SpecError(f"{self.pins} pinned tokens do not fit the trained length of {shape.trained_length}")
         slot_bytes = replace(least, bank=2).nbytes(shape) - least.nbytes(shape)
-        return self.planned(shape, replace(least, bank=1 + spare // slot_bytes))
+        return replace(least, bank=1 + spare // slot_bytes)
 
     def turned_to(self, positions: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        return positions, AgeCap.of(plan.shape, plan.layout).pin_positions(positions, plan.layout)
+        layout, cap = plan.layout, AgeCap.of(plan.shape, plan.layout)
+        if layout.reindex:
+            return (positions % layout.block + 1 - layout.block,) * 2
+        return positions, torch.where(positions < cap.first_turn, positions, cap.pins_held_at(layout))
 
     def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
         if self.merges:
@@ -76,17 +85,35 @@ class BudgetedPolicy(Policy):
 
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
         if len(demoted):
-            bank, capacity = tiers.bank, tiers.layout.bank
-            bank = replace(bank, heat=rules.HEAT_DECAY * bank.heat, count=rules.COUNT_DECAY * bank.count)
-            slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
+            bank, demoted = self.admit(tiers, demoted, position)
+            slots = self.shrink(tiers, bank.first(tiers.layout.bank_used(position - 1)).join(demoted))
             tiers.record("births", len(demoted))
-            tiers.bank = self._shrink(tiers, slots) if len(slots) > capacity else slots.join(bank.after(len(slots)))
-        tiers.probes = rules.PROBE_DECAY * tiers.probes
-        AgeCap.of(tiers.shape, tiers.layout).apply(tiers, position)
+            tiers.bank = slots.join(bank.after(len(slots)))
+        if self.merges:
+            tiers.probes = rules.PROBE_DECAY * tiers.probes
+        AgeCap.of(tiers.shape, tiers.layout).apply(tiers, position, self.leaks)
 
-    def _shrink(self, tiers: Tiers, slots: Slots) -> Slots:
-        capacity = tiers.layout.bank
-        surplus = len(slots) - capacity
+    def admit(self, tiers: Tiers, demoted: Slots, position: int) -> tuple[Slots, Slots]:
+        """The bank and the demoted tokens, with their statistics as the next choice should see them."""
+        bank = tiers.bank
+        return replace(bank, heat=rules.HEAT_DECAY * bank.heat, count=rules.COUNT_DECAY * bank.count), demoted
+
+    def shrink(self, tiers: Tiers, slots: Slots) -> Slots:
+        shape, layout = tiers.shape, tiers.layout
+        # Keys are compared and pooled as queries see them.
+        turns = self.merges and layout.reindex and len(slots) > layout.bank
+        if turns:
+            slots = replace(slots, keys=shape.turn_by_age(slots.keys, slots.age + layout.block - 1))
+        while len(slots) > layout.bank:
+            at_once = min(max(layout.block, len(slots) // 4), MOST_AT_ONCE)
+            slots = self._make_room(tiers, slots, min(len(slots) - layout.bank, at_once))
+        if turns:
+            age = whole_age(slots.age.detach())
+            slots = replace(slots, keys=shape.turn_by_age(slots.keys, age + layout.block - 1, -1), age=age)
+        return slots
+
+    def _make_room(self, tiers: Tiers, slots: Slots, surplus: int) -> Slots:
+        capacity = len(slots) - surplus
         with torch.no_grad():
             sources, targets = self.choose(slots, surplus, tiers.probes)
         own = torch.arange(len(slots), device=sources.device).expand(len(sources), -1)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tieredkv.kernels.cpu.ageing import turn_by_ages
 from tieredkv.kernels.cpu.algebra import Floats, Integers, add_product, padded, squared_distance, zeros
 from tieredkv.kernels.cpu.head import (
     AGE,
@@ -18,16 +19,16 @@ from tieredkv.kernels.cpu.head import (
     free,
     occupied,
     open_head,
+    rule_numbers,
 )
 from tieredkv.kernels.cpu.jit import inner
-from tieredkv.kernels.cpu.read import turn_by_age
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import DISTANCE_RATE, EPOCH, ClusterRule
 
 
 def after_span(layer: Layer, description: Integers, position: int, queries: Floats) -> int:
     head = open_head(description, layer.width)
-    leak_rate, log_floor, beta, gate, nerode, tau, tv, sums_mass = layer.rule
+    leak_rate, log_floor, beta, gate, nerode, tau, tv, sums_mass = rule_numbers(description)
     rule = ClusterRule(leak_rate, log_floor, beta, gate, int(nerode), tau, tv, bool(sums_mass))
     if rule.nerode:
         for g in range(layer.group):
@@ -94,8 +95,7 @@ def _blend(head: Head, slot: int, pair: Floats, log_mass: float, age: float) -> 
 def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
     slots, width = keys.shape
     if len(layer.age_phases):
-        for slot in range(slots):
-            turn_by_age(layer, keys[slot], head.stats[AGE, slot])
+        turn_by_ages(layer, keys, head.stats[AGE], 0, 1)
     columns = padded(len(head.probes))
     across, profiles, values = zeros(width, columns), zeros(slots, columns), zeros(slots, width)
     for probe in range(len(head.probes)):

@@ -1,14 +1,15 @@
 """One head's state as the kernels see it, and the table of addresses that it is opened from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
 
-from tieredkv.kernels.cpu.algebra import Floats, Integers
+from tieredkv.kernels.cpu.algebra import Floats, Integers, zeros
 from tieredkv.kernels.cpu.jit import inner
-from tieredkv.kernels.cpu.storage import FORMATS, Vectors, pointer
+from tieredkv.kernels.cpu.storage import CODE_FORMATS, FORMATS, Vectors, fetch, pointer
 from tieredkv.memory.layout import EVENTS, LayerShape, Layout
+from tieredkv.memory.quantise import packed_bytes
 from tieredkv.memory.slots import FREE
 from tieredkv.memory.state import State
 
@@ -26,8 +27,8 @@ class Layer(NamedTuple):
     softcap: float
     interleaved: bool
     frequencies: Floats
-    age_phases: Floats  # [ages, 2, pairs], turning back by each age; empty unless the layout re-indexes
-    rule: np.ndarray  # the policy's numbers
+    age_phases: Floats  # see ageing.py; empty unless the layout re-indexes
+    oldest: int  # the greatest age that a key is turned by
     policy: int  # the address of its kernel, or 0
     beta: float  # a slot's score gains beta * (bias - leak_rate * (position % EPOCH))
     leak_rate: float
@@ -37,6 +38,8 @@ class Head(NamedTuple):
     pins: int
     ring: int
     block: int
+    pins_held_from: int
+    pins_held_at: int
     keys: Vectors
     values: Vectors
     bank_keys: Vectors
@@ -46,34 +49,65 @@ class Head(NamedTuple):
     probes: Floats
     registers: Floats
     events: Integers
+    ranges: Vectors
 
 
-def describe(state: State, shape: LayerShape, layout: Layout) -> list[int]:
-    """The description of any head of `state`, but for its first number, which is the head's index."""
-    sizes = [layout.pins, layout.ring, layout.block, layout.bank, layout.slot_stats, layout.probes, layout.registers]
-    storage = [state.keys.shape[1], state.heat.shape[1], shape.width * shape.dtype.itemsize, FORMATS[shape.dtype]]
-    return sizes + storage + [tensor.data_ptr() for tensor in vars(state).values()]
+RULE_NUMBERS = 8
+
+
+def describe_layout(rule: Any, shape: LayerShape, layout: Layout) -> list[int]:
+    """A head's description is its index in its state, this, and then `describe_state`."""
+    sizes = [layout.pins, layout.ring, layout.block, layout.pins_held_from, layout.pins_held_at, layout.bank]
+    sizes += [layout.slot_stats, layout.probes, layout.registers, layout.recent * layout.tracks_heat]
+    plain = [shape.width * shape.dtype.itemsize, FORMATS[shape.dtype]]
+    for bits in (0, layout.key_bits, layout.value_bits):
+        sizes += [packed_bytes(shape.width, bits), CODE_FORMATS[bits]] if bits else plain
+    numbers = np.array([*rule, *[0] * (RULE_NUMBERS - len(rule))], np.float64)
+    return numbers.view(np.int64).tolist() + sizes
+
+
+def describe_state(state: State) -> list[int]:
+    return [state.keys.shape[1], *(tensor.data_ptr() for tensor in vars(state).values())]
+
+
+@inner
+def rule_numbers(description: Integers) -> np.ndarray:
+    return description[1 : 1 + RULE_NUMBERS].view(np.float64)
 
 
 @inner
 def open_head(description: Integers, width: int) -> Head:
-    head, pins, ring, block, bank, stats, probes, registers, exact, heat, stride, kind = description[:12]
-    at = description[12:]
+    head, sizes = description[0], description[1 + RULE_NUMBERS :]
+    pins, ring, block, pins_held_from, pins_held_at, bank, stats, probes, registers, heat = sizes[:10]
+    stride, kind, key_stride, key_kind, value_stride, value_kind, exact = sizes[10:17]
+    at = sizes[17:]
     events = len(EVENTS) if bank else 0
     return Head(
         pins,
         ring,
         block,
+        pins_held_from,
+        pins_held_at,
         Vectors(at[0] + head * exact * stride, stride, kind),
         Vectors(at[1] + head * exact * stride, stride, kind),
-        Vectors(at[3] + head * bank * stride, stride, kind),
-        Vectors(at[4] + head * bank * stride, stride, kind),
+        Vectors(at[3] + head * bank * key_stride, key_stride, key_kind),
+        Vectors(at[4] + head * bank * value_stride, value_stride, value_kind),
         carray(pointer(at[2] + 4 * head * heat), heat, np.float32),
         carray(pointer(at[5] + 4 * head * stats * bank), (stats, bank), np.float32),
         carray(pointer(at[6] + 4 * head * probes * width), (probes, width), np.float32),
         carray(pointer(at[7] + 4 * head * registers), registers, np.float32),
         carray(pointer(at[8] + 8 * head * events), events, np.int64),
+        Vectors(at[9] + head * 4 * stride, stride, kind),
     )
+
+
+@inner
+def open_ranges(head: Head, width: int) -> tuple[Floats, Floats]:
+    """What codec.py needs for the bank's keys, and for its values."""
+    ranges = zeros(4, width)
+    if head.bank_keys.format != head.keys.format:
+        fetch(head.ranges, 0, ranges)
+    return ranges[:2], ranges[2:]
 
 
 @inner

@@ -18,7 +18,8 @@ from tieredkv.folders import cache_folder
 
 # Numba checks only the file of the function that it caches, not the files of those that it calls.
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = sorted([*_PACKAGE.glob("kernels/**/*.py"), *_PACKAGE.glob("memory/*.py")])
+_CONSTANTS = ["kernels/rules.py", "memory/layout.py", "memory/quantise.py", "memory/slots.py"]
+_SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/*.py"), *(_PACKAGE / name for name in _CONSTANTS)])
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _FOLDER = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / _DIGEST
 
@@ -47,6 +48,17 @@ def inner(function: Callable[..., Any]) -> Any:
 
 def threaded(function: Callable[..., Any]) -> Any:
     return _kernel(function, parallel=True)
+
+
+@intrinsic
+def take_turn(typing: Any, counter: Any) -> Any:
+    """Add one to `counter[0]`, safely between threads, and return what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", first, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), generate
 
 
 class Entry:

@@ -37,7 +37,7 @@ def _constant(value: float) -> Any:
 
 
 def _spread(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(_constant(0.0), scalar, ir.IntType(32)(0))
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.Constant(_INTEGERS, None))
 
 
@@ -65,6 +65,19 @@ def load(typing: Any, array: Any, index: Any) -> Any:
         return builder.load(builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer()), align=4)
 
     return _LANES(array, types.intp), generate
+
+
+@intrinsic
+def codes(typing: Any, address: Any, shift: Any, mask: Any) -> Any:
+    """`byte >> shift & mask` for each of the bytes at `address`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = builder.inttoptr(args[0], ir.VectorType(ir.IntType(8), LANES).as_pointer())
+        shifts, masks = (_spread(builder, builder.trunc(arg, ir.IntType(32))) for arg in args[1:])
+        words = builder.zext(builder.load(stored, align=1), _INTEGERS)
+        return builder.sitofp(builder.and_(builder.lshr(words, shifts), masks), _FLOATS)
+
+    return _LANES(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic

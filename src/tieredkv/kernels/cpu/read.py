@@ -3,22 +3,17 @@
 import numpy as np
 
 from tieredkv.kernels.cpu import lanes
-from tieredkv.kernels.cpu.algebra import Floats, add_product, turn, zeros
-from tieredkv.kernels.cpu.head import AGE, BIAS, HEAT, Head, Layer, bank_used, occupied
+from tieredkv.kernels.cpu.ageing import turn_by_ages
+from tieredkv.kernels.cpu.algebra import Floats, add_product, zeros
+from tieredkv.kernels.cpu.codec import decode
+from tieredkv.kernels.cpu.head import AGE, BIAS, HEAT, Head, Layer, bank_used, open_ranges
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, where_less
-from tieredkv.kernels.cpu.storage import Vectors, after, fetch
+from tieredkv.kernels.cpu.storage import Vectors, after
 from tieredkv.kernels.rules import EPOCH
-from tieredkv.memory.layout import AGE_ROUNDING
 from tieredkv.memory.slots import FREE
 
 TILE = 32  # slots widened to float32 at a time, few enough to stay in the first-level cache
-
-
-@inner
-def turn_by_age(layer: Layer, key: Floats, age: float) -> None:
-    oldest = len(layer.age_phases) - 1
-    turn(key, layer.age_phases[int(age + AGE_ROUNDING) if 0 <= age < oldest else oldest], layer.interleaved)
 
 
 @inner
@@ -50,20 +45,27 @@ def read(
         reach[slot] = recent if age[slot] <= head.ring + position % head.block else 0  # else it has been demoted
     for t in range(tokens):
         age[stored + t], reach[stored + t] = -t, recent if position >= head.pins else layer.window
-    leaked = layer.leak_rate * (position % EPOCH)
+    leaked, stats = layer.leak_rate * (position % EPOCH), head.stats
     for slot in range(used):
         at = starts[3] + slot
-        bias[at] = layer.beta * (head.stats[BIAS, slot] - leaked) if occupied(head, slot) else FREE
-        age[at], reach[at] = head.stats[AGE, slot], np.inf
+        bias[at] = layer.beta * (stats[BIAS, slot] - leaked) if stats[BIAS, slot] > FREE / 2 else FREE
+        age[at], reach[at] = stats[AGE, slot], np.inf
+
+    # Each tier's ages, and what takes them to the end of the block.
+    ahead = head.block - 1 - position % head.block
+    aheads = (ahead, ahead, ahead, head.block - 1)
+    if position >= head.pins_held_from:
+        for slot in range(pinned):
+            age[slot] = head.pins_held_at - ahead - slot
 
     scores, tile = zeros(starts[4], columns), zeros(TILE, width)
+    key_ranges, value_ranges = open_ranges(head, width)
     for tier in range(4):
         for first in range(starts[tier], starts[tier + 1], TILE):
             count = min(TILE, starts[tier + 1] - first)
-            fetch(keys[tier], first - starts[tier], tile[:count])
+            decode(keys[tier], first - starts[tier], tile[:count], key_ranges)
             if len(layer.age_phases):
-                for i in range(count):
-                    turn_by_age(layer, tile[i], age[first + i])
+                turn_by_ages(layer, tile[:count], age[first:], aheads[tier], 1)
             add_product(scores[first : first + count], tile, width, 1, pin_queries if tier == 0 else queries)
 
     _softmax(layer, scores, notes, tokens)
@@ -72,7 +74,7 @@ def read(
     for tier in range(4):
         for first in range(starts[tier], starts[tier + 1], TILE):
             count = min(TILE, starts[tier + 1] - first)
-            fetch(values[tier], first - starts[tier], tile[:count])
+            decode(values[tier], first - starts[tier], tile[:count], value_ranges)
             add_product(out, tile, 1, width, scores[first : first + count])
 
     if len(head.heat):
@@ -80,7 +82,7 @@ def read(
         for slot in range(pinned, stored):
             head.heat[slot - pinned] += share * _row_total(scores, slot)
         for slot in range(used):
-            head.stats[HEAT, slot] += share * _row_total(scores, starts[3] + slot)
+            stats[HEAT, slot] += share * _row_total(scores, starts[3] + slot)
     return out
 
 

@@ -4,16 +4,17 @@ import numpy as np
 from numba import float32, float64, int64, prange, types
 
 from tieredkv.kernels.cpu.algebra import Floats, Integers, padded, turn, zeros
-from tieredkv.kernels.cpu.head import AGE, DEATHS, Head, Layer, bank_used, exact_slot, free, occupied, open_head
-from tieredkv.kernels.cpu.jit import Entry, inner, threaded
+from tieredkv.kernels.cpu.head import AGE, BIAS, DEATHS, Head, Layer, bank_used, exact_slot, free, occupied, open_head
+from tieredkv.kernels.cpu.jit import Entry, inner, take_turn, threaded
 from tieredkv.kernels.cpu.read import read
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
+from tieredkv.memory.slots import FREE
 
 SPAN = 32  # the most tokens read at once
 QUERIES, KEYS, VALUES, OUTPUT = range(4)
 
 _SIZES, _TABLES = [int64, int64, int64, float64, float64, types.boolean], [float32[::1], float32[:, :, ::1]]
-_LAYER = types.NamedTuple([*_SIZES, *_TABLES, float64[::1], int64, float64, float64], Layer)
+_LAYER = types.NamedTuple([*_SIZES, *_TABLES, int64, int64, float64, float64], Layer)
 _PHASES = float32[:, :, :, ::1]
 STEP = Entry(_LAYER, int64[::1], int64[:, ::1], int64[:, ::1], _PHASES, _PHASES)
 # After each span a policy's kernel gets the head's description, the span's position and its queries.
@@ -25,20 +26,24 @@ _call_step, _call_policy = STEP.call, POLICY.call
 def step_heads(
     step: int, layer: Layer, jobs: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
 ) -> int:
-    """Returns how many jobs were finished."""
-    finished = 0
-    for job in prange(len(jobs)):
-        finished += _call_step(step, (layer, jobs[job], tensors, columns, phases, pin_phases))
+    """Returns how many jobs were finished. Heads differ in size, so each thread takes the next job when it is free."""
+    finished, taken = 0, np.zeros(1, np.int64)
+    for _ in prange(len(jobs)):
+        job = take_turn(taken)
+        while job < len(jobs):
+            finished += _call_step(step, (layer, jobs[job], tensors, columns, phases, pin_phases))
+            job = take_turn(taken)
     return finished
 
 
 def step_head(
     layer: Layer, job: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
 ) -> int:
-    """A job is its row, its head within the layer, its position, its tokens, and then the head's description."""
-    row, index, start, total = job[:4]
-    head = open_head(job[4:], layer.width)
-    has_bank, done = head.stats.shape[1] > 0, 0
+    """A job is a row, a head of the layer, the row's position, a range of its tokens, and the head's description."""
+    row, index, start, done, total = job[:5]
+    description = job[5:]
+    head = open_head(description, layer.width)
+    has_bank = head.stats.shape[1] > 0
     while done < total:
         position = start + done
         tokens = min(total - done, head.block - position % head.block if has_bank else SPAN)
@@ -50,7 +55,7 @@ def step_head(
         closes = has_bank and (start + end) % head.block == 0
         if closes:
             _age(head, start + end)
-        if has_bank and not _call_policy(layer.policy, (layer, job[4:], position, queries)):
+        if has_bank and not _call_policy(layer.policy, (layer, description, position, queries)):
             return 0
         if closes:
             _finish_block(layer, head, start + end)
@@ -85,7 +90,8 @@ def _read_and_write(
     values = Vectors(np.int64(staging[tokens:].ctypes.data), head.keys.stride, head.keys.format)
     for t, column in enumerate(columns):
         fetch(_vectors(tensors, KEYS, row, index), column, vector)
-        turn(vector[0], phases[t], layer.interleaved)
+        if not len(layer.age_phases):
+            turn(vector[0], phases[t], layer.interleaved)
         put(keys, t, vector[0])
         fetch(_vectors(tensors, VALUES, row, index), column, vector)
         put(values, t, vector[0])
@@ -115,9 +121,9 @@ def _read_and_write(
 
 @inner
 def _age(head: Head, position: int) -> None:
+    bias, age = head.stats[BIAS], head.stats[AGE]
     for slot in range(bank_used(head, position - 1)):
-        if occupied(head, slot):
-            head.stats[AGE, slot] += head.block
+        age[slot] += head.block if bias[slot] > FREE / 2 else 0
 
 
 @inner

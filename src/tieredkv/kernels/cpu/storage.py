@@ -11,8 +11,9 @@ from numba.extending import intrinsic
 from tieredkv.kernels.cpu.algebra import Floats
 from tieredkv.kernels.cpu.jit import inner
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
+FLOAT32, BFLOAT16, FLOAT16, CODES8, CODES4 = range(5)  # the last two are for codec.py alone
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+CODE_FORMATS = {8: CODES8, 4: CODES4}
 
 
 class Vectors(NamedTuple):
@@ -46,7 +47,7 @@ def _to_float16(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
-def _from_bfloat16(typing: Any, bits: Any) -> Any:
+def from_bfloat16(typing: Any, bits: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(32)
         return builder.bitcast(builder.shl(builder.zext(args[0], word), word(16)), ir.FloatType())
@@ -55,7 +56,7 @@ def _from_bfloat16(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def _to_bfloat16(typing: Any, value: Any) -> Any:
+def to_bfloat16(typing: Any, value: Any) -> Any:
     """Rounds to nearest, ties to even, as torch does."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -85,7 +86,7 @@ def fetch(vectors: Vectors, first: int, out: Floats) -> None:
             flat[i] = floats[i]
     elif vectors.format == BFLOAT16:
         for i in range(len(flat)):
-            flat[i] = _from_bfloat16(halves[i])
+            flat[i] = from_bfloat16(halves[i])
     else:
         for i in range(len(flat)):
             flat[i] = _from_float16(halves[i])
@@ -100,7 +101,7 @@ def put(vectors: Vectors, index: int, vector: Floats) -> None:
             floats[i] = vector[i]
     elif vectors.format == BFLOAT16:
         for i in range(len(vector)):
-            halves[i] = _to_bfloat16(vector[i])
+            halves[i] = to_bfloat16(vector[i])
     else:
         for i in range(len(vector)):
             halves[i] = _to_float16(vector[i])

@@ -1,0 +1,21 @@
+"""Replacing a file in one step."""
+
+import os
+import secrets
+from pathlib import Path
+
+
+def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+    """Whatever happens, `path` is either the old file or the whole new one. Links and permissions are kept."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tieredkv-draft")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""`tieredkv calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tieredkv.cli import options
+from tieredkv.cli.inputs import read_text
+from tieredkv.cli.loading import load_model
+from tieredkv.cli.plots import check_plot, save_plot
+from tieredkv.cli.progress import compile_notice, printable, tell
+
+
+def calibrate(
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help="A text to use instead of random tokens, or - for standard input."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option("--plot", metavar="PNG", help="Also draw the map as a picture (PNG, SVG or PDF).")
+    ] = None,
+    model_name: options.Model = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SPEC", help="Whose slots to show.  [default: adaptive:budget=1024]"),
+    ] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Find the model's retrieval heads, keep the result, and show them as a map.
+
+    The first use of a model does this by itself, with random tokens. This replaces what was kept for the model in
+    this dtype. Saved states keep the layout that they have.
+    """
+    if plot is not None:
+        check_plot(plot)
+    text = None if file is None else read_text(file)
+
+    from tieredkv import spec
+
+    memory = str(spec.parse(spec.DEFAULT if memory is None else memory))
+
+    from tieredkv import calibrations, hf
+    from tieredkv.evaluate import head_map
+    from tieredkv.evaluate.tokens import first_tokens
+    from tieredkv.hf.calibration import tokens_wanted
+
+    model, tokenizer = load_model(model_name, device, dtype)
+    ids = None if text is None else first_tokens(tokenizer, text, tokens_wanted(hf.trained_length(model)))
+    with compile_notice():
+        scores = hf.calibrate(model, ids)
+    cache = hf.attach(model, memory)
+    tell(f"kept in {calibrations.path_of(cache.architecture.fingerprint)}")
+    title = printable(f"{model_name or options.DEFAULT_MODEL}, {cache.architecture.dtype}")
+    print(f"{title}\n{head_map.render(scores, cache)}")
+    if plot is not None:
+        from tieredkv.evaluate.plot import draw_heads
+
+        save_plot(draw_heads(scores, head_map.retrieval_heads(cache), title), plot)

@@ -1,0 +1,134 @@
+"""The measures that `compare` takes only when asked. Each gives plain data for one memory, and a table of it."""
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tieredkv.evaluate import papers, recall
+from tieredkv.evaluate.facts import KINDS
+from tieredkv.evaluate.tokens import first_tokens
+from tieredkv.hf import trained_length
+
+Figures = dict[str, Any]
+Columns = dict[str, str]
+
+
+class Extra:
+    """Making one refuses a text that is too short, so that no long work is lost."""
+
+    key: str  # in the JSON
+    about: str
+    steps = 1  # how often `measure` reports progress
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, length: int) -> None:
+        self.model, self.trained = model, trained_length(model)
+        self.prepare(tokenizer, lambda count: first_tokens(tokenizer, text, count), length)
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+        raise NotImplementedError
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        raise NotImplementedError
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        raise NotImplementedError
+
+
+class Recall(Extra):
+    key = "recall"
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+        self.passages = recall.make_passages(tokenizer, first(recall.passages_needed(length) * length), length)
+        self.steps, self.has_reference = len(self.passages), length <= self.trained
+        self.about = (
+            f"Recall of {sum(len(passage.facts) for passage in self.passages)} facts, planted in {self.steps} "
+            f"passage(s) of {length:,} tokens and asked for after reading."
+        )
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        result = recall.measure(self.model, self.passages, spec, advance)
+        found = [fact for fact, recalled in zip(result.facts, result.recalled, strict=True) if recalled]
+        return {
+            "facts": len(result.facts),
+            "recalled": len(found),
+            "by_kind": {kind: sum(fact.kind == kind for fact in found) for kind in KINDS},
+            "by_quarter": [sum(int(4 * fact.depth) == quarter for fact in found) for quarter in range(4)],
+        }
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        reference = full["recalled"] if full and self.has_reference else 0
+        return {
+            "recalled": str(figures["recalled"]),
+            "of the\nfull's": f"{figures['recalled'] / reference:.0%}" if reference else "-",
+            **{f"{kind}s": str(count) for kind, count in figures["by_kind"].items()},
+            "by quarter,\noldest first": " ".join(f"{count:2}" for count in figures["by_quarter"]),
+        }
+
+
+class Probe(Extra):
+    key = "probe"
+    PASSAGES = 4
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+        self.fill = max(papers.PROBED, min(length, self.trained) - papers.PROBED)
+        self.ids = first(self.PASSAGES * (self.fill + papers.PROBED))
+        self.passages = max(1, len(self.ids) // (self.fill + papers.PROBED))
+        papers.cut_passages(self.ids, self.passages, self.fill + papers.PROBED)
+        self.about = (
+            f"Short-range probe: of {papers.PROBED} positions, at how many the likeliest token is that of causal "
+            f"attention. A mean over {self.passages} passage(s)."
+        )
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        probe = papers.short_range_probe(self.model, self.ids, spec, passages=self.passages, fill=self.fill)
+        advance()
+        return {"empty": probe.empty, "full": probe.full, "fill": probe.fill}
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        later = f"after\n{self.fill:,} tokens"
+        return {"from\nempty": f"{fmean(figures['empty']):.1f}", later: f"{fmean(figures['full']):.1f}"}
+
+
+class Health(Extra):
+    key = "health"
+    about = "Stream health: the share of distinct tokens in each window of 256, over 2,048 sampled tokens and 3 seeds."
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+        self.ids = first(papers.PROMPT)
+        papers.require_positions(self.model, papers.PROMPT + papers.STREAM - 1)
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        health = papers.stream_health(self.model, self.ids, spec)
+        advance()
+        return {"ratios": health.ratios, "floors": health.floors}
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        first, *_, last = (f"{fmean(window):.2f}" for window in zip(*figures["ratios"], strict=True))
+        floors = " ".join(f"{floor:.2f}" for floor in figures["floors"])
+        return {"first\nwindow": first, "last\nwindow": last, "floor of\neach seed": floors}
+
+
+class Validation(Extra):
+    key = "validation"
+    PASSAGES = 2
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+        papers.require_positions(self.model, 2 * self.trained)
+        self.ids = first(self.PASSAGES * (2 * self.trained + 1))
+        self.passages = max(1, len(self.ids) // (2 * self.trained + 1))
+        papers.cut_passages(self.ids, self.passages, 2 * self.trained + 1)
+        self.about = f"Validation: cross-entropy over {self.passages} passage(s) of twice the trained length."
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        result = papers.validation_loss(self.model, self.ids, spec, passages=self.passages)
+        advance()
+        means = torch.tensor([result.losses, result.past_trained]).mean(1)
+        whole, late = (mean.item() if mean.isfinite() else None for mean in means)
+        return {"cross_entropy": whole, "past_trained": late}
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        whole, late = ("-" if value is None else f"{value:.3f}" for value in figures.values())
+        return {"cross-\nentropy": whole, "past the\ntrained length": late}

@@ -1,0 +1,66 @@
+"""How many planted facts a memory can give back, asked only after the whole text has been read."""
+
+from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tieredkv.errors import InputError
+from tieredkv.evaluate.facts import Fact, Passage, plant
+from tieredkv.evaluate.reader import Reader
+from tieredkv.stream.stream import CHUNK
+
+FACTS = 108  # at least
+SPACING = 113  # tokens for each fact; one takes about 15
+SHORTEST = 2 * SPACING
+
+
+@dataclass(frozen=True)
+class Recall:
+    name: str
+    nbytes: int
+    facts: list[Fact]
+    recalled: list[bool]  # for each fact, whether greedy decoding gives its whole answer
+
+
+def facts_in(length: int) -> int:
+    """How many facts a passage of `length` tokens holds."""
+    if length < SHORTEST:
+        raise InputError(f"recall needs at least {SHORTEST} tokens to plant facts in, and there are {length}")
+    return min(FACTS, length // SPACING)
+
+
+def passages_needed(length: int) -> int:
+    return -(-FACTS // facts_in(length))
+
+
+def make_passages(tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor, length: int, seed: int = 0) -> list[Passage]:
+    """Enough passages of `length` tokens for FACTS facts. If `ids` are too few they overlap, with other facts."""
+    count, opening = passages_needed(length), int(ids[0] == tokenizer.bos_token_id)
+    starts = torch.linspace(opening, min(len(ids), count * length) - length + opening, count).long().tolist()
+    texts = [ids[:opening].tolist() + ids[start : start + length - opening].tolist() for start in starts]
+    return [plant(tokenizer, text, facts_in(length), seed + index) for index, text in enumerate(texts)]
+
+
+def measure(
+    model: PreTrainedModel, passages: Sequence[Passage], spec: str | None, on_passage: Callable[[], None] = lambda: None
+) -> Recall:
+    """`spec` None is the model's ordinary cache."""
+    recalled = []
+    for passage in passages:
+        reader = Reader(model, spec)
+        for piece in torch.tensor(passage.ids).split(CHUNK):
+            reader.read(piece, last_only=True)
+        recalled += [_answers(reader, fact) for fact in passage.facts]
+        on_passage()
+    return Recall(reader.name, reader.nbytes, [fact for passage in passages for fact in passage.facts], recalled)
+
+
+def _answers(reader: Reader, fact: Fact) -> bool:
+    """Each question goes to a copy of the cache, so that none is helped or hindered by another."""
+    asked = copy(reader)
+    asked.cache = deepcopy(reader.cache)
+    logits = asked.read(torch.tensor(fact.question + fact.answer[:-1]))
+    return logits[-len(fact.answer) :].argmax(-1).tolist() == fact.answer

@@ -1,0 +1,42 @@
+"""Turning keys that are stored unturned to the age at which they are read."""
+
+import numpy as np
+import torch
+
+from tieredkv.kernels.cpu.algebra import Floats
+from tieredkv.kernels.cpu.head import Layer
+from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.lanes import LANES, load, store
+from tieredkv.memory.layout import AGE_ROUNDING, LayerShape
+
+FINE = 64  # an age is turned in two steps, so that the table stays small at any trained length
+
+
+def age_phases(shape: LayerShape) -> Floats:
+    """[FINE + coarse steps, 2, pairs]: the phases that turn back by 0, 1, 2... and then by 0, FINE, 2 * FINE..."""
+    ages = torch.cat([torch.arange(FINE, device="cpu"), torch.arange(0, shape.trained_length, FINE, device="cpu")])
+    return shape.rotary.phases(-ages).float().numpy()
+
+
+@inner
+def turn_by_ages(layer: Layer, keys: Floats, ages: Floats, ahead: int, direction: int) -> None:
+    """Turn keys [count, width] back by `ages` + `ahead`, in place; a `direction` of -1 undoes that."""
+    table, pairs, width, sign = layer.age_phases, len(layer.frequencies), layer.width, np.float32(direction)
+    whole = 0 if layer.interleaved else pairs - pairs % LANES
+    step, gap = (2, 1) if layer.interleaved else (1, pairs)
+    for i in range(len(keys)):
+        age = ages[i] + ahead
+        rounded = int(age + AGE_ROUNDING) if 0 <= age < layer.oldest else layer.oldest
+        fine, coarse = rounded & (FINE - 1), FINE + rounded // FINE
+        for j in range(0, whole, LANES):
+            a, b, at = 2 * pairs * fine + j, 2 * pairs * coarse + j, i * width + j
+            cos = load(table, a) * load(table, b) - load(table, a + pairs) * load(table, b + pairs)
+            sin = (load(table, a + pairs) * load(table, b) + load(table, a) * load(table, b + pairs)) * sign
+            first, second = load(keys, at), load(keys, at + pairs)
+            store(keys, at, first * cos - second * sin)
+            store(keys, at + pairs, second * cos + first * sin)
+        for j in range(whole, pairs):
+            c = table[fine, 0, j] * table[coarse, 0, j] - table[fine, 1, j] * table[coarse, 1, j]
+            s = (table[fine, 1, j] * table[coarse, 0, j] + table[fine, 0, j] * table[coarse, 1, j]) * sign
+            x, y = keys[i, step * j], keys[i, step * j + gap]
+            keys[i, step * j], keys[i, step * j + gap] = x * c - y * s, y * c + x * s

@@ -1,0 +1,60 @@
+"""Bank vectors, which may be quantised as memory/quantise.py defines. `ranges` [2, width] are centre and spread."""
+
+import numpy as np
+from numba import carray
+
+from tieredkv.kernels.cpu import lanes
+from tieredkv.kernels.cpu.algebra import Floats
+from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.lanes import LANES
+from tieredkv.kernels.cpu.storage import CODES4, CODES8, Vectors, fetch, from_bfloat16, pointer, put, to_bfloat16
+from tieredkv.memory.quantise import LEAST_SCALE, SCALE_BYTES
+
+
+@inner
+def decode(vectors: Vectors, first: int, out: Floats, ranges: Floats) -> None:
+    """Fill `out` [count, width] from the vectors that start at `first`."""
+    if vectors.format != CODES8 and vectors.format != CODES4:
+        fetch(vectors, first, out)
+        return
+    width, run = out.shape[1], vectors.stride - SCALE_BYTES
+    top = 255 if vectors.format == CODES8 else 15
+    middle = np.float32(top / 2)
+    for half in range(1 if vectors.format == CODES8 else 2):
+        start, shift = half * run, 4 * half
+        count = min(run, width - start)
+        whole = count - count % LANES
+        for i in range(len(out)):
+            address = vectors.address + (first + i) * vectors.stride
+            scale = from_bfloat16(carray(pointer(address), 1, np.uint16)[0])
+            for j in range(0, whole, LANES):
+                standard = (lanes.codes(address + SCALE_BYTES + j, shift, top) - middle) * scale
+                centre, spread = lanes.load(ranges, start + j), lanes.load(ranges, width + start + j)
+                lanes.store(out, i * width + start + j, centre + spread * standard)
+            for j in range(whole, count):
+                code = np.float32(carray(pointer(address + SCALE_BYTES), run, np.uint8)[j] >> shift & top)
+                out[i, start + j] = ranges[0, start + j] + ranges[1, start + j] * ((code - middle) * scale)
+
+
+@inner
+def encode(vectors: Vectors, index: int, vector: Floats, ranges: Floats) -> None:
+    """Store `vector`, which is used as scratch."""
+    if vectors.format != CODES8 and vectors.format != CODES4:
+        put(vectors, index, vector)
+        return
+    top = 255 if vectors.format == CODES8 else 15
+    middle, largest = np.float32(top / 2), np.float32(0)
+    for d in range(len(vector)):
+        vector[d] = (vector[d] - ranges[0, d]) / ranges[1, d]
+        largest = np.maximum(largest, abs(vector[d]))  # unlike max, it keeps a NaN
+    address, run = vectors.address + index * vectors.stride, vectors.stride - SCALE_BYTES
+    stored = to_bfloat16(np.maximum(largest / middle, np.float32(LEAST_SCALE)))
+    carray(pointer(address), 1, np.uint16)[0] = stored
+    codes, scale = carray(pointer(address + SCALE_BYTES), run, np.uint8), from_bfloat16(stored)
+    for d in range(len(vector)):
+        level = np.rint(vector[d] / scale + middle)
+        vector[d] = (level if level < top else np.float32(top)) if level > 0 else np.float32(0)
+    for j in range(run):
+        codes[j] = np.int32(vector[j])
+    for j in range(len(vector) - run):
+        codes[j] |= np.int32(vector[run + j]) << 4

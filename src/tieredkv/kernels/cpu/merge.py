@@ -1,0 +1,124 @@
+"""Which slots merge and what they become, held to policies/adaptive.py and `pool` in kernels/reference.py."""
+
+import numpy as np
+
+from tieredkv.kernels import rules
+from tieredkv.kernels.cpu import lanes
+from tieredkv.kernels.cpu.algebra import Floats, Integers, add_product, padded, smallest, zeros
+from tieredkv.kernels.cpu.head import AGE, BIAS, COUNT, HEAT
+from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.lanes import LANES, where_less
+
+
+@inner
+def choose(
+    probes: Floats, keys: Floats, values: Floats, stats: Floats, gone: np.ndarray, surplus: int, block: int
+) -> tuple[Integers, Integers]:
+    slots, width = keys.shape
+    all_heat, all_count, weight = np.float32(0), np.float32(0), zeros(1, slots)[0]
+    for slot in range(slots):
+        all_heat += stats[HEAT, slot] + np.float32(rules.LEAST_HEAT)
+        all_count += stats[COUNT, slot]
+    for slot in range(slots):
+        share = (stats[HEAT, slot] + rules.LEAST_HEAT) / all_heat + rules.COUNT_WEIGHT * stats[COUNT, slot] / all_count
+        weight[slot] = share * (1 + rules.TIE_BREAK * slot)
+    candidates = smallest(weight, min(slots - 1, rules.CANDIDATES * block))
+
+    seen, centre, stretch, mean_square = zeros(slots, width), zeros(1, width)[0], zeros(1, width)[0], np.float32(0)
+    for d in range(width):
+        mean_square += probes[1, d] / np.float32(width)
+    for d in range(width):
+        stretch[d] = np.sqrt((1 - rules.PROBE_SHRINK) * probes[1, d] + rules.PROBE_SHRINK * mean_square)
+    for slot in range(slots):
+        for d in range(width):
+            centre[d] += keys[slot, d] / np.float32(slots)
+    for slot in range(slots):
+        for d in range(width):
+            seen[slot, d] = (keys[slot, d] - centre[d]) * stretch[d]
+    cost, _ = _gaps(seen, candidates)
+    value_gap, mean_value = _gaps(values, candidates)
+
+    columns = cost.shape[1]
+    light, cheapest = zeros(1, columns)[0], zeros(1, columns)[0]
+    for column, slot in enumerate(candidates):
+        light[column] = weight[slot]
+    for j in range(0, columns, LANES):
+        mine, best = lanes.load(light, j), lanes.fill(np.inf)
+        for slot in range(slots):
+            at = slot * columns + j
+            gap = lanes.load(cost, at) * (lanes.load(value_gap, at) + rules.VALUE_FLOOR * mean_value)
+            merge = gap * (mine * weight[slot] / (mine + weight[slot]))
+            lanes.store(cost, at, merge)
+            best = where_less(mine, weight[slot], where_less(merge, best, merge, best), best)
+        lanes.store(cheapest, j, best)
+
+    chosen = smallest(cheapest[: len(candidates)], surplus)
+    sources, targets = np.empty(surplus, np.int64), np.empty(surplus, np.int64)
+    for i, column in enumerate(chosen):
+        sources[i] = candidates[column]
+        gone[sources[i]] = True
+    for i, column in enumerate(chosen):
+        target, least = -1, np.float32(np.inf)
+        for slot in range(slots):
+            if not gone[slot] and (cost[slot, column] < least or target < 0):
+                target, least = slot, cost[slot, column]
+        targets[i] = target
+    return sources, targets
+
+
+@inner
+def _gaps(vectors: Floats, candidates: Integers) -> tuple[Floats, float]:
+    """Squared distances [slots, padded candidates], and the mean squared length."""
+    slots, width = vectors.shape
+    columns = padded(len(candidates))
+    lengths, mean_length = zeros(1, slots)[0], 0.0
+    for slot in range(slots):
+        length = np.float32(0)
+        for d in range(width):
+            length += vectors[slot, d] * vectors[slot, d]
+        lengths[slot] = length
+        mean_length += length / slots
+    across, their_lengths, gaps = zeros(width, columns), zeros(1, columns)[0], zeros(slots, columns)
+    for column, slot in enumerate(candidates):
+        their_lengths[column] = lengths[slot]
+        for d in range(width):
+            across[d, column] = vectors[slot, d]
+    add_product(gaps, vectors, width, 1, across)
+    for slot in range(slots):
+        for j in range(0, columns, LANES):
+            gap = lanes.load(their_lengths, j) + lengths[slot] - lanes.load(gaps, slot * columns + j) * 2
+            lanes.store(gaps, slot * columns + j, where_less(gap, 0, 0, gap))
+    return gaps, mean_length
+
+
+@inner
+def pool(
+    query: Floats, keys: Floats, values: Floats, stats: Floats, sources: Integers, targets: Integers, target: int
+) -> None:
+    """Merge into `target` its sources one at a time, which gives the same result as all at once."""
+    target_pull, entropy = _pull(query, keys, stats, target), 0.0
+    for i, source in enumerate(sources):
+        if targets[i] != target:
+            continue
+        source_pull = _pull(query, keys, stats, source)
+        top = np.maximum(target_pull, source_pull)
+        kept, added = np.exp(target_pull - top), np.exp(source_pull - top)
+        target_pull = top + np.log(kept + added)
+        old, new = np.float32(kept / (kept + added)), np.float32(added / (kept + added))
+        entropy = old * entropy - old * np.log(old + 1e-30) - new * np.log(new + 1e-30)
+        for d in range(len(query)):
+            keys[target, d] = old * keys[target, d] + new * keys[source, d]
+            values[target, d] = old * values[target, d] + new * values[source, d]
+        for stat in (BIAS, AGE):
+            stats[stat, target] = old * stats[stat, target] + new * stats[stat, source]
+        for stat in (HEAT, COUNT):
+            stats[stat, target] += stats[stat, source]
+    stats[BIAS, target] += entropy
+
+
+@inner
+def _pull(query: Floats, keys: Floats, stats: Floats, slot: int) -> float:
+    score = np.float32(0)
+    for d in range(len(query)):
+        score += query[d] * keys[slot, d]
+    return np.float64(score + stats[BIAS, slot])

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import torch
+
+from tieredkv import calibrations
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _calibrations_apart(tmp_path_factory):
+    """The user's cache folder keeps the compiled kernels, but should not fill with calibrations of tiny models."""
+    folder, usual = tmp_path_factory.mktemp("cache"), calibrations.cache_folder
+    default = usual()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibrations, "cache_folder", lambda: folder if usual() == default else usual())
+        yield

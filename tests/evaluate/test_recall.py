@@ -1,0 +1,59 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
+from tieredkv import InputError
+from tieredkv.evaluate import recall
+from tieredkv.evaluate.facts import KINDS, Fact, Passage
+from tieredkv.evaluate.tokens import first_tokens
+from tieredkv.hf import cache_argument
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tokenizer_of()
+
+
+@pytest.mark.parametrize("length", [512, 4096])
+def test_facts_of_every_kind_stand_at_all_depths_of_the_text(tokenizer, length):
+    passages = recall.make_passages(tokenizer, first_tokens(tokenizer, PROSE, 10_000), length)
+    facts = [fact for passage in passages for fact in passage.facts]
+    assert len(facts) >= 100 and {len(passage.ids) for passage in passages} == {length}
+    assert min(Counter(fact.kind for fact in facts)[kind] for kind in KINDS) > 25
+    assert min(Counter(int(4 * fact.depth) for fact in facts)[quarter] for quarter in range(4)) > 15
+    verbatim = 0
+    for passage in passages:
+        text = tokenizer.decode(passage.ids)
+        assert len({tuple(fact.question) for fact in passage.facts}) == len(passage.facts)
+        assert all(f"{tokenizer.decode(fact.answer)}." in text for fact in passage.facts)
+        verbatim += sum(tokenizer.decode(fact.question + fact.answer).strip() in text for fact in passage.facts)
+    assert verbatim == pytest.approx(0.75 * len(facts), abs=2)
+
+
+def test_a_text_too_short_for_facts_is_refused(tokenizer):
+    with pytest.raises(InputError, match="at least 226 tokens"):
+        recall.make_passages(tokenizer, torch.arange(100), 100)
+
+
+def test_a_tokenizer_whose_facts_leave_no_room_is_refused():
+    class Letters(SimpleNamespace):
+        def __call__(self, text, add_special_tokens):
+            return SimpleNamespace(input_ids=3 * list(text.encode()))
+
+    with pytest.raises(InputError, match="no room"):
+        recall.make_passages(Letters(bos_token_id=None), torch.arange(300), 300)
+
+
+@pytest.mark.parametrize("spec", [None, "exact"])
+def test_a_fact_counts_only_if_greedy_decoding_gives_all_of_it(tokenizer, spec):
+    model, ids, question = model_for(tokenizer), list(range(20, 120)), [7, 8, 9]
+    out = model.generate(
+        torch.tensor([ids + question]), min_new_tokens=3, max_new_tokens=3, **cache_argument(model, None)
+    )
+    right = out[0, -3:].tolist()
+    answers = [right, [*right[:2], right[2] ^ 1], [right[0] ^ 1, *right[1:]], right]
+    passage = Passage(ids, [Fact("word", 0, question, answer) for answer in answers])
+    assert recall.measure(model, [passage], spec).recalled == [True, False, False, True]
