@@ -47,7 +47,7 @@ def main(arguments=None):
     widen_products(model)
     each = -(-recall.passages_needed(args.length) // len(args.texts)) * args.length
     texts = {path.name: read_tokens(tokenizer, path, args.skip, each) for path in args.texts}
-    passages = recall.make_passages(tokenizer, torch.cat([*texts.values()]), args.length)
+    passages = recall.make_passages(tokenizer, torch.cat([*texts.values()]), args.length, trained_length(model))
     has_full = args.length <= trained_length(model)
     scored = {name: ids[: args.length] for name, ids in texts.items() if has_full and not args.no_kl}
     task = {"model": args.model, "dtype": args.dtype, "length": args.length}

@@ -39,6 +39,10 @@ def judge(task, rows, args):
     if FULL in rows:
         share = recalled / max(1, sum(rows[FULL]["recalled"]))
         met.append(verdict("recall / the full cache's", share, at_least=args.recall_target))
+    if uniform := rows.get(f"{args.memory},heads=uniform"):
+        met.append(verdict("recalled, less a uniform bank's", recalled - sum(uniform["recalled"]), at_least=0))
+        for text, kl in uniform["kl"].items():
+            met.append(verdict(f"{text}: KL / a uniform bank's", ours["kl"][text] / kl, at_most=1))
     if args.window not in rows:
         return all(met)
     window = rows[args.window]

@@ -26,13 +26,15 @@ def find(fingerprint: str, heads: list[int]) -> Scores | None:
         return _unwritten[path]
     try:
         scores = json.loads(path.read_bytes())["scores"]
-        whole = list(map(len, scores)) == heads and all(math.isfinite(score) for row in scores for score in row)
+        whole = list(map(len, scores)) == heads and _finite(scores)
     except (OSError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
     return scores if whole else None
 
 
 def keep(fingerprint: str, scores: Scores) -> None:
+    if not _finite(scores):
+        raise StateError("the model's attention was not finite, so it cannot be calibrated; try a wider dtype")
     path = path_of(fingerprint)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,3 +44,7 @@ def keep(fingerprint: str, scores: Scores) -> None:
         reason = f"{error.strerror}; set TIEREDKV_CACHE to another folder"
         raise StateError(f"cannot keep the calibration in {path.parent}: {reason}") from error
     _unwritten.pop(path, None)
+
+
+def _finite(scores: Scores) -> bool:
+    return all(math.isfinite(score) for row in scores for score in row)

@@ -19,7 +19,7 @@ def tokenizer():
 
 @pytest.mark.parametrize("length", [512, 4096])
 def test_facts_of_every_kind_stand_at_all_depths_of_the_text(tokenizer, length):
-    passages = recall.make_passages(tokenizer, first_tokens(tokenizer, PROSE, 10_000), length)
+    passages = recall.make_passages(tokenizer, first_tokens(tokenizer, PROSE, 10_000), length, 8192)
     facts = [fact for passage in passages for fact in passage.facts]
     assert len(facts) >= 100 and {len(passage.ids) for passage in passages} == {length}
     assert min(Counter(fact.kind for fact in facts)[kind] for kind in KINDS) > 25
@@ -33,9 +33,16 @@ def test_facts_of_every_kind_stand_at_all_depths_of_the_text(tokenizer, length):
     assert verbatim == pytest.approx(0.75 * len(facts), abs=2)
 
 
+def test_questions_about_a_passage_within_the_trained_length_are_within_it_too(tokenizer):
+    ids = first_tokens(tokenizer, PROSE, 10_000)
+    ends = [len(p.ids + f.question + f.answer) for p in recall.make_passages(tokenizer, ids, 512, 512) for f in p.facts]
+    assert len(ends) == 108 and max(ends) == 512
+    assert len(recall.make_passages(tokenizer, ids, 513, 512)[0].ids) == 513
+
+
 def test_a_text_too_short_for_facts_is_refused(tokenizer):
     with pytest.raises(InputError, match="at least 226 tokens"):
-        recall.make_passages(tokenizer, torch.arange(100), 100)
+        recall.make_passages(tokenizer, torch.arange(100), 100, 512)
 
 
 def test_a_tokenizer_whose_facts_leave_no_room_is_refused():
@@ -44,7 +51,7 @@ def test_a_tokenizer_whose_facts_leave_no_room_is_refused():
             return SimpleNamespace(input_ids=3 * list(text.encode()))
 
     with pytest.raises(InputError, match="no room"):
-        recall.make_passages(Letters(bos_token_id=None), torch.arange(300), 300)
+        recall.make_passages(Letters(bos_token_id=None), torch.arange(300), 300, 512)
 
 
 @pytest.mark.parametrize("spec", [None, "exact"])

@@ -32,7 +32,7 @@ def heads_of(model, spec="adaptive"):
 
 def test_a_model_is_calibrated_once_for_each_set_of_weights(folder, measured):
     first = heads_of(tiny_model())
-    assert sum(map(len, first)) == 1
+    assert sum(map(len, first)) == 2
     assert heads_of(tiny_model(), "adaptive:budget=200,bits=8") == first and len(measured) == 1
     heads_of(tiny_model(seed=1))
     assert len(measured) == len(list(folder.rglob("*.json"))) == 2
@@ -108,7 +108,7 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
     logits_of(model, random_ids(tokens), cache)
     cache.save(tmp_path / "state")
     (path,) = folder.rglob("*.json")
-    path.write_text(json.dumps({"scores": [[-x for x in row] for row in json.loads(path.read_text())["scores"]]}))
+    path.write_text(json.dumps({"scores": [[1 / x for x in row] for row in json.loads(path.read_text())["scores"]]}))
     assert heads_of(model) != cache.memory.allotment.retrieval_heads
     loaded = [tieredkv.load(model, tmp_path / "state")]
     path.unlink()
@@ -125,3 +125,27 @@ def test_pinning_and_resetting_keep_the_retrieval_heads(folder):
     cache.reset()
     assert cache.memory.allotment.retrieval_heads == before.retrieval_heads
     assert cache.memory.allotment.retrieval_slots < before.retrieval_slots
+
+
+def test_heads_whose_window_is_too_short_to_score_are_never_chosen(folder):
+    model = tiny_model("mistral", sliding_window=300)
+    allotment = tieredkv.attach(model, "adaptive:budget=256").memory.allotment
+    assert allotment.retrieval_heads == ((), ())
+    mixed = tiny_model(
+        "gemma3_text", head_dim=16, sliding_window=300, layer_types=["sliding_attention", "full_attention"]
+    )
+    assert heads_of(mixed, "adaptive:budget=256") == ((), (0, 1))
+
+
+def test_no_bank_is_given_more_slots_than_a_window_can_fill(folder):
+    model = tiny_model("mistral", sliding_window=1100, max_position_embeddings=2048)
+    allotment = tieredkv.attach(model, "adaptive:budget=1024").memory.allotment
+    assert any(allotment.retrieval_heads) and allotment.retrieval_slots == allotment.local_slots == 1100
+
+
+def test_a_calibration_that_is_not_finite_is_not_kept(folder):
+    model = tiny_model()
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, out: out * torch.nan)
+    assert heads_of(model) == ((), ()) and not folder.exists()
+    with pytest.raises(tieredkv.StateError, match="not finite"):
+        tieredkv.hf.calibrate(model)

@@ -74,6 +74,21 @@ def test_every_edge_length_works(model, length):
     torch.testing.assert_close(got[:, :192], logits_of(model, ids)[:, :192], atol=1e-4, rtol=0)
 
 
+def test_ids_and_masks_may_lie_in_memory_in_any_order(model):
+    ids, mask = random_ids(2, rows=30).T, (torch.arange(30)[:, None] >= torch.tensor([0, 9])).long().T
+    got, expected = (
+        logits_of(model, each(ids), tieredkv.attach(model, SPEC), attention_mask=each(mask))
+        for each in (lambda x: x, torch.Tensor.contiguous)
+    )
+    assert not mask.is_contiguous() and torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("count", [10.5, -1, "4"])
+def test_only_a_whole_number_of_tokens_can_be_pinned(model, count):
+    with pytest.raises(tieredkv.InputError, match="whole number"):
+        tieredkv.attach(model, SPEC).pin(count)
+
+
 def test_no_tokens_is_nothing_to_read(model):
     with pytest.raises(tieredkv.InputError, match="nothing to read"):
         model(random_ids(0), **cache_argument(model, tieredkv.attach(model, SPEC)))
@@ -86,9 +101,11 @@ def test_kmeans_equals_the_stock_model_while_slots_are_free(model, rope):
     torch.testing.assert_close(got, logits_of(model, ids), atol=2e-5, rtol=0)
 
 
-def test_a_budget_above_the_trained_length_is_exact_up_to_it(model):
-    ids = random_ids(1024)
-    got = logits_of(model, ids, tieredkv.attach(model, "adaptive:budget=2000"))
+@pytest.mark.parametrize("trained", [1024, 250])
+@pytest.mark.parametrize("policy", ["adaptive", "evict"])
+def test_a_budget_above_the_trained_length_is_exact_up_to_it(policy, trained):
+    model, ids = tiny_model(max_position_embeddings=trained), random_ids(trained)
+    got = logits_of(model, ids, tieredkv.attach(model, f"{policy}:budget=2000"))
     torch.testing.assert_close(got, logits_of(model, ids), atol=1e-3, rtol=0)
 
 
@@ -298,14 +315,15 @@ def test_each_layers_state_lives_with_its_layer(model):
     assert devices == [{"cpu"}, {"meta"}]
 
 
-def test_a_model_with_layers_offloaded_by_device_map_shares_states_with_a_whole_one(model, tmp_path):
+@pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens"])
+def test_a_model_with_parts_offloaded_by_device_map_shares_states_with_a_whole_one(model, offloaded, tmp_path):
     model.save_pretrained(tmp_path / "model")
-    devices = dict.fromkeys(
-        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
-    )
+    parts = ["embed_tokens", "layers.0", "layers.1", "norm", "rotary_emb"]
+    devices = dict.fromkeys(["lm_head", *(f"model.{part}" for part in parts)], "cpu")
     spread = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "model", device_map=devices | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload"
+        tmp_path / "model", device_map=devices | {offloaded: "disk"}, offload_folder=tmp_path / "offload"
     )
+    assert tieredkv.hf.calibrate(spread) == tieredkv.hf.calibrate(model)
     cache, ids = tieredkv.attach(spread, SPEC), random_ids(300)
     logits_of(spread, ids, cache)
     cache.save(tmp_path / "state")

@@ -121,3 +121,31 @@ def test_a_long_prompt_passes_through_the_layers_in_chunks(model):
     generate(model, random_ids(1100), tieredkv.attach(model, SPEC), 2)
     hook.remove()
     assert widths == [512, 512, 76, 1]
+
+
+@pytest.mark.parametrize("length", [12, 60])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_second_turn_of_a_padded_batch_reads_nothing_twice(length, masked):
+    """The first row is padded on the left, and also ends at once, so that it is padded on the right."""
+    model, ids = tiny_model(), random_ids(length, rows=2)
+    ids[0, :4] = 0
+    end = model.generate(ids, max_new_tokens=1)[0, -1].item()
+    cache = tieredkv.attach(model, "exact")
+    first = model.generate(ids, max_new_tokens=5, eos_token_id=end, **cache_argument(model, cache))
+    ids = torch.cat([first, random_ids(3, rows=2, seed=3)], 1)
+    mask = {"attention_mask": (ids != 0).long()} if masked else {}
+    second = model.generate(ids, max_new_tokens=5, **mask, **cache_argument(model, cache))
+    assert first[0, -1] == 0 and cache.tokens_seen == length + 12
+    assert torch.equal(second[1], model.generate(ids[1:], max_new_tokens=5)[0])
+
+
+def test_beams_that_cross_a_repack_score_as_they_would_alone():
+    model, ids, spec = tiny_model(), random_ids(50), "adaptive:budget=80,bits=16"
+    cache = tieredkv.attach(model, spec)
+    options = {"num_beams": 3, "length_penalty": 0, "return_dict_in_generate": True, "output_scores": True}
+    out = model.generate(ids, max_new_tokens=40, **options, **cache_argument(model, cache))
+    assert 50 < cache.memory.plans[0][0].repack_at < 85
+    alone = logits_of(model, out.sequences, tieredkv.attach(model, spec))[0, 49:-1].log_softmax(-1)
+    assert alone.gather(1, out.sequences[0, 50:, None]).sum().item() == pytest.approx(
+        out.sequences_scores.item(), abs=1e-2
+    )

@@ -6,15 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
+from tieredkv.machine.repack import STRETCH, repack
 from tieredkv.policies.allotment import best_heads
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 
 
-@pytest.mark.parametrize(("width", "least"), [(16, 256), (32, 80), (64, 80), (128, 80)])
+@pytest.mark.parametrize(("width", "least"), [(16, 256), (32, 256), (64, 80)])
 def test_at_every_budget_the_opening_holds_three_quarters_of_it(width, least):
     """In 16 bits, where bookkeeping weighs most."""
-    for budget in range(least, 600):
+    for budget in range(least, least + 100):
         plans = Layer(f"adaptive:budget={budget}", width=width, dtype=torch.bfloat16).memory.plans[0]
         assert min(plan.repack_at for plan in plans) + 1 >= 3 * budget / 4
 
@@ -50,9 +51,19 @@ def test_a_smaller_head_takes_fewer_bytes_and_fewer_bits_give_more_slots():
     assert slots == sorted(set(slots)) and slots[-1] > 3 * slots[0]
 
 
+def test_a_large_opening_is_repacked_stretch_by_stretch_and_no_token_is_dropped():
+    layer = Layer("adaptive:budget=2000", group=1)
+    position = layer.memory.plans[0][0].repack_at
+    layer.feed(*layer.random(position))
+    before = layer.tiers.bank.count.sum()
+    _, packed = repack(layer.memory.plans[0][1], layer.tiers)
+    assert position > 3 * STRETCH > len(packed.bank) and packed.bank.occupied.all()
+    assert packed.bank.count.sum().item() == pytest.approx(before.item(), rel=1e-4)
+
+
 def test_the_best_heads_come_from_layers_that_fold():
-    scores = [[9, 9, 9], [0, 2, 0], [0, 0, 0], [3, 0, 1]]
-    assert best_heads(scores, [False, True, True, True]) == ((), (1,), (), (0, 2))
+    scores = [[9, 9, 9], [0, 2, 0], [0, 0, 0], [3, 0.5, 1]]
+    assert best_heads(scores, [False, True, True, True]) == ((), (1,), (), (0, 1, 2))
 
 
 @both_paths

@@ -15,7 +15,7 @@ from tests.stream.vocabularies import PROSE, tokenizer_of
 
 torch.set_num_threads(1)
 tokenizer = tokenizer_of()
-model = tiny_model(vocab_size=len(tokenizer), head_dim=128, num_key_value_heads=4)
+model = tiny_model(vocab_size=len(tokenizer), head_dim=128, num_key_value_heads=4, num_hidden_layers=1)
 stream = tieredkv.Stream(model, tokenizer, "adaptive:budget=256")
 for characters in (6_000, 60_000):
     stream.feed(PROSE[:characters])
@@ -26,7 +26,7 @@ for characters in (6_000, 60_000):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a child's peak starts from its parent's")
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch):
-    """The ordinary cache of this model would grow by 160 MB, about a third of the process."""
+    """The ordinary cache of this model would grow by 80 MB, over a tenth of the process."""
     logits_of(model := tiny_model(), random_ids(1), tieredkv.attach(model))  # compiling would raise the first peak
     monkeypatch.setenv("NUMBA_CACHE_DIR", os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder() / "kernels"))
     monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path))

@@ -39,7 +39,7 @@ def calibrate(
 
     from tieredkv import spec
 
-    memory = str(spec.parse(spec.DEFAULT if memory is None else memory))
+    policy = spec.parse(spec.DEFAULT if memory is None else memory)
 
     from tieredkv import calibrations, hf
     from tieredkv.evaluate import head_map
@@ -48,9 +48,10 @@ def calibrate(
 
     model, tokenizer = load_model(model_name, device, dtype)
     ids = None if text is None else first_tokens(tokenizer, text, tokens_wanted(hf.trained_length(model)))
+    hf.TieredCache(hf.attach(model, "exact").architecture, policy)  # refuses a bad budget while nothing is replaced
     with compile_notice():
         scores = hf.calibrate(model, ids)
-    cache = hf.attach(model, memory)
+    cache = hf.attach(model, str(policy))
     tell(f"kept in {calibrations.path_of(cache.architecture.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {cache.architecture.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")

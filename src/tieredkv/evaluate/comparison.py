@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError
 from tieredkv.evaluate.reader import Reader, Stopwatch
-from tieredkv.hf import trained_length
+from tieredkv.hf import input_device, trained_length
 from tieredkv.stream.stream import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
@@ -27,7 +27,7 @@ class Trace:
         self.reader = reader
         self.name = reader.name
         self.loss, self.kl, self.agreement = torch.full((3, length - 1), torch.nan)
-        self.reading, self.decoding = Stopwatch(reader.model.device), Stopwatch(reader.model.device)
+        self.reading, self.decoding = (Stopwatch(input_device(reader.model)) for _ in range(2))
         self.sizes: dict[int, int] = {}  # tokens read -> bytes held
 
     @property

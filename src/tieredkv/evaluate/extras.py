@@ -41,11 +41,12 @@ class Recall(Extra):
     key = "recall"
 
     def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
-        self.passages = recall.make_passages(tokenizer, first(recall.passages_needed(length) * length), length)
+        ids = first(recall.passages_needed(length) * length)
+        self.passages = recall.make_passages(tokenizer, ids, length, self.trained)
         self.steps, self.has_reference = len(self.passages), length <= self.trained
         self.about = (
             f"Recall of {sum(len(passage.facts) for passage in self.passages)} facts, planted in {self.steps} "
-            f"passage(s) of {length:,} tokens and asked for after reading."
+            f"passage(s) of {len(self.passages[0].ids):,} tokens and asked for after reading."
         )
 
     def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.evaluate.reader import Reader
-from tieredkv.hf import cache_argument, trained_length
+from tieredkv.hf import cache_argument, input_device, trained_length
 
 PROBED = 70
 PROMPT = 16
@@ -68,7 +68,7 @@ def short_range_probe(
         raise InputError(
             f"the probe needs a fill from {PROBED} to {PROBED} below the trained length of {trained:,}, not {fill:,}"
         )
-    batch = cut_passages(ids, passages, fill + PROBED).to(model.device)
+    batch = cut_passages(ids, passages, fill + PROBED).to(input_device(model))
 
     def choices(reader: Reader) -> torch.Tensor:
         first, between, last = batch.tensor_split([PROBED, fill], dim=1)
@@ -105,13 +105,13 @@ def stream_health(
         raise InputError(f"a stream of {length:,} tokens cannot be cut into whole windows of {window:,}")
     if not temperature > 0:
         raise InputError(f"the temperature must be above 0, not {temperature}")
-    tokens = ids[:PROMPT].expand(len(seeds), -1).to(model.device)
+    tokens = ids[:PROMPT].expand(len(seeds), -1).to(input_device(model))
     require_positions(model, tokens.shape[1] + length - 1)
     draws = torch.stack([torch.rand(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds], dim=1)
 
     reader = Reader(model, spec)
     sampled = []
-    for draw in draws.to(model.device):
+    for draw in draws.to(input_device(model)):
         logits = _logits(reader, tokens, last_only=True)[:, 0]
         cumulative = (logits / temperature).softmax(-1).cumsum(-1)
         if not cumulative[:, -1].isfinite().all():
@@ -128,7 +128,7 @@ def validation_loss(model: PreTrainedModel, ids: torch.Tensor, spec: str | None,
     """Cross-entropy of the predictions made at each of twice the trained length's positions, from an empty memory."""
     trained = trained_length(model)
     require_positions(model, 2 * trained)
-    batch = cut_passages(ids, passages, 2 * trained + 1).to(model.device)
+    batch = cut_passages(ids, passages, 2 * trained + 1).to(input_device(model))
     reader = Reader(model, spec)
     parts = []
     for piece, targets in zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:]), strict=True):

@@ -10,7 +10,7 @@ import torch
 from numba.core.event import install_timer
 from transformers import DynamicCache, PreTrainedModel
 
-from tieredkv.hf import TieredCache, attach, cache_argument
+from tieredkv.hf import TieredCache, attach, cache_argument, input_device
 
 
 class Reader:
@@ -38,7 +38,7 @@ class Reader:
     @torch.no_grad()
     def read(self, ids: torch.Tensor, last_only: bool = False) -> torch.Tensor:
         """ids [tokens] -> logits [tokens, vocabulary], or [1, vocabulary] with `last_only`."""
-        ids = ids[None].to(self.model.device)
+        ids = ids[None].to(input_device(self.model))
         cache = cache_argument(self.model, self.cache)
         return self.model(ids, use_cache=True, logits_to_keep=int(last_only), **cache).logits[0]
 

@@ -36,12 +36,23 @@ def passages_needed(length: int) -> int:
     return -(-FACTS // facts_in(length))
 
 
-def make_passages(tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor, length: int, seed: int = 0) -> list[Passage]:
-    """Enough passages of `length` tokens for FACTS facts. If `ids` are too few they overlap, with other facts."""
+def make_passages(
+    tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor, length: int, trained_length: int, seed: int = 0
+) -> list[Passage]:
+    """Enough passages of `length` tokens for FACTS facts. If `ids` are too few they overlap, with other facts.
+
+    Passages within the trained length are shortened if need be, so that their questions are within it too.
+    """
     count, opening = passages_needed(length), int(ids[0] == tokenizer.bos_token_id)
     starts = torch.linspace(opening, min(len(ids), count * length) - length + opening, count).long().tolist()
     texts = [ids[:opening].tolist() + ids[start : start + length - opening].tolist() for start in starts]
-    return [plant(tokenizer, text, facts_in(length), seed + index) for index, text in enumerate(texts)]
+
+    def planted(tokens: int) -> list[Passage]:
+        return [plant(tokenizer, text[:tokens], facts_in(length), seed + index) for index, text in enumerate(texts)]
+
+    passages = planted(length)
+    room = trained_length - max(len(fact.question + fact.answer) for passage in passages for fact in passage.facts)
+    return planted(room) if room < length <= trained_length else passages
 
 
 def measure(

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from tieredkv import spec
-from tieredkv.errors import SpecError, StateError, UnsupportedError
+from tieredkv.errors import InputError, SpecError, StateError, UnsupportedError
 from tieredkv.hf.families import Architecture
 from tieredkv.machine.memory import Memory
 from tieredkv.memory import files
@@ -55,6 +55,8 @@ class TieredCache(Cache):
 
     def pin(self, tokens: int) -> None:
         """Have an empty cache keep at least its first `tokens` tokens exact for good."""
+        if not isinstance(tokens, int) or tokens < 0:
+            raise InputError(f"pin takes a whole number of tokens, 0 or more, not {tokens!r}")
         if self.tokens_seen:
             raise StateError("only the opening of a sequence can be pinned, and this cache has begun to read")
         policy: Any = self.memory.policy
@@ -117,7 +119,7 @@ class TieredCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.tokens_seen:
-            self.memory.select(torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].tolist())
+            self.memory.select(torch.arange(self.batch_size, device="cpu")[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)

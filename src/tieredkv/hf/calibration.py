@@ -11,7 +11,7 @@ from tieredkv.calibrations import Scores
 from tieredkv.errors import InputError, StateError
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture
-from tieredkv.hf.versions import cache_argument, decoder_of
+from tieredkv.hf.versions import cache_argument, decoder_of, input_device
 from tieredkv.kernels.reference import read
 from tieredkv.machine.memory import Memory
 from tieredkv.memory.call import Call, Projections
@@ -55,6 +55,7 @@ def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -
         raise InputError(f"calibration needs a text of at least {wanted // TRIALS} tokens, and this has {len(ids)}")
     trials = ids.unfold(0, wanted // TRIALS, wanted // TRIALS)[:TRIALS]
 
+    bos = getattr(model.config, "bos_token_id", None)
     modes = {module: module.training for module in decoder.modules()}
     totals = [torch.zeros(shape.heads, device="cpu") for shape in shapes]
     try:
@@ -64,13 +65,16 @@ def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -
             for trial in trials:
                 cache = TieredCache(architecture, Exact())
                 cache.memory = _Watched(architecture, totals, again=len(trial))
-                for piece in torch.cat([trial, trial[:passage]]).split(passage):
-                    decoder(piece[None].to(model.device), **cache_argument(model, cache))
+                tokens = torch.cat([trial, trial[:passage]])
+                if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
+                    tokens[0] = bos
+                for piece in tokens.split(passage):
+                    decoder(piece[None].to(input_device(model)), **cache_argument(model, cache))
                     bar.advance(task)
     finally:
         for module, training in modes.items():
             module.training = training
-    return [(total / len(trials)).nan_to_num(0).tolist() for total in totals]
+    return [(total / len(trials)).tolist() for total in totals]
 
 
 def _passage(trained_length: int) -> int:

@@ -109,8 +109,8 @@ def _option(config: Any, arguments: dict[str, Any], name: str) -> bool:
 def _position_ids(cache: TieredCache, call: Call, real: Tensor) -> Tensor:
     """At position 0 RoPE turns nothing, which leaves turning to the memory, at any position and precision."""
     if not cache.architecture.learned_positions:
-        return torch.zeros((1, real.shape[1]), dtype=torch.long)
-    return (torch.tensor(call.starts)[:, None] + real.cumsum(1) - 1).clamp(min=0)
+        return torch.zeros((1, real.shape[1]), dtype=torch.long, device="cpu")
+    return (torch.tensor(call.starts, device="cpu")[:, None] + real.cumsum(1) - 1).clamp(min=0)
 
 
 def _attention(

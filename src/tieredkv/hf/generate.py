@@ -56,22 +56,21 @@ class Generate(Wrapper):
                 cache.memory.rows = cache.memory.rows[::copies]
 
 
-def _mask_with_past(cache: TieredCache, ids: Tensor, mask: Tensor | None) -> Tensor:
+def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) -> Tensor | None:
     """transformers skips the columns that the cache has seen if the mask is as long as `ids`, and else reads all."""
     seen, columns = cache.tokens_seen, ids.shape[1]
-    if mask is not None and mask.shape[1] == seen + columns:
+    mask = torch.ones_like(ids) if given_mask is None else given_mask
+    if mask.shape[1] == seen + columns:
         return mask
-    mask = torch.ones_like(ids) if mask is None else mask
     if mask.shape != ids.shape:
         raise InputError(f"attention_mask must have {columns} columns, or {seen + columns} with those already read")
-    given = [
-        History().extended(row[real].cpu()) for row, real in zip(ids[:, :seen], mask[:, :seen].bool(), strict=True)
-    ]
-    held = [row.history for row in cache.memory.rows]
-    if given == held and columns > seen:
-        return mask
-    alike = (min(a.length, b.length) >= OPENING and a.opening == b.opening for a, b in zip(given, held, strict=True))
-    if given == held or any(alike):
+    given = map(History().extended, ids[:, :seen].cpu(), mask[:, :seen].cpu().bool())
+    pairs = list(zip(given, (row.history for row in cache.memory.rows), strict=True))
+    # The padding of a row that ended early was read as tokens, whatever a later mask says of it.
+    same = all(a.padded == b.padded or (a.length, a.checksum) == (b.length, b.checksum) for a, b in pairs)
+    if same and columns > seen:
+        return given_mask
+    if same or any(min(a.length, b.length) >= OPENING and a.opening == b.opening for a, b in pairs):
         raise InputError(
             f"these ids begin like the {seen} tokens that the cache has read, but are not those and more. Pass just "
             f"the new ids; if these are all new, say so with an attention_mask of {seen + columns} columns"

@@ -4,6 +4,7 @@ import inspect
 from functools import cache
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 
@@ -29,6 +30,11 @@ def decoder_of(model: Any) -> Any:
     while (inner := getattr(model, "base_model", model)) is not model:
         model = inner
     return model
+
+
+def input_device(model: Any) -> torch.device:
+    """Where ids should go. accelerate moves them itself for an embedding that it has offloaded."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 def is_checkpointing(model: Any) -> bool:

@@ -20,16 +20,20 @@ OPENING = 32  # tokens by which a history is recognised even if its later part d
 
 @dataclass(frozen=True)
 class History:
-    """How many real tokens a row has read, and checksums of their ids: of all, and of the opening."""
+    """How many real tokens a row has read, and checksums of ids: of all those, of the opening, and with the padding."""
 
     length: int = 0
     checksum: int = 0
     opening: int = 0
+    padded: int = 0
 
-    def extended(self, ids: Tensor) -> "History":
-        data = ids.numpy().astype("<i8")
+    def extended(self, ids: Tensor, real: Tensor) -> "History":
+        """`real` picks the tokens of `ids` [columns] that are not padding."""
+        columns = ids.numpy().astype("<i8")
+        data = columns[real.numpy()]
         opening = zlib.crc32(data[: max(0, OPENING - self.length)].tobytes(), self.opening)
-        return History(self.length + len(data), zlib.crc32(data.tobytes(), self.checksum), opening)
+        padded = zlib.crc32(columns.tobytes(), self.padded)
+        return History(self.length + len(data), zlib.crc32(data.tobytes(), self.checksum), opening, padded)
 
 
 @dataclass
@@ -107,8 +111,8 @@ class Memory:
         """`ids` [rows, columns] are the tokens that were read."""
         if self._layers_done != len(self.plans):
             raise UnsupportedError(f"only {self._layers_done} of the model's {len(self.plans)} layers used the cache")
-        for row, row_ids, count in zip(self.rows, ids.gather(1, call.columns), call.counts, strict=True):
-            row.history = row.history.extended(row_ids[:count])
+        for row, row_ids, columns, count in zip(self.rows, ids, call.columns, call.counts, strict=True):
+            row.history = row.history.extended(row_ids, columns[:count])
         self.columns_seen += ids.shape[1]
         self._layers_done = 0
 

@@ -61,7 +61,7 @@ def _read(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_q
         if position >= layout.pins_held_from:
             age[:pinned] = layout.pins_held_at - slot[:pinned]
         exact_ages = age.expand(shape.heads, -1).to(keys.dtype)
-        keys = shape.turn_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
+        keys = tiers.turn_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
 
     scores = torch.cat([pin_queries @ keys[:, None, :pinned].mT, fresh.queries @ keys[:, None, pinned:].mT], -1)
     bias = F.pad(policy.read_bias(bank, position), (len(age), 0))

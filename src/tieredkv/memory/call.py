@@ -44,7 +44,7 @@ class Call:
     @classmethod
     def of(cls, starts: list[int], real: Tensor) -> "Call":
         """`real` [rows, columns] is false at padding."""
-        return cls(starts, real.sum(1).tolist(), (~real).argsort(dim=1, stable=True))
+        return cls(starts, real.sum(1).tolist(), (~real).contiguous().argsort(dim=1, stable=True))
 
     @property
     def positions(self) -> Tensor:

@@ -36,13 +36,6 @@ class LayerShape:
         """The type of scores, biases and statistics."""
         return torch.promote_types(self.dtype, torch.float32)
 
-    def turn_by_age(self, keys: torch.Tensor, age: torch.Tensor, direction: int = 1) -> torch.Tensor:
-        """Unturned keys as an unturned query sees them at `age`, rounded and clamped to the trained length.
-
-        A `direction` of -1 undoes that.
-        """
-        return self.rotary.turn_by(keys, -direction * whole_age(age).clamp(max=self.trained_length - 1))
-
 
 def whole_age(age: torch.Tensor) -> torch.Tensor:
     return (age + AGE_ROUNDING).floor()
@@ -83,6 +76,10 @@ class Layout:
     @property
     def quantised(self) -> bool:
         return self.key_bits > 0
+
+    def oldest(self, shape: LayerShape) -> int:
+        """The greatest age that a key is turned by: the trained length, seen from the end of a block."""
+        return shape.trained_length + self.block - 2
 
     def bank_used(self, position: int) -> int:
         """How many bank slots can be occupied when the token at `position` is read."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tieredkv.memory import quantise
-from tieredkv.memory.layout import EVENTS, SLOT_STATS, LayerShape, Layout
+from tieredkv.memory.layout import EVENTS, SLOT_STATS, LayerShape, Layout, whole_age
 from tieredkv.memory.slots import FREE, Slots
 
 GROWTH = 256  # slots that a growing state adds at a time
@@ -28,6 +28,10 @@ class Tiers:
     registers: Tensor
     events: Tensor
     ranges: Tensor  # the centre and spread of keys, then of values, by which the bank is quantised
+
+    def turn_by_age(self, keys: Tensor, age: Tensor, direction: int = 1) -> Tensor:
+        """Unturned keys as an unturned query sees them at `age`, rounded and clamped. A `direction` of -1 undoes it."""
+        return self.shape.rotary.turn_by(keys, -direction * whole_age(age).clamp(max=self.layout.oldest(self.shape)))
 
     def rounded(self, vectors: Tensor) -> Tensor:
         """`vectors` as they would come back from storage, so that results do not depend on where calls end."""

@@ -1,6 +1,7 @@
 """The default policy."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.allotment import LOCAL_SHARE, Allotment, Heads, best_heads
 from tieredkv.policies.base import Plan, Plans
 from tieredkv.policies.budgeted import BLOCK, BudgetedPolicy
-from tieredkv.policies.options import MOST_SLOTS, choice
+from tieredkv.policies.options import choice
 from tieredkv.policies.retain import Retain
 from tieredkv.policies.sink import own_window
 
@@ -44,23 +45,25 @@ class Adaptive(BudgetedPolicy):
 
     def allot(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> Allotment | None:
         tokens, heads = self.tokens(shapes), retrieval_heads or ((),) * len(shapes)
-        folded = [(shape, len(mine)) for shape, mine in zip(shapes, heads, strict=True) if shape.window > tokens]
+        # How many layers there are of each shape and number of retrieval heads.
+        folded = Counter((shape, len(mine)) for shape, mine in zip(shapes, heads, strict=True) if shape.window > tokens)
         if not (self.repacks and folded):
             return None
         even = min(self.filled(self._least(shape, retrieves=False), shape, shapes).bank for shape, _ in folded)
         if not any(heads):
             return Allotment(heads, even, even)
+        budget = sum(layers * tokens * shape.token_bytes for (shape, _), layers in folded.items())
+        useful = range(1, 1 + min(64 * tokens, max(shape.window for shape, _ in folded)))
 
         def cost(retrieval_slots: int, local_slots: int) -> int:
             return sum(
-                self._packed(shape, retrieves, slots).nbytes(replace(shape, heads=count))
-                for shape, many in folded
+                layers * self._packed(shape, retrieves, slots).nbytes(replace(shape, heads=count))
+                for (shape, many), layers in folded.items()
                 for retrieves, count, slots in ((True, many, retrieval_slots), (False, shape.heads - many, local_slots))
             )
 
         def most(bytes_of: Callable[[int], int]) -> int:
-            budget = sum(tokens * shape.token_bytes for shape, _ in folded)
-            return max(1, bisect_right(range(1, 32 * MOST_SLOTS), budget, key=bytes_of))
+            return max(1, bisect_right(useful, budget, key=bytes_of))
 
         retrieval_slots = most(lambda slots: cost(slots, max(1, round(LOCAL_SHARE * even))))
         return Allotment(heads, retrieval_slots, most(lambda slots: cost(retrieval_slots, slots)))

@@ -16,7 +16,7 @@ class AgeCap(NamedTuple):
     def of(cls, shape: LayerShape, layout: Layout) -> "AgeCap":
         age, block = shape.trained_length // 2, layout.block
         # A sliding window keeps ages in range by itself. Turns are rare because each one rounds the key again.
-        first_turn = UNLIMITED if shape.window < UNLIMITED else shape.trained_length // block * block
+        first_turn = UNLIMITED if shape.window < UNLIMITED else -(-shape.trained_length // block) * block
         return cls(age, first_turn, period=max(1, age // 8 // block) * block)
 
     def pins_held_at(self, layout: Layout) -> int:

@@ -93,6 +93,6 @@ class Policy:
         """Take `demoted`, which may be empty, into `tiers.bank`: a block has ended just before `position`."""
         raise NotImplementedError
 
-    def shrink(self, tiers: Tiers, slots: Slots) -> Slots:
-        """`slots`, made few enough for the bank. Only a policy that repacks needs it."""
+    def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
+        """`slots`, made no more than `capacity`. Only a policy that repacks needs it."""
         raise NotImplementedError

@@ -19,7 +19,6 @@ from tieredkv.policies.options import MOST_SLOTS, Size, number, tokens_or_size
 from tieredkv.policies.sink import own_window
 
 RING = BLOCK = 32
-MOST_AT_ONCE = 256  # slots that leave in one choice, which bounds the memory that a repack takes
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,8 @@ class BudgetedPolicy(Policy):
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
         if len(demoted):
             bank, demoted = self.admit(tiers, demoted, position)
-            slots = self.shrink(tiers, bank.first(tiers.layout.bank_used(position - 1)).join(demoted))
+            slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
+            slots = self.shrink(tiers, slots, tiers.layout.bank)
             tiers.record("births", len(demoted))
             tiers.bank = slots.join(bank.after(len(slots)))
         if self.merges:
@@ -98,18 +98,17 @@ class BudgetedPolicy(Policy):
         bank = tiers.bank
         return replace(bank, heat=rules.HEAT_DECAY * bank.heat, count=rules.COUNT_DECAY * bank.count), demoted
 
-    def shrink(self, tiers: Tiers, slots: Slots) -> Slots:
-        shape, layout = tiers.shape, tiers.layout
+    def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
+        layout = tiers.layout
         # Keys are compared and pooled as queries see them.
-        turns = self.merges and layout.reindex and len(slots) > layout.bank
+        turns = self.merges and layout.reindex and len(slots) > capacity
         if turns:
-            slots = replace(slots, keys=shape.turn_by_age(slots.keys, slots.age + layout.block - 1))
-        while len(slots) > layout.bank:
-            at_once = min(max(layout.block, len(slots) // 4), MOST_AT_ONCE)
-            slots = self._make_room(tiers, slots, min(len(slots) - layout.bank, at_once))
+            slots = replace(slots, keys=tiers.turn_by_age(slots.keys, slots.age + layout.block - 1))
+        while len(slots) > capacity:
+            slots = self._make_room(tiers, slots, min(len(slots) - capacity, max(layout.block, len(slots) // 4)))
         if turns:
             age = whole_age(slots.age.detach())
-            slots = replace(slots, keys=shape.turn_by_age(slots.keys, age + layout.block - 1, -1), age=age)
+            slots = replace(slots, keys=tiers.turn_by_age(slots.keys, age + layout.block - 1, -1), age=age)
         return slots
 
     def _make_room(self, tiers: Tiers, slots: Slots, surplus: int) -> Slots:

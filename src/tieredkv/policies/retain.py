@@ -18,7 +18,7 @@ from tieredkv.policies.budgeted import BudgetedPolicy
 class Retain(BudgetedPolicy):
     """Keeps the most novel tokens whole. Attention is no guide here: nothing looks at a fact until it is asked for.
 
-    Novelty is mostly the angle between a key and the mean key, as in KeyDiff (Park et al., 2025), but before rotation.
+    Novelty is mostly the angle between a key and the mean key, as in kvpress's KeyDiffPress, but before rotation.
     """
 
     name = "retain"

@@ -60,7 +60,7 @@ class Tiered(KMeans):
     def _nerode_classes(self, tiers: Tiers) -> Tensor:
         """Each slot joins the first that it agrees with, unless that one is itself joining another."""
         bank = tiers.bank
-        keys = tiers.shape.turn_by_age(bank.keys, bank.age) if self.rope == "reindex" else bank.keys
+        keys = tiers.turn_by_age(bank.keys, bank.age) if self.rope == "reindex" else bank.keys
         profiles = keys @ tiers.probes.mT
         same_scores = torch.cdist(profiles, profiles, p=torch.inf) <= self.tau
         value_gap = torch.cdist(bank.values, bank.values, compute_mode="donot_use_mm_for_euclid_dist")

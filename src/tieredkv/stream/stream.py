@@ -170,7 +170,7 @@ class Stream:
             raise InputError(f"the tokenizer is not this model's: it gave id {max(ids)} of {len(embeddings)}")
         seen = self.cache.tokens_seen
         try:
-            inputs = torch.tensor([ids], device=self.model.device)
+            inputs = torch.tensor([ids], device=hf.input_device(self.model))
             cache = hf.cache_argument(self.model, self.cache)
             return self.model(inputs, use_cache=True, logits_to_keep=1, **cache).logits[:, -1]
         finally:

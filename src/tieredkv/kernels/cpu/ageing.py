@@ -7,15 +7,16 @@ from tieredkv.kernels.cpu.algebra import Floats
 from tieredkv.kernels.cpu.head import Layer
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, load, store
-from tieredkv.memory.layout import AGE_ROUNDING, LayerShape
+from tieredkv.memory.layout import AGE_ROUNDING
+from tieredkv.memory.rotary import Rotary
 
 FINE = 64  # an age is turned in two steps, so that the table stays small at any trained length
 
 
-def age_phases(shape: LayerShape) -> Floats:
+def age_phases(rotary: Rotary, oldest: int) -> Floats:
     """[FINE + coarse steps, 2, pairs]: the phases that turn back by 0, 1, 2... and then by 0, FINE, 2 * FINE..."""
-    ages = torch.cat([torch.arange(FINE, device="cpu"), torch.arange(0, shape.trained_length, FINE, device="cpu")])
-    return shape.rotary.phases(-ages).float().numpy()
+    ages = torch.cat([torch.arange(FINE, device="cpu"), torch.arange(0, oldest + 1, FINE, device="cpu")])
+    return rotary.phases(-ages).float().numpy()
 
 
 @inner

@@ -10,6 +10,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.cgutils import unpack_tuple
 from numba.extending import intrinsic
@@ -29,15 +30,34 @@ _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
 
 def _kernel(function: Callable[..., Any], **options: bool) -> Any:
     compiled = numba.njit(function, fastmath=_FAST_MATH, error_model="numpy", nogil=True, **options)
-    _enable_caching(compiled)
+    _enable_caching(compiled, function)
     return compiled
 
 
-def _enable_caching(compiled: Any) -> None:
+class _Cache(FunctionCache):
+    """A file that is damaged, or cannot be written, costs a compilation and no more."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged file raises whatever its parser does
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, data: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, data)
+
+
+def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
+    """Without a folder that can be written to, each process compiles for itself."""
     config: Any = numba.config
     usual, config.CACHE_DIR = config.CACHE_DIR, str(_FOLDER)
-    with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
-        compiled.enable_caching()
+    with suppress(RuntimeError):
+        cache = _Cache(function)
+        if _DIGEST in cache.cache_path:  # Numba's other choices of folder could hold stale kernels
+            compiled._cache = cache
     config.CACHE_DIR = usual
 
 
@@ -86,7 +106,7 @@ class Entry:
         if function not in self._compiled:
             options = {"fastmath": _FAST_MATH, "error_model": "numpy"}
             compiled = CFunc(function, (self.signature.args, types.int64), locals={}, options=options)
-            _enable_caching(compiled)
+            _enable_caching(compiled, function)
             compiled.compile()
             self._compiled[function] = compiled
         return self._compiled[function].address

@@ -30,7 +30,7 @@ def launch(spans: list[Span], call: Call, inputs: Projections, phases: tuple[Ten
         where = [call.starts[row], tokens.start, tokens.stop]
         description = _describe_layout(rule, shape, layout) + describe_state(state)
         jobs += [[row, head, *where, index, *description] for index, head in enumerate(heads)]
-    layer = _layer(rule, shape, layout.reindex, float(inputs.scale), float(inputs.softcap))
+    layer = _layer(rule, shape, layout.reindex, layout.oldest(shape), float(inputs.scale), float(inputs.softcap))
     _follow_torch_threads()
     arrays = np.array(jobs), tensors, call.columns.numpy(), phases[0].numpy(), phases[1].numpy()
     if step_heads(STEP.address(step_head), layer, *arrays) != len(jobs):
@@ -44,14 +44,14 @@ def _locate(tensor: Tensor) -> list[int]:
 
 
 @lru_cache(maxsize=64)
-def _layer(rule: Any, shape: LayerShape, reindex: bool, scale: float, softcap: float) -> Layer:
+def _layer(rule: Any, shape: LayerShape, reindex: bool, oldest: int, scale: float, softcap: float) -> Layer:
     rotary = shape.rotary
-    phases = age_phases(shape) if reindex else np.zeros((0, 2, 0), np.float32)
+    phases = age_phases(rotary, oldest) if reindex else np.zeros((0, 2, 0), np.float32)
     frequencies = np.array(rotary.frequencies, np.float32)
     kernel = _POLICY_KERNELS.get(type(rule))
     return Layer(
         *(shape.width, shape.group, shape.window, scale, softcap, rotary.interleaved, frequencies, phases),
-        oldest=shape.trained_length - 1,
+        oldest=oldest,
         policy=POLICY.address(kernel) if kernel else 0,
         beta=getattr(rule, "beta", 1.0),
         leak_rate=getattr(rule, "leak_rate", 0.0),
