@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.hf.cache import TieredCache
+from tieredkv.hf.products import fastest_products
 from tieredkv.hf.versions import cache_argument, is_checkpointing, parameters
 from tieredkv.hf.wrapper import Wrapper, take_cache
 from tieredkv.memory.call import Call, Projections
@@ -61,7 +62,8 @@ class Forward(Wrapper):
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
             call = cache.memory.begin(real[:, span])
             arguments["position_ids"] = _position_ids(cache, call, real[:, span]).to(tokens.device)
-            output = self.__wrapped__(**arguments, tieredkv_pass=(cache, call, differentiable))
+            with fastest_products(cache.architecture.shapes[0].dtype, tokens.device, ids[:, span].numel()):
+                output = self.__wrapped__(**arguments, tieredkv_pass=(cache, call, differentiable))
             cache.memory.finish(call, ids[:, span])
             if real.shape[1] > chunk:
                 part = output.last_hidden_state
