@@ -64,6 +64,7 @@ def test_a_large_opening_is_repacked_stretch_by_stretch_and_no_token_is_dropped(
 def test_the_best_heads_come_from_layers_that_fold():
     scores = [[9, 9, 9], [0, 2, 0], [0, 0, 0], [3, 0.5, 1]]
     assert best_heads(scores, [False, True, True, True]) == ((), (1,), (), (0, 1, 2))
+    assert best_heads([[0.01, 0.5, 0, 0, 0]], [True]) == ((1,),)
 
 
 @both_paths

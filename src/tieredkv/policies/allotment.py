@@ -5,7 +5,8 @@ from typing import Any
 
 from tieredkv.memory.layout import LayerShape
 
-RETRIEVAL_SHARE = 0.4  # of the heads
+RETRIEVAL_SHARE = 0.4  # of the heads, at most
+LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old tokens that never leak
 LOCAL_SHARE = 0.2  # what any other head's bank gets, of an even share of the bytes
 
 Heads = tuple[tuple[int, ...], ...]  # some KV heads of each layer
@@ -32,8 +33,8 @@ class Allotment:
 
 
 def best_heads(scores: list[list[float]], eligible: list[bool]) -> Heads:
-    """The heads with the highest `scores` [layer][head] in the `eligible` layers. One with no score is never chosen."""
+    """The heads with the highest `scores` [layer][head] in the `eligible` layers."""
     heads = [(layer, head) for layer, row in enumerate(scores) if eligible[layer] for head in range(len(row))]
-    scored = [(layer, head) for layer, head in heads if scores[layer][head] > 0]
+    scored = [(layer, head) for layer, head in heads if scores[layer][head] > LEAST_SCORE]
     best = sorted(scored, key=lambda at: -scores[at[0]][at[1]])[: round(RETRIEVAL_SHARE * len(heads))]
     return tuple(tuple(sorted(head for at, head in best if at == layer)) for layer in range(len(scores)))
