@@ -11,8 +11,8 @@ install() { .venv/bin/python -m pip install --disable-pip-version-check --quiet 
 install --no-deps "transformers==$OLDEST"
 install --no-warn-conflicts --upgrade 'huggingface-hub<2'
 
-export PYTHONPATH="$overlay"
+export PYTHONPATH="$overlay" OMP_NUM_THREADS=1  # tiny models gain nothing from threads
 .venv/bin/python -c "import transformers; assert transformers.__version__ == '$OLDEST', transformers.__version__"
 # The newer huggingface-hub in .venv registers a pytest plugin that the older one lacks.
-PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest -p xdist.plugin --numprocesses 2 --dist worksteal \
-    tests/hf --ignore tests/hf/test_pretrained.py
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest \
+    tests/hf/test_families.py tests/hf/test_formats.py tests/hf/test_forward.py tests/hf/test_generate.py

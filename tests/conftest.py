@@ -17,3 +17,8 @@ def _calibrations_apart(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibrations, "cache_folder", lambda: folder if usual() == default else usual())
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest tests go first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_pretrained.py")

@@ -41,6 +41,8 @@ MODELS = [(model_type, {"head_dim": 16} if "gemma" in model_type else {}) for mo
 @pytest.mark.parametrize(("model_type", "options"), MODELS)
 def test_exact_before_folding_and_flat_after(model_type, options):
     model, ids = tiny_model(model_type, **options), random_ids(150, rows=2)
+    if model_type == "gemma2":  # in 5.17 the default is sdpa, which leaves out the soft cap
+        model.set_attn_implementation("eager")
     mask = (torch.arange(150) >= torch.tensor([[0], [30]])).long()
     stock = logits_of(model, ids)
     stock_text = model.generate(ids, attention_mask=mask, max_new_tokens=8)

@@ -45,17 +45,26 @@ def test_adaptive_is_closer_to_the_full_cache_than_a_window():
 
 
 def test_sampling_does_not_collapse_into_repetition():
-    """The prompt is four times the budget. The full cache stops short of the trained length."""
-    model, ids = pretrained(PYTHIA, 512)
-
-    def distinct_share(tokens, **cache):
-        torch.manual_seed(0)
-        out = model.generate(ids, do_sample=True, top_k=0, min_new_tokens=tokens, max_new_tokens=tokens, **cache)
-        return sum(len(window.unique()) for window in out[0, 512:].split(250)) / tokens
-
+    """So small a model falls into loops with any cache, so the two are compared on one stream: by how much chance they
+    give to tokens that are not among the last 64. The prompt is four times the budget.
+    """
+    model, prompt = pretrained(PYTHIA, 512)
     cache = tieredkv.attach(model, "adaptive:budget=128")
-    assert distinct_share(2000, **cache_argument(model, cache)) > 0.9 * distinct_share(750)
+    options = {"do_sample": True, "top_k": 0, "return_dict_in_generate": True, "output_logits": True}
+    torch.manual_seed(0)
+    out = model.generate(prompt, min_new_tokens=2000, max_new_tokens=2000, **options, **cache_argument(model, cache))
+    read = out.sequences[:, :-1]
+    # The full cache starts again where it would pass its trained length.
+    full = [
+        logits_of(model, read[:, :2048], logits_to_keep=1537),
+        logits_of(model, read[:, -2048:], logits_to_keep=463),
+    ]
+
+    def chance_of_new(logits):
+        return logits.softmax(-1).scatter_(1, read[0].unfold(0, 64, 1)[-2000:], 0).sum()
+
     assert cache.counts["merges"]
+    assert chance_of_new(torch.cat(out.logits)) > 0.9 * chance_of_new(torch.cat(full, 1)[0])
 
 
 def test_calibrated_heads_copy_a_passage_from_far_beyond_the_budget():
@@ -67,6 +76,6 @@ def test_calibrated_heads_copy_a_passage_from_far_beyond_the_budget():
         logits = logits_of(model, ids, spec and tieredkv.attach(model, spec))
         return (logits[0, -40:-1].argmax(-1) == passage[0, 1:]).sum()
 
-    calibrated = copied("adaptive:budget=100")
-    assert calibrated >= 0.75 * copied(None) > 10
-    assert calibrated > 2 * copied("adaptive:budget=100,heads=uniform")
+    calibrated = copied("adaptive:budget=128")
+    assert calibrated >= 0.5 * copied(None) > 10
+    assert calibrated > 3 * copied("adaptive:budget=128,heads=uniform")

@@ -29,7 +29,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
 class _Widened(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not kwargs and all(map(_is_plain_half, args)):
-            return F.linear(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+            return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
         return function(*args, **kwargs or {})
 
 
