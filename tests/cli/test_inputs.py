@@ -31,7 +31,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
         (b" \r\n\n", "empty"),
         (codecs.BOM_UTF8, "empty"),
         (codecs.BOM_UTF16_LE, "empty"),
-        (gzip.compress(b"some text" * 50), "binary"),
+        (gzip.compress(b"some text" * 50, mtime=0), "binary"),  # every worker must collect the same bytes
         (bytes(64), "binary"),
         (bytes(range(1, 256)), "binary"),
         ("no mark".encode("utf-16-le"), "byte order mark"),
