@@ -1,6 +1,9 @@
 """One layer's step for a batch: on the kernels where there are any, else on the reference."""
 
 from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -35,9 +38,9 @@ def step(plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs:
     rows, heads, columns, width = inputs.queries.shape
     out = inputs.queries.new_zeros((rows, columns, heads, width))
     dtypes = (first.shape.dtype, *(tensor.dtype for tensor in inputs[:3]))
-    fast = fast and inputs.keys.is_cpu and all(dtype in KERNEL_DTYPES for dtype in dtypes)
-    if fast and all(plan.rule is not None for plan in plans):
-        _on_kernels(plans, states, call, inputs, call.phases[kind], out)
+    kernels = kernels_for(out.device.type) if fast and all(dtype in KERNEL_DTYPES for dtype in dtypes) else None
+    if kernels and all(kernels.serves(plan.rule, plan.shape, plan.layout) for plan in plans):
+        _on_kernels(kernels, plans, states, call, inputs, call.phases[kind], out)
         return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out
 
     device = out.device.type
@@ -48,6 +51,14 @@ def step(plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs:
     return out
 
 
+@cache
+def kernels_for(device: str) -> Any:
+    """The module with a device's `serves` and `launch`, if it has one. Numba and Triton are slow to import."""
+    if device == "cuda" and find_spec("triton"):
+        return import_module("tieredkv.kernels.gpu.launch")
+    return import_module("tieredkv.kernels.cpu.launch") if device == "cpu" else None
+
+
 def _stages(plan: Plan, start: int, count: int) -> tuple[range, range]:
     """The tokens of a call that are read in the state's present layout, and those that come after its repack."""
     before = min(count, plan.repack_at - start) if start <= plan.repack_at else count
@@ -55,10 +66,14 @@ def _stages(plan: Plan, start: int, count: int) -> tuple[range, range]:
 
 
 def _on_kernels(
-    plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs: Projections, phases: Phases, out: Tensor
+    kernels: Any,
+    plans: tuple[Plan, ...],
+    states: list[list[State]],
+    call: Call,
+    inputs: Projections,
+    phases: Phases,
+    out: Tensor,
 ) -> None:
-    from tieredkv.kernels.cpu.launch import launch  # Numba is slow to import, and a GPU does not need it
-
     def span(plan: Plan, state: State, row: int, tokens: range) -> Span:
         return Span(plan.rule, plan.shape, plan.layout, plan.heads, state, row, tokens)
 
@@ -69,17 +84,17 @@ def _on_kernels(
             spans.append(span(plan.after(call.starts[row]), parts[index], row, before))
             if after:
                 repacks.append((plan, row, index, after))
-    launch(spans, call, inputs, phases, out)
+    kernels.launch(spans, call, inputs, phases, out)
 
     spans = []
     for plan, row, index, tokens in repacks:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
             state, tiers = repack(plan, states[row][index].unpack(plan.shape, plan.layout))
         state.pack(tiers)
         states[row][index] = state
         spans.append(span(plan.after(plan.repack_at + 1), state, row, tokens))
     if spans:
-        launch(spans, call, inputs, phases, out)
+        kernels.launch(spans, call, inputs, phases, out)
 
 
 def _on_reference(

@@ -15,10 +15,14 @@ from tieredkv.kernels.cpu.step import POLICY, STEP, step_head, step_heads
 from tieredkv.kernels.cpu.storage import FORMATS
 from tieredkv.kernels.rules import ClusterRule, FoldRule
 from tieredkv.memory.call import Call, Projections, Span
-from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.layout import LayerShape, Layout
 
 _POLICY_KERNELS = {FoldRule: fold.after_span, ClusterRule: cluster.after_span}
 _describe_layout = lru_cache(maxsize=256)(describe_layout)
+
+
+def serves(rule: Any, shape: LayerShape, layout: Layout) -> bool:
+    return rule is not None
 
 
 def launch(spans: list[Span], call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor) -> None:
