@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from tieredkv.errors import InputError, SpecError, StateError, TieredKVError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tieredkv.hf import TieredCache, attach, detach, load
+    from tieredkv.hf import CompiledStep, TieredCache, attach, detach, load
     from tieredkv.policies.budgeted import BudgetedPolicy
     from tieredkv.policies.registry import register_policy
     from tieredkv.stream import Stream
 
 __all__ = [
     "BudgetedPolicy",
+    "CompiledStep",
     "InputError",
     "SpecError",
     "StateError",
@@ -28,7 +29,7 @@ __all__ = [
 
 # torch and transformers take seconds to import, and `tieredkv --help` needs neither.
 _HOMES = {"Stream": "stream", "TieredCache": "hf", "attach": "hf", "detach": "hf", "load": "hf"}
-_HOMES |= {"BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
+_HOMES |= {"CompiledStep": "hf", "BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,18 @@
 
 from tieredkv.hf.attaching import attach, calibrate, detach, load
 from tieredkv.hf.cache import TieredCache
+from tieredkv.hf.compiled import CompiledStep
 from tieredkv.hf.families import trained_length
 from tieredkv.hf.versions import cache_argument, input_device
 
-__all__ = ["TieredCache", "attach", "cache_argument", "calibrate", "detach", "input_device", "load", "trained_length"]
+__all__ = [
+    "CompiledStep",
+    "TieredCache",
+    "attach",
+    "cache_argument",
+    "calibrate",
+    "detach",
+    "input_device",
+    "load",
+    "trained_length",
+]

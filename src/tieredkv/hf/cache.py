@@ -3,6 +3,7 @@
 from copy import copy
 from dataclasses import asdict, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from tieredkv.policies.allotment import Allotment
 from tieredkv.policies.base import Policy
 
 NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
+_BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
 
 
 class TieredCache(Cache):
@@ -26,7 +28,17 @@ class TieredCache(Cache):
         super().__init__(layers=[])
         self.architecture = architecture
         self.memory = Memory(policy, architecture.shapes, allotment)
-        self.in_forward = False
+        self._take_handle()
+
+    @staticmethod
+    def of(handle: Tensor) -> "TieredCache":
+        return _BY_HANDLE[int(handle)]
+
+    @torch.inference_mode(False)
+    def _take_handle(self) -> None:
+        """A compiled graph takes this tensor for the cache, so one graph serves every cache."""
+        self.handle = torch.tensor([id(self)], device="cpu")
+        _BY_HANDLE[id(self)] = self
 
     @property
     def spec(self) -> str:
@@ -50,7 +62,7 @@ class TieredCache(Cache):
     def fork(self) -> "TieredCache":
         """An independent copy."""
         twin = copy(self)
-        twin.memory, twin.in_forward = self.memory.fork(), False
+        twin.memory = self.memory.fork()
         return twin
 
     def pin(self, tokens: int) -> None:
@@ -76,6 +88,10 @@ class TieredCache(Cache):
         described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
         files.write(path, files.Header(*described, notes or {}, allotment), tensors)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take_handle()  # a copy must not answer to its original's
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredCache":
         return self.fork()
 
@@ -88,10 +104,8 @@ class TieredCache(Cache):
         return len(self.architecture.shapes)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Stores nothing: writing needs the queries, so the attention function does it."""
-        if not self.in_forward:
-            raise StateError("this cache was given to a model that is not attached: call tieredkv.attach(model) first")
-        return key_states, value_states
+        """An attached model never calls this: writing needs the queries, so its attention function does it."""
+        raise StateError("this cache was given to a model that is not attached: call tieredkv.attach(model) first")
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.tokens_seen

@@ -77,12 +77,13 @@ def describe(model: Any) -> Architecture:
     shapes = tuple(_shape(decoder, family, index) for index in range(config.num_hidden_layers))
     architecture = Architecture(config.name_or_path, _fingerprint(decoder, shapes), shapes, family.learned_positions)
     if family.learned_positions:
-        return replace(architecture, limit=trained_length(model), limit_reason="has learned positions")
+        reason = f"{config.model_type} has learned positions"
+        return replace(architecture, limit=trained_length(model), limit_reason=reason)
     rope = config.rope_parameters
     for each in [rope] if "rope_type" in rope else filter(None, rope.values()):
         if each["rope_type"] in ("dynamic", "longrope"):
             switch = each["original_max_position_embeddings"] if each["rope_type"] == "longrope" else None
-            reason = f"has {each['rope_type']} RoPE scaling, which changes every key"
+            reason = f"{config.model_type} has {each['rope_type']} RoPE scaling, which changes every key"
             return replace(architecture, limit=switch or trained_length(model), limit_reason=reason)
     return architecture
 

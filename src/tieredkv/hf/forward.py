@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.hf import operators
 from tieredkv.hf.cache import TieredCache
-from tieredkv.hf.products import fastest_products
+from tieredkv.hf.passes import Piece
+from tieredkv.hf.products import fastest_products, linear_layers
 from tieredkv.hf.versions import cache_argument, is_checkpointing, parameters
 from tieredkv.hf.wrapper import Wrapper, take_cache
 from tieredkv.memory.call import Call, Projections
@@ -18,62 +20,89 @@ ATTENTION = "tieredkv"  # no mask function has this name, so the model builds no
 CHUNK = 512  # the most columns that pass through the layers at once
 
 # A pass changes the model's config, which another thread's pass would see.
-_ONE_AT_A_TIME = threading.RLock()
+ONE_AT_A_TIME = threading.RLock()
 
 
 class Forward(Wrapper):
-    """Stands in for the `forward` of the model's stack of layers."""
+    """Stands in for the `forward` of the model's stack of layers, which it runs at position 0 and with no cache.
+
+    There RoPE turns nothing, which leaves turning to the memory, at any position and precision.
+    """
 
     method = "forward"
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.fingerprints: set[str] = set()  # several, if the weights were trained between two calls of attach
+        self.linear_layers: list[torch.nn.Linear] = []
+        self._parameters = parameters(module)
+        (self._keyword,) = cache_argument(module, None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(parameters(self.module), args, strict=False)) | kwargs
+        arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         cache = take_cache(arguments)
-        with _ONE_AT_A_TIME:
-            if cache is None:
-                return self.__wrapped__(*args, **kwargs)
-            config = self.module.config
-            stock = config._attn_implementation_internal
-            try:
-                config._attn_implementation_internal, cache.in_forward = ATTENTION, True
-                return self._read(cache, arguments)
-            finally:
-                config._attn_implementation_internal, cache.in_forward = stock, False
+        if not torch.compiler.is_compiling():
+            return self._run(cache, arguments, args, kwargs)
+        if cache is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._run(cache, arguments, args, kwargs) if torch.is_grad_enabled() else self._trace(cache, arguments)
+
+    def require_own(self, cache: TieredCache) -> None:
+        if cache.architecture.fingerprint not in self.fingerprints:
+            raise StateError(f"this cache belongs to another model, {cache.architecture.name or 'with other weights'}")
+
+    @torch.compiler.disable(reason="a pass with a tieredkv cache is compiled only under torch.no_grad()")
+    def _run(self, cache: TieredCache | None, arguments: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        with ONE_AT_A_TIME:
+            return self.__wrapped__(*args, **kwargs) if cache is None else self._read(cache, arguments)
+
+    def _trace(self, cache: TieredCache, arguments: dict[str, Any]) -> Any:
+        """What torch.compile sees. It must look at nothing that changes as the cache reads."""
+        tokens, mask = self._check(cache, arguments)
+        positions = operators.begin(cache.handle, tokens, mask, cache.architecture.learned_positions)
+        return self._with_cache(self._layers(arguments, positions, cache.handle), cache, arguments)
 
     def _read(self, cache: TieredCache, arguments: dict[str, Any]) -> Any:
-        tokens, real = self._check(cache, arguments)
-        # Embeddings have no ids to recognise a history by.
-        ids = tokens.cpu() if tokens.dim() == 2 else torch.full(real.shape, -1, device="cpu")
+        tokens, mask = self._check(cache, arguments)
+        everything, (rows, columns) = Piece.of(cache, tokens, mask), tokens.shape[:2]
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
-        as_tuple = not _option(self.module.config, arguments, "return_dict")
         whole = differentiable or _option(self.module.config, arguments, "output_hidden_states")
-        chunk = real.shape[1] if whole else CHUNK
-        arguments |= {"attention_mask": None, "use_cache": True, "return_dict": True}
-        arguments |= cache_argument(self.module, cache)
+        chunk, model = columns if whole else CHUNK, cache.architecture
 
         hidden = None
-        for start in range(0, real.shape[1], chunk):
+        for start in range(0, columns, chunk):
             span = slice(start, start + chunk)
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
-            call = cache.memory.begin(real[:, span])
-            arguments["position_ids"] = _position_ids(cache, call, real[:, span]).to(tokens.device)
-            with fastest_products(cache.architecture.shapes[0].dtype, tokens.device, ids[:, span].numel()):
-                output = self.__wrapped__(**arguments, tieredkv_pass=(cache, call, differentiable))
-            cache.memory.finish(call, ids[:, span])
-            if real.shape[1] > chunk:
+            piece = everything.columns(span)
+            call = piece.begin(cache)
+            positions = piece.positions(call) if model.learned_positions else torch.zeros_like(piece.ids[:1]).long()
+            with fastest_products(self.linear_layers, model.shapes[0].dtype, tokens.device, piece.ids.numel()):
+                output = self._layers(arguments, positions.to(tokens.device), (cache, call, differentiable))
+            cache.memory.finish(call, piece.ids)
+            if columns > chunk:
                 part = output.last_hidden_state
-                hidden = part.new_empty((*real.shape, part.shape[2])) if hidden is None else hidden
+                hidden = part.new_empty((rows, columns, part.shape[2])) if hidden is None else hidden
                 hidden[:, span] = part
                 output.last_hidden_state = hidden
-        return output.to_tuple() if as_tuple else output
+        return self._with_cache(output, cache, arguments)
 
-    def _check(self, cache: TieredCache, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """Refuse what cannot be read, before any state changes. Returns the tokens, and which are not padding."""
+    def _layers(self, arguments: dict[str, Any], positions: Tensor, our_pass: Any) -> Any:
+        ours = {"attention_mask": None, "position_ids": positions, "use_cache": False, "return_dict": True}
+        config = self.module.config
+        stock = config._attn_implementation_internal
+        try:
+            config._attn_implementation_internal = ATTENTION
+            return self.__wrapped__(**arguments | ours, tieredkv_pass=our_pass)
+        finally:
+            config._attn_implementation_internal = stock
+
+    def _with_cache(self, output: Any, cache: TieredCache, arguments: dict[str, Any]) -> Any:
+        output = type(output)(**dict(output.items()), **{self._keyword: cache})
+        return output if _option(self.module.config, arguments, "return_dict") else output.to_tuple()
+
+    def _check(self, cache: TieredCache, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Refuse what cannot be read, before any state changes. Returns the tokens and the padding mask."""
         ids, embeddings, mask = (arguments.get(name) for name in ("input_ids", "inputs_embeds", "attention_mask"))
         tokens = ids if ids is not None else embeddings
         if tokens is None or tokens.numel() == 0:
@@ -83,36 +112,18 @@ class Forward(Wrapper):
         if _option(self.module.config, arguments, "output_attentions"):
             raise UnsupportedError("output_attentions is not supported: a slot is not one token")
         if self.module.training and is_checkpointing(self.module):
-            raise UnsupportedError("gradient checkpointing is not supported: transformers drops the cache under it")
-        if cache.architecture.fingerprint not in self.fingerprints:
-            raise StateError(f"this cache belongs to another model, {cache.architecture.name or 'with other weights'}")
-
+            raise UnsupportedError("gradient checkpointing is not supported: the memory would read each token twice")
+        self.require_own(cache)
         rows, columns = tokens.shape[:2]
-        if mask is None:
-            real = torch.ones((rows, columns), dtype=torch.bool, device="cpu")
-        elif isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == rows and mask.shape[1] >= columns:
-            real = mask[:, -columns:].cpu().bool()
-        else:
+        is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2
+        if mask is not None and not (is_padding_mask and mask.shape[0] == rows and mask.shape[1] >= columns):
             raise InputError("attention_mask must be a padding mask [rows, columns] that covers the input")
-        limit, lengths = cache.architecture.limit, [row.history.length for row in cache.memory.rows]
-        if cache.tokens_seen + columns > limit:
-            counts = real.sum(1).tolist()
-            if max(map(sum, zip(lengths or [0] * rows, counts, strict=False))) > limit:
-                model = self.module.config.model_type
-                raise UnsupportedError(f"{model} {cache.architecture.limit_reason}, so it stops at {limit:,} tokens")
-        return tokens, real
+        return tokens, mask
 
 
 def _option(config: Any, arguments: dict[str, Any], name: str) -> bool:
     given = arguments.get(name)
     return getattr(config, name, False) if given is None else given
-
-
-def _position_ids(cache: TieredCache, call: Call, real: Tensor) -> Tensor:
-    """At position 0 RoPE turns nothing, which leaves turning to the memory, at any position and precision."""
-    if not cache.architecture.learned_positions:
-        return torch.zeros((1, real.shape[1]), dtype=torch.long, device="cpu")
-    return (torch.tensor(call.starts, device="cpu")[:, None] + real.cumsum(1) - 1).clamp(min=0)
 
 
 def _attention(
@@ -123,10 +134,12 @@ def _attention(
     attention_mask: None,
     *,
     scaling: float,
-    tieredkv_pass: tuple[TieredCache, Call, bool],
+    tieredkv_pass: tuple[TieredCache, Call, bool] | Tensor,
     softcap: float | None = None,
     **ignored: Any,
 ) -> tuple[Tensor, None]:
+    if isinstance(tieredkv_pass, Tensor):
+        return operators.attend(tieredkv_pass, module.layer_idx, query, key, value, scaling, softcap or 0.0), None
     cache, call, differentiable = tieredkv_pass
     inputs = Projections(query, key, value, scaling, softcap or 0.0)
     return cache.memory.step(module.layer_idx, call, inputs, differentiable), None
@@ -136,3 +149,4 @@ def install(decoder: Any, fingerprint: str) -> None:
     AttentionInterface.register(ATTENTION, _attention)
     Forward.install(decoder)
     decoder.forward.fingerprints.add(fingerprint)
+    decoder.forward.linear_layers = linear_layers(decoder)

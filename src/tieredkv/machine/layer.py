@@ -16,7 +16,7 @@ from tieredkv.memory.call import Call, Projections, Span
 from tieredkv.memory.state import State
 from tieredkv.policies.base import Plan
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 Phases = tuple[Tensor, Tensor]
 
 
@@ -27,27 +27,30 @@ def step(plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs:
     """
     first = plans[0]  # the parts of a layer differ only in their banks
     kind = (first.shape.rotary, first.shape.window, first.layout.reindex)
-    if kind not in call.phases:
-        positions = first.policy.turned_to(call.positions, first)
-        own, of_pins = (first.shape.rotary.phases(each).to(first.shape.precise_dtype) for each in positions)
-        call.phases[kind] = own, of_pins
+    phases = call.phases.get(kind)
+    if phases is None:
+        positions, shape = first.policy.turned_to(call.positions, first), first.shape
+        own = shape.rotary.phases(positions[0]).to(shape.precise_dtype).contiguous()
+        same = positions[1] is positions[0]
+        of_pins = own if same else shape.rotary.phases(positions[1]).to(shape.precise_dtype).contiguous()
+        phases = call.phases[kind] = own, of_pins
     if first.layout.grows:
         for (state,), start, count in zip(states, call.starts, call.counts, strict=True):
             state.grow(start + count)
 
     rows, heads, columns, width = inputs.queries.shape
-    out = inputs.queries.new_zeros((rows, columns, heads, width))
-    dtypes = (first.shape.dtype, *(tensor.dtype for tensor in inputs[:3]))
-    kernels = kernels_for(out.device.type) if fast and all(dtype in KERNEL_DTYPES for dtype in dtypes) else None
+    out = (inputs.queries.new_zeros if call.is_padded else inputs.queries.new_empty)((rows, columns, heads, width))
+    fast = fast and {first.shape.dtype, inputs.queries.dtype, inputs.keys.dtype, inputs.values.dtype} <= KERNEL_DTYPES
+    kernels = kernels_for("cpu" if out.is_cpu else out.device.type) if fast else None
     if kernels and all(kernels.serves(plan.rule, plan.shape, plan.layout) for plan in plans):
-        _on_kernels(kernels, plans, states, call, inputs, call.phases[kind], out)
+        _on_kernels(kernels, plans, states, call, inputs, phases, out)
         return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out
 
     device = out.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         for row, parts in enumerate(states):
             for index, plan in enumerate(plans):
-                parts[index] = _on_reference(plan, parts[index], row, call, inputs, call.phases[kind], out)
+                parts[index] = _on_reference(plan, parts[index], row, call, inputs, phases, out)
     return out
 
 

@@ -84,19 +84,25 @@ class Memory:
 
     def begin(self, real: Tensor) -> Call:
         """`real` [rows, columns] is false at padding."""
+        return Call.of(self._starts(len(real)), real)
+
+    def begin_unpadded(self, rows: int, columns: int) -> Call:
+        return Call.unpadded(self._starts(rows), columns)
+
+    def _starts(self, rows: int) -> list[int]:
         self.require_whole()
         if not self.columns_seen:
-            self.rows = [Row() for _ in real]
-        if len(real) != len(self.rows):
-            raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {len(real)}")
-        return Call.of([row.history.length for row in self.rows], real)
+            self.rows = [Row() for _ in range(rows)]
+        if rows != len(self.rows):
+            raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {rows}")
+        return [row.history.length for row in self.rows]
 
     def step(self, index: int, call: Call, inputs: Projections, differentiable: bool = False) -> Tensor:
         plans, shape, device = self.plans[index], self.shapes[index], inputs.keys.device
         # The kernels trust these sizes.
         keys = (len(self.rows), shape.heads, call.columns.shape[1], shape.width)
         queries = (keys[0], keys[1] * shape.group, *keys[2:])
-        if index != self._layers_done or tuple(tensor.shape for tensor in inputs[:3]) != (queries, keys, keys):
+        if index != self._layers_done or (inputs[0].shape, inputs[1].shape, inputs[2].shape) != (queries, keys, keys):
             raise UnsupportedError(f"layer {index} does not run in the order or at the size that its config gives")
         self._layers_done += 1
         for row in self.rows:

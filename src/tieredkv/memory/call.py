@@ -46,6 +46,14 @@ class Call:
         """`real` [rows, columns] is false at padding."""
         return cls(starts, real.sum(1).tolist(), (~real).contiguous().argsort(dim=1, stable=True))
 
+    @classmethod
+    def unpadded(cls, starts: list[int], columns: int) -> "Call":
+        return cls(starts, [columns] * len(starts), torch.arange(columns, device="cpu").repeat(len(starts), 1))
+
+    @property
+    def is_padded(self) -> bool:
+        return min(self.counts) < self.columns.shape[1]
+
     @property
     def positions(self) -> Tensor:
         """The position of each entry of `columns`."""

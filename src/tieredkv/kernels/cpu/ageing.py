@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from tieredkv.kernels.cpu.algebra import Floats
 from tieredkv.kernels.cpu.head import Layer
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, load, store
+from tieredkv.kernels.cpu.scratch import Floats
 from tieredkv.memory.layout import AGE_ROUNDING
 from tieredkv.memory.rotary import Rotary
 

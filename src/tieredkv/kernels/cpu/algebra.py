@@ -1,26 +1,15 @@
 """Small dense operations on float32 scratch arrays."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, broadcast, load, store
-
-Floats = NDArray[np.float32]
-Integers = NDArray[np.int64]
+from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, integers
 
 
 @inner
 def padded(count: int) -> int:
     return -(-count // LANES) * LANES
-
-
-@inner
-def zeros(rows: int, columns: int) -> Floats:
-    """A scratch matrix that starts on a cache line, so that no vector load straddles two."""
-    flat = np.zeros(rows * columns + 16, np.float32)
-    skip = (-np.int64(flat.ctypes.data) % 64) // 4
-    return flat[skip : skip + rows * columns].reshape(rows, columns)
 
 
 @inner
@@ -59,9 +48,9 @@ def squared_distance(left: Floats, right: Floats) -> np.float32:
 
 
 @inner
-def smallest(values: Floats, count: int) -> Integers:
+def smallest(scratch: Scratch, values: Floats, count: int) -> Integers:
     """The indices of the `count` smallest values, in rising order. They are distinct even if values are NaN."""
-    found = np.empty(count + 1, np.int64)
+    found = integers(scratch, count + 1)
     for index in range(len(values)):
         place = min(index, count)
         while place > 0 and values[index] < values[found[place - 1]]:

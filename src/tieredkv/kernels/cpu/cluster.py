@@ -3,7 +3,7 @@
 import numpy as np
 
 from tieredkv.kernels.cpu.ageing import turn_by_ages
-from tieredkv.kernels.cpu.algebra import Floats, Integers, add_product, padded, squared_distance, zeros
+from tieredkv.kernels.cpu.algebra import add_product, padded, squared_distance
 from tieredkv.kernels.cpu.head import (
     AGE,
     BIAS,
@@ -22,6 +22,7 @@ from tieredkv.kernels.cpu.head import (
     rule_numbers,
 )
 from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.scratch import Floats, Integers, empty, integers, zeros
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import DISTANCE_RATE, EPOCH, ClusterRule
 
@@ -44,9 +45,9 @@ def after_span(layer: Layer, description: Integers, position: int, queries: Floa
             free(head, slot)
             head.events[DEATHS] += 1
     if used:
-        keys = zeros(used, layer.width)
+        keys = empty(layer.scratch, used, layer.width)
         fetch(head.bank_keys, 0, keys)
-        _insert(rule, head, keys, exact_slot(head, position - head.ring - 1), leaked)
+        _insert(rule, layer, head, keys, exact_slot(head, position - head.ring - 1), leaked)
         if rule.nerode and position % rule.nerode == 0:
             fetch(head.bank_keys, 0, keys)
             _nerode(rule, layer, head, keys)
@@ -54,8 +55,8 @@ def after_span(layer: Layer, description: Integers, position: int, queries: Floa
 
 
 @inner
-def _insert(rule: ClusterRule, head: Head, keys: Floats, source: int, leaked: float) -> None:
-    token = zeros(2, keys.shape[1])
+def _insert(rule: ClusterRule, layer: Layer, head: Head, keys: Floats, source: int, leaked: float) -> None:
+    token = zeros(layer.scratch, 2, keys.shape[1])
     fetch(head.keys, source, token[:1])
     fetch(head.values, source, token[1:])
     nearest, vacancy, least = -1, -1, np.float32(np.inf)
@@ -72,16 +73,16 @@ def _insert(rule: ClusterRule, head: Head, keys: Floats, source: int, leaked: fl
     head.events[REFUSALS] += vacancy >= 0 and not born
     if nearest >= 0:
         head.registers[0] = mean + DISTANCE_RATE * (distance - mean) if mean > 0 else distance
-    _blend(head, vacancy if born else nearest, token, leaked, np.float64(head.ring + 1))
+    _blend(layer, head, vacancy if born else nearest, token, leaked, np.float64(head.ring + 1))
 
 
 @inner
-def _blend(head: Head, slot: int, pair: Floats, log_mass: float, age: float) -> None:
+def _blend(layer: Layer, head: Head, slot: int, pair: Floats, log_mass: float, age: float) -> None:
     """Merge a key and a value, `pair` [2, width], into `slot` by mass."""
     top = max(head.stats[BIAS, slot], log_mass)
     kept, added = np.exp(head.stats[BIAS, slot] - top), np.exp(log_mass - top)
     old, new = np.float32(kept / (kept + added)), np.float32(added / (kept + added))
-    vector = zeros(1, pair.shape[1])
+    vector = zeros(layer.scratch, 1, pair.shape[1])
     for part, stored in enumerate((head.bank_keys, head.bank_values)):
         fetch(stored, slot, vector)
         for d in range(pair.shape[1]):
@@ -97,14 +98,15 @@ def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
     if len(layer.age_phases):
         turn_by_ages(layer, keys, head.stats[AGE], 0, 1)
     columns = padded(len(head.probes))
-    across, profiles, values = zeros(width, columns), zeros(slots, columns), zeros(slots, width)
+    across, profiles = zeros(layer.scratch, width, columns), zeros(layer.scratch, slots, columns)
+    values = empty(layer.scratch, slots, width)
     for probe in range(len(head.probes)):
         for d in range(width):
             across[d, probe] = head.probes[probe, d]
     add_product(profiles, keys, width, 1, across)
     fetch(head.bank_values, 0, values)
 
-    first, value_limit = np.empty(slots, np.int64), rule.tv * rule.tv * width
+    first, value_limit = integers(layer.scratch, slots), rule.tv * rule.tv * width
     for slot in range(slots):
         first[slot] = slot
         for other in range(slot if occupied(head, slot) else 0):
@@ -113,7 +115,7 @@ def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
                 first[slot] = other
                 break
 
-    pair = zeros(2, width)
+    pair = zeros(layer.scratch, 2, width)
     for target in range(slots):
         heaviest = head.stats[BIAS, target]
         for slot in range(target + 1, slots if first[target] == target else 0):
@@ -121,7 +123,8 @@ def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
                 fetch(head.bank_keys, slot, pair[:1])
                 fetch(head.bank_values, slot, pair[1:])
                 heaviest = max(heaviest, head.stats[BIAS, slot])
-                _blend(head, target, pair, np.float64(head.stats[BIAS, slot]), np.float64(head.stats[AGE, slot]))
+                log_mass, age = np.float64(head.stats[BIAS, slot]), np.float64(head.stats[AGE, slot])
+                _blend(layer, head, target, pair, log_mass, age)
                 free(head, slot)
                 head.events[NERODE_MERGES] += 1
         if not rule.sums_mass:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tieredkv.kernels import rules
 from tieredkv.kernels.cpu.ageing import turn_by_ages
-from tieredkv.kernels.cpu.algebra import Floats, Integers, smallest, turn, zeros
+from tieredkv.kernels.cpu.algebra import smallest, turn
 from tieredkv.kernels.cpu.codec import decode, encode
 from tieredkv.kernels.cpu.head import (
     AGE,
@@ -25,6 +25,7 @@ from tieredkv.kernels.cpu.head import (
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.merge import choose, pool
 from tieredkv.kernels.cpu.novelty import add_novelty
+from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, integers, zeros
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import FoldRule
 from tieredkv.memory.layout import AGE_ROUNDING
@@ -62,8 +63,9 @@ def _demote(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
 
     # Without a surplus no slot of the bank is looked at, which keeps filling a large bank cheap.
     skipped = 0 if surplus and rule.merges else used
-    keys, values, stats = zeros(slots - skipped, layer.width), zeros(slots - skipped, layer.width), zeros(4, slots)
-    key_ranges, value_ranges = open_ranges(head, layer.width)
+    scratch, stats = layer.scratch, zeros(layer.scratch, 4, slots)
+    keys, values = empty(scratch, slots - skipped, layer.width), empty(scratch, slots - skipped, layer.width)
+    key_ranges, value_ranges = open_ranges(layer, head)
     decode(head.bank_keys, 0, keys[: used - skipped], key_ranges)
     decode(head.bank_values, 0, values[: used - skipped], value_ranges)
     stored = head.stats
@@ -82,20 +84,20 @@ def _demote(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
     if rule.retains:
         for slot in range(used):
             stats[HEAT, slot] -= np.float32(rule.fade if stats[BIAS, slot] > FREE / 2 else 0)
-        add_novelty(head, keys, values, position, stats[HEAT, used:])
+        add_novelty(scratch, head, keys, values, position, stats[HEAT, used:])
 
-    gone, changed = np.zeros(slots, np.bool_), np.zeros(slots, np.bool_)
+    gone, changed = integers(scratch, slots), integers(scratch, slots)
     turns = surplus > 0 and rule.merges and len(layer.age_phases) > 0
     if turns:
         turn_by_ages(layer, keys, stats[AGE], head.block - 1, 1)
     if surplus and rule.merges:
-        sources, targets = choose(head.probes, keys, values, stats, gone, surplus, head.block)
+        sources, targets = choose(scratch, head.probes, keys, values, stats, gone, surplus, head.block)
         for target in targets:
             if not changed[target]:
                 changed[target] = True
                 pool(head.probes[0], keys, values, stats, sources, targets, target)
     elif surplus:
-        for source in smallest(_worth(rule, stats) if rule.retains else stats[HEAT], surplus):
+        for source in smallest(scratch, _worth(scratch, rule, stats) if rule.retains else stats[HEAT], surplus):
             gone[source] = True
     head.events[BIRTHS] += slots - used
     head.events[MERGES if rule.merges else DEATHS] += surplus
@@ -119,8 +121,8 @@ def _demote(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
 
 
 @inner
-def _worth(rule: FoldRule, stats: Floats) -> Floats:
-    worth = np.empty(stats.shape[1], np.float32)
+def _worth(scratch: Scratch, rule: FoldRule, stats: Floats) -> Floats:
+    worth = empty(scratch, 1, stats.shape[1])[0]
     for slot in range(len(worth)):
         kept = np.inf if stats[AGE, slot] < rule.protected else stats[HEAT, slot]
         worth[slot] = kept if stats[BIAS, slot] > FREE / 2 else -np.inf
@@ -129,7 +131,8 @@ def _worth(rule: FoldRule, stats: Floats) -> Floats:
 
 @inner
 def _hold_at_cap(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
-    key, phases, stats = zeros(1, layer.width), zeros(2, len(layer.frequencies)), head.stats
+    key, phases = empty(layer.scratch, 1, layer.width), empty(layer.scratch, 2, len(layer.frequencies))
+    stats = head.stats
     for slot in range(bank_used(head, position)):
         excess = stats[AGE, slot] - np.float32(rule.age_cap)
         if excess > 0:

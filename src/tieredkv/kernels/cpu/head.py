@@ -1,24 +1,24 @@
 """One head's state as the kernels see it, and the table of addresses that it is opened from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import carray
 
-from tieredkv.kernels.cpu.algebra import Floats, Integers, zeros
-from tieredkv.kernels.cpu.jit import inner
-from tieredkv.kernels.cpu.storage import CODE_FORMATS, FORMATS, Vectors, fetch, pointer
-from tieredkv.memory.layout import EVENTS, LayerShape, Layout
+from tieredkv.kernels.cpu.jit import inner, pointer
+from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, zeros
+from tieredkv.kernels.cpu.storage import CODE_FORMATS, FORMATS, Vectors, fetch
+from tieredkv.memory.call import Span
+from tieredkv.memory.layout import EVENTS
 from tieredkv.memory.quantise import packed_bytes
 from tieredkv.memory.slots import FREE
-from tieredkv.memory.state import State
 
 BIAS, AGE, HEAT, COUNT = range(4)  # rows of `stats`
 BIRTHS, MERGES, NERODE_MERGES, DEATHS, REFUSALS = range(len(EVENTS))
 
 
 class Layer(NamedTuple):
-    """What all the heads of a call share."""
+    """What a head's kernels need beside its state."""
 
     width: int
     group: int
@@ -32,6 +32,7 @@ class Layer(NamedTuple):
     policy: int  # the address of its kernel, or 0
     beta: float  # a slot's score gains beta * (bias - leak_rate * (position % EPOCH))
     leak_rate: float
+    scratch: Scratch
 
 
 class Head(NamedTuple):
@@ -52,32 +53,53 @@ class Head(NamedTuple):
     ranges: Vectors
 
 
-RULE_NUMBERS = 8
+# Where each section of a description starts. The first two hold floats.
+_RULE, _READ, _LAYER, _HEAD, DESCRIPTION = 0, 8, 10, 20, 48
 
 
-def describe_layout(rule: Any, shape: LayerShape, layout: Layout) -> list[int]:
-    """A head's description is its index in its state, this, and then `describe_state`."""
+def describe_heads(span: Span, frequencies: Floats, age_phases: Floats, policy: int) -> Integers:
+    """[heads, DESCRIPTION]. It holds the addresses of the span's state and of the two tables."""
+    rule, shape, layout, _, state = span[:5]
+    table = np.zeros((shape.heads, DESCRIPTION), np.int64)
+    table.view(np.float64)[:, _RULE : _RULE + len(rule)] = rule
+    table.view(np.float64)[:, _READ:_LAYER] = getattr(rule, "beta", 1.0), getattr(rule, "leak_rate", 0.0)
+    layer = [shape.width, shape.group, shape.window, shape.rotary.interleaved, layout.oldest(shape), policy]
+    table[:, _LAYER:_HEAD] = [
+        *layer,
+        frequencies.ctypes.data,
+        frequencies.size,
+        age_phases.ctypes.data,
+        len(age_phases),
+    ]
+
     sizes = [layout.pins, layout.ring, layout.block, layout.pins_held_from, layout.pins_held_at, layout.bank]
     sizes += [layout.slot_stats, layout.probes, layout.registers, layout.recent * layout.tracks_heat]
     plain = [shape.width * shape.dtype.itemsize, FORMATS[shape.dtype]]
     for bits in (0, layout.key_bits, layout.value_bits):
         sizes += [packed_bytes(shape.width, bits), CODE_FORMATS[bits]] if bits else plain
-    numbers = np.array([*rule, *[0] * (RULE_NUMBERS - len(rule))], np.float64)
-    return numbers.view(np.int64).tolist() + sizes
-
-
-def describe_state(state: State) -> list[int]:
-    return [state.keys.shape[1], *(tensor.data_ptr() for tensor in vars(state).values())]
+    table[:, _HEAD] = range(shape.heads)
+    table[:, _HEAD + 1 :] = [*sizes, state.keys.shape[1], *(tensor.data_ptr() for tensor in vars(state).values())]
+    return table
 
 
 @inner
 def rule_numbers(description: Integers) -> np.ndarray:
-    return description[1 : 1 + RULE_NUMBERS].view(np.float64)
+    return description[_RULE:_READ].view(np.float64)
+
+
+@inner
+def open_layer(description: Integers, scale: float, softcap: float, scratch: Scratch) -> Layer:
+    beta, leak_rate = description[_READ:_LAYER].view(np.float64)
+    width, group, window, interleaved, oldest, policy, at, pairs, phases_at, ages = description[_LAYER:_HEAD]
+    frequencies = carray(pointer(at), pairs, np.float32)
+    age_phases = carray(pointer(phases_at), (ages, 2, pairs), np.float32)
+    sizes, turning = (width, group, window, scale, softcap), (interleaved != 0, frequencies, age_phases, oldest)
+    return Layer(*sizes, *turning, policy, beta, leak_rate, scratch)
 
 
 @inner
 def open_head(description: Integers, width: int) -> Head:
-    head, sizes = description[0], description[1 + RULE_NUMBERS :]
+    head, sizes = description[_HEAD], description[_HEAD + 1 :]
     pins, ring, block, pins_held_from, pins_held_at, bank, stats, probes, registers, heat = sizes[:10]
     stride, kind, key_stride, key_kind, value_stride, value_kind, exact = sizes[10:17]
     at = sizes[17:]
@@ -102,9 +124,9 @@ def open_head(description: Integers, width: int) -> Head:
 
 
 @inner
-def open_ranges(head: Head, width: int) -> tuple[Floats, Floats]:
+def open_ranges(layer: Layer, head: Head) -> tuple[Floats, Floats]:
     """What codec.py needs for the bank's keys, and for its values."""
-    ranges = zeros(4, width)
+    ranges = zeros(layer.scratch, 4, layer.width)
     if head.bank_keys.format != head.keys.format:
         fetch(head.ranges, 0, ranges)
     return ranges[:2], ranges[2:]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
 from numba.core.cgutils import unpack_tuple
 from numba.extending import intrinsic
@@ -30,12 +31,32 @@ _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
 
 def _kernel(function: Callable[..., Any], **options: bool) -> Any:
     compiled = numba.njit(function, fastmath=_FAST_MATH, error_model="numpy", nogil=True, **options)
-    _enable_caching(compiled, function)
+    compiled._cache = _Cache(function)
     return compiled
+
+
+class _Locator(UserProvidedCacheLocator):
+    """Kernels are found by their source, so every installation of one version shares them."""
+
+    def get_cache_path(self) -> str:
+        return str(_FOLDER)
+
+    def get_source_stamp(self) -> str:
+        return _DIGEST
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
+        return cls(function, file)
+
+
+class _Located(CompileResultCacheImpl):
+    _locator_classes = [_Locator]
 
 
 class _Cache(FunctionCache):
     """A file that is damaged, or cannot be written, costs a compilation and no more."""
+
+    _impl_class = _Located
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -50,35 +71,32 @@ class _Cache(FunctionCache):
             super().save_overload(signature, data)
 
 
-def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
-    """Without a folder that can be written to, each process compiles for itself."""
-    config: Any = numba.config
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(_FOLDER)
-    with suppress(RuntimeError):
-        cache = _Cache(function)
-        if _DIGEST in cache.cache_path:  # Numba's other choices of folder could hold stale kernels
-            compiled._cache = cache
-    config.CACHE_DIR = usual
-
-
 def inner(function: Callable[..., Any]) -> Any:
     """A kernel that only other kernels call. Leaving out its Python wrapper shortens compilation."""
     return _kernel(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def threaded(function: Callable[..., Any]) -> Any:
-    return _kernel(function, parallel=True)
+    return _kernel(function, parallel=True, no_cfunc_wrapper=True)
 
 
 @intrinsic
-def take_turn(typing: Any, counter: Any) -> Any:
-    """Add one to `counter[0]`, safely between threads, and return what it held."""
+def pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def take_turn(typing: Any, address: Any) -> Any:
+    """Add one to the integer at `address`, safely between threads, and return what it held."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", first, ir.IntType(64)(1), "monotonic")
+        counter = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
 
-    return types.int64(counter), generate
+    return types.int64(types.int64), generate
 
 
 class Entry:
@@ -91,6 +109,7 @@ class Entry:
     def __init__(self, *arguments: Any) -> None:
         self.signature = types.int64(*arguments)
         self._compiled: dict[Callable[..., int], CFunc] = {}
+        self._lock = threading.Lock()  # a second compilation would free the first while it runs
 
         @intrinsic
         def call(typing: Any, address: Any, given: Any) -> Any:
@@ -103,10 +122,11 @@ class Entry:
         self.call = call
 
     def address(self, function: Callable[..., int]) -> int:
-        if function not in self._compiled:
-            options = {"fastmath": _FAST_MATH, "error_model": "numpy"}
-            compiled = CFunc(function, (self.signature.args, types.int64), locals={}, options=options)
-            _enable_caching(compiled, function)
-            compiled.compile()
-            self._compiled[function] = compiled
+        with self._lock:
+            if function not in self._compiled:
+                options = {"fastmath": _FAST_MATH, "error_model": "numpy"}
+                compiled = CFunc(function, (self.signature.args, types.int64), locals={}, options=options)
+                compiled._cache = _Cache(function)
+                compiled.compile()
+                self._compiled[function] = compiled
         return self._compiled[function].address

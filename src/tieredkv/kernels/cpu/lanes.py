@@ -61,10 +61,33 @@ def fill(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
+    """An array of uint16 holds bfloat16, and one of int16 holds float16."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer()), align=4)
+        def stored(element: Any) -> Any:
+            kind = ir.VectorType(element, LANES).as_pointer()
+            return builder.load(builder.bitcast(_element(context, builder, signature, args), kind), align=2)
+
+        if array.dtype == types.uint16:
+            words = builder.zext(stored(ir.IntType(16)), _INTEGERS)
+            return builder.bitcast(builder.shl(words, ir.Constant(_INTEGERS, [16] * LANES)), _FLOATS)
+        return builder.fpext(stored(ir.HalfType()), _FLOATS) if array.dtype == types.int16 else stored(ir.FloatType())
 
     return _LANES(array, types.intp), generate
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, array: Any, index: Any, vectors: Any) -> Any:
+    """Start to bring a constant number of `vectors` into the cache. An address past the array does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start, word = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, vectors.literal_value * LANES * array.dtype.bitwidth // 8, 64):
+            builder.call(function, [builder.gep(start, [word(offset)]), word(0), word(2), word(1)])
+
+    return types.none(array, types.intp, vectors), generate
 
 
 @intrinsic
@@ -103,6 +126,35 @@ def total(typing: Any, value: Any) -> Any:
         result = _call(builder, "vector.reduce.fadd", ir.FloatType(), ir.FloatType()(0.0), args[0])
         result.fastmath.add("reassoc")
         return result
+
+    return types.float32(_LANES), generate
+
+
+@intrinsic
+def store_totals(typing: Any, array: Any, index: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Store the totals of four vectors side by side, in about half the time of four calls of `total`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def add_halves(left: Any, right: Any, run: int) -> Any:
+            """Of each run of this many lanes, in the two vectors end to end."""
+            low = [lane for lane in range(left.type.count * (1 if left is right else 2)) if lane % run < run // 2]
+            kind = ir.VectorType(ir.IntType(32), len(low))
+            masks = (ir.Constant(kind, [lane + shift for lane in low]) for shift in (0, run // 2))
+            return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
+
+        sums = add_halves(add_halves(*args[2:4], LANES), add_halves(*args[4:6], LANES), LANES // 2)
+        while sums.type.count > 4:
+            sums = add_halves(sums, sums, sums.type.count // 4)
+        target = builder.bitcast(_element(context, builder, signature, args), sums.type.as_pointer())
+        builder.store(sums, target, align=4)
+
+    return types.none(array, types.intp, *[_LANES] * 4), generate
+
+
+@intrinsic
+def greatest(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "vector.reduce.fmax", ir.FloatType(), args[0])
 
     return types.float32(_LANES), generate
 

@@ -4,27 +4,36 @@ import numpy as np
 
 from tieredkv.kernels import rules
 from tieredkv.kernels.cpu import lanes
-from tieredkv.kernels.cpu.algebra import Floats, Integers, add_product, padded, smallest, zeros
+from tieredkv.kernels.cpu.algebra import add_product, padded, smallest
 from tieredkv.kernels.cpu.head import AGE, BIAS, COUNT, HEAT
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, where_less
+from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, integers, zeros
 
 
 @inner
 def choose(
-    probes: Floats, keys: Floats, values: Floats, stats: Floats, gone: np.ndarray, surplus: int, block: int
+    scratch: Scratch,
+    probes: Floats,
+    keys: Floats,
+    values: Floats,
+    stats: Floats,
+    gone: Integers,
+    surplus: int,
+    block: int,
 ) -> tuple[Integers, Integers]:
     slots, width = keys.shape
-    all_heat, all_count, weight = np.float32(0), np.float32(0), zeros(1, slots)[0]
+    all_heat, all_count, weight = np.float32(0), np.float32(0), zeros(scratch, 1, slots)[0]
     for slot in range(slots):
         all_heat += stats[HEAT, slot] + np.float32(rules.LEAST_HEAT)
         all_count += stats[COUNT, slot]
     for slot in range(slots):
         share = (stats[HEAT, slot] + rules.LEAST_HEAT) / all_heat + rules.COUNT_WEIGHT * stats[COUNT, slot] / all_count
         weight[slot] = share * (1 + rules.TIE_BREAK * slot)
-    candidates = smallest(weight, min(slots - 1, rules.CANDIDATES * block))
+    candidates = smallest(scratch, weight, min(slots - 1, rules.CANDIDATES * block))
 
-    seen, centre, stretch, mean_square = zeros(slots, width), zeros(1, width)[0], zeros(1, width)[0], np.float32(0)
+    seen, mean_square = empty(scratch, slots, width), np.float32(0)
+    centre, stretch = zeros(scratch, 1, width)[0], empty(scratch, 1, width)[0]
     for d in range(width):
         mean_square += probes[1, d] / np.float32(width)
     for d in range(width):
@@ -35,11 +44,11 @@ def choose(
     for slot in range(slots):
         for d in range(width):
             seen[slot, d] = (keys[slot, d] - centre[d]) * stretch[d]
-    cost, _ = _gaps(seen, candidates)
-    value_gap, mean_value = _gaps(values, candidates)
+    cost, _ = _gaps(scratch, seen, candidates)
+    value_gap, mean_value = _gaps(scratch, values, candidates)
 
     columns = cost.shape[1]
-    light, cheapest = zeros(1, columns)[0], zeros(1, columns)[0]
+    light, cheapest = zeros(scratch, 1, columns)[0], zeros(scratch, 1, columns)[0]
     for column, slot in enumerate(candidates):
         light[column] = weight[slot]
     for j in range(0, columns, LANES):
@@ -52,8 +61,8 @@ def choose(
             best = where_less(mine, weight[slot], where_less(merge, best, merge, best), best)
         lanes.store(cheapest, j, best)
 
-    chosen = smallest(cheapest[: len(candidates)], surplus)
-    sources, targets = np.empty(surplus, np.int64), np.empty(surplus, np.int64)
+    chosen = smallest(scratch, cheapest[: len(candidates)], surplus)
+    sources, targets = integers(scratch, surplus), integers(scratch, surplus)
     for i, column in enumerate(chosen):
         sources[i] = candidates[column]
         gone[sources[i]] = True
@@ -67,18 +76,19 @@ def choose(
 
 
 @inner
-def _gaps(vectors: Floats, candidates: Integers) -> tuple[Floats, float]:
+def _gaps(scratch: Scratch, vectors: Floats, candidates: Integers) -> tuple[Floats, float]:
     """Squared distances [slots, padded candidates], and the mean squared length."""
     slots, width = vectors.shape
     columns = padded(len(candidates))
-    lengths, mean_length = zeros(1, slots)[0], 0.0
+    lengths, mean_length = zeros(scratch, 1, slots)[0], 0.0
     for slot in range(slots):
         length = np.float32(0)
         for d in range(width):
             length += vectors[slot, d] * vectors[slot, d]
         lengths[slot] = length
         mean_length += length / slots
-    across, their_lengths, gaps = zeros(width, columns), zeros(1, columns)[0], zeros(slots, columns)
+    across, gaps = zeros(scratch, width, columns), zeros(scratch, slots, columns)
+    their_lengths = zeros(scratch, 1, columns)[0]
     for column, slot in enumerate(candidates):
         their_lengths[column] = lengths[slot]
         for d in range(width):

@@ -3,23 +3,24 @@
 import numpy as np
 
 from tieredkv.kernels import rules
-from tieredkv.kernels.cpu.algebra import Floats, squared_distance, zeros
+from tieredkv.kernels.cpu.algebra import squared_distance
 from tieredkv.kernels.cpu.head import Head
 from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.scratch import Floats, Scratch, zeros
 
 
 @inner
-def add_novelty(head: Head, keys: Floats, values: Floats, position: int, novelty: Floats) -> None:
+def add_novelty(scratch: Scratch, head: Head, keys: Floats, values: Floats, position: int, novelty: Floats) -> None:
     tokens, width = keys.shape
     rate = np.float32(tokens / min(position - head.ring - head.pins, rules.NOVELTY_MEMORY))
-    mean_key, origin = head.probes[0], zeros(1, width)[0]
+    mean_key, origin = head.probes[0], zeros(scratch, 1, width)[0]
     for d in range(width):
         total = np.float32(0)
         for t in range(tokens):
             total += keys[t, d]
         mean_key[d] += rate * (total / tokens - mean_key[d])
 
-    angles, signs = zeros(1, tokens)[0], zeros(2, tokens)
+    angles, signs = zeros(scratch, 1, tokens)[0], zeros(scratch, 2, tokens)
     to_unit_mean = np.float32(1 / max(np.sqrt(squared_distance(mean_key, origin)), 1e-12))
     for t in range(tokens):
         to_unit, angle = np.float32(1 / max(np.sqrt(squared_distance(keys[t], origin)), 1e-12)), np.float32(0)

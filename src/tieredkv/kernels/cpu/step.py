@@ -1,50 +1,59 @@
-"""The block step of one head, held to machine/reference.py, and the threads that run it for all heads."""
+"""The block step of one head, held to machine/reference.py."""
 
 import numpy as np
-from numba import float32, float64, int64, prange, types
+from numba import carray, float32, float64, int64, types
 
-from tieredkv.kernels.cpu.algebra import Floats, Integers, padded, turn, zeros
-from tieredkv.kernels.cpu.head import AGE, BIAS, DEATHS, Head, Layer, bank_used, exact_slot, free, occupied, open_head
-from tieredkv.kernels.cpu.jit import Entry, inner, take_turn, threaded
-from tieredkv.kernels.cpu.read import read
+from tieredkv.kernels.cpu.algebra import turn
+from tieredkv.kernels.cpu.head import (
+    AGE,
+    BIAS,
+    DEATHS,
+    DESCRIPTION,
+    Head,
+    Layer,
+    bank_used,
+    exact_slot,
+    free,
+    occupied,
+    open_head,
+    open_layer,
+)
+from tieredkv.kernels.cpu.jit import Entry, inner, pointer
+from tieredkv.kernels.cpu.lanes import LANES
+from tieredkv.kernels.cpu.read_span import read_span
+from tieredkv.kernels.cpu.read_token import TOGETHER, read_token
+from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, release, zeros
+from tieredkv.kernels.cpu.slots import open_tiers
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
 from tieredkv.memory.slots import FREE
 
 SPAN = 32  # the most tokens read at once
 QUERIES, KEYS, VALUES, OUTPUT = range(4)
+_CALL, _TENSOR, _JOB = 7, 5, 6  # the arguments that launch.py gives for each
 
 _SIZES, _TABLES = [int64, int64, int64, float64, float64, types.boolean], [float32[::1], float32[:, :, ::1]]
-_LAYER = types.NamedTuple([*_SIZES, *_TABLES, int64, int64, float64, float64], Layer)
-_PHASES = float32[:, :, :, ::1]
-STEP = Entry(_LAYER, int64[::1], int64[:, ::1], int64[:, ::1], _PHASES, _PHASES)
+_LAYER = types.NamedTuple([*_SIZES, *_TABLES, int64, int64, float64, float64, int64], Layer)
 # After each span a policy's kernel gets the head's description, the span's position and its queries.
 POLICY = Entry(_LAYER, int64[::1], int64, float32[:, ::1])
-_call_step, _call_policy = STEP.call, POLICY.call
+_call_policy = POLICY.call
 
 
-@threaded
-def step_heads(
-    step: int, layer: Layer, jobs: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
-) -> int:
-    """Returns how many jobs were finished. Heads differ in size, so each thread takes the next job when it is free."""
-    finished, taken = 0, np.zeros(1, np.int64)
-    for _ in prange(len(jobs)):
-        job = take_turn(taken)
-        while job < len(jobs):
-            finished += _call_step(step, (layer, jobs[job], tensors, columns, phases, pin_phases))
-            job = take_turn(taken)
-    return finished
+def step_head(arguments: int, job: int, scratch: Scratch) -> int:
+    """A job is a row, its position, a range of its tokens, a head of the layer, and the head's description."""
+    scale, softcap = carray(pointer(arguments), 2, np.float64)
+    rows, length, columns_at, phases_at, pin_phases_at = carray(pointer(arguments), _CALL, np.int64)[2:]
+    tensors = carray(pointer(arguments + 8 * _CALL), (4, _TENSOR), np.int64)
+    mine = arguments + 8 * (_CALL + 4 * _TENSOR + job * _JOB)
+    row, start, done, total, index, description_at = carray(pointer(mine), _JOB, np.int64)
+    description = carray(pointer(description_at), DESCRIPTION, np.int64)
+    layer = open_layer(description, scale, softcap, scratch)
+    columns, size = carray(pointer(columns_at), (rows, length), np.int64), (rows, length, 2, len(layer.frequencies))
+    phases, pin_phases = carray(pointer(phases_at), size, np.float32), carray(pointer(pin_phases_at), size, np.float32)
 
-
-def step_head(
-    layer: Layer, job: Integers, tensors: Integers, columns: Integers, phases: Floats, pin_phases: Floats
-) -> int:
-    """A job is a row, a head of the layer, the row's position, a range of its tokens, and the head's description."""
-    row, index, start, done, total = job[:5]
-    description = job[5:]
     head = open_head(description, layer.width)
     has_bank = head.stats.shape[1] > 0
     while done < total:
+        release(scratch)
         position = start + done
         tokens = min(total - done, head.block - position % head.block if has_bank else SPAN)
         if position < head.pins:
@@ -82,10 +91,10 @@ def _read_and_write(
     """Read one span and store its keys and values. Returns its turned and scaled queries [tokens * group, width]."""
     columns, phases, pin_phases = span
     tokens, width, group = len(columns), layer.width, layer.group
-    queries, vector = zeros(tokens * group, width), zeros(1, width)
-    across, pin_across = zeros(width, padded(tokens * group)), zeros(width, padded(tokens * group))
+    scratch, vector = layer.scratch, empty(layer.scratch, 1, width)
+    queries, pin_queries = empty(scratch, tokens * group, width), empty(scratch, tokens * group, width)
     # The span is read as it will be stored, so that results do not depend on where calls end.
-    staging = zeros(2 * tokens, width)
+    staging = empty(scratch, 2 * tokens, width)
     keys = Vectors(np.int64(staging.ctypes.data), head.keys.stride, head.keys.format)
     values = Vectors(np.int64(staging[tokens:].ctypes.data), head.keys.stride, head.keys.format)
     for t, column in enumerate(columns):
@@ -99,19 +108,20 @@ def _read_and_write(
             lane = t * group + g
             fetch(_vectors(tensors, QUERIES, row, index * group + g), column, vector)
             for d in range(width):
-                queries[lane, d] = vector[0, d] = vector[0, d] * np.float32(layer.scale)
+                queries[lane, d] = pin_queries[lane, d] = vector[0, d] * np.float32(layer.scale)
             turn(queries[lane], phases[t], layer.interleaved)
-            turn(vector[0], pin_phases[t], layer.interleaved)
-            for d in range(width):
-                across[d, lane], pin_across[d, lane] = queries[lane, d], vector[0, d]
+            turn(pin_queries[lane], pin_phases[t], layer.interleaved)
 
-    out = read(layer, head, position, tokens, (keys, values), across, pin_across)
+    alone, out = tokens == 1 and width % LANES == 0, zeros(scratch, tokens * group, width)
+    tiers = open_tiers(layer, head, position, tokens, (keys, values), TOGETHER if alone else 1)
+    if alone:
+        read_token(layer, head, tiers, queries, pin_queries, out)
+    else:
+        read_span(layer, head, tiers, queries, pin_queries, out)
 
     for t, column in enumerate(columns):
         for g in range(group):
-            for d in range(width):
-                vector[0, d] = out[d, t * group + g]
-            put(_vectors(tensors, OUTPUT, row, index * group + g), column, vector[0])
+            put(_vectors(tensors, OUTPUT, row, index * group + g), column, out[t * group + g])
         for staged, stored in ((keys, head.keys), (values, head.values)):
             fetch(staged, t, vector)
             put(stored, exact_slot(head, position + t), vector[0])

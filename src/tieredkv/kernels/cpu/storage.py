@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
-from tieredkv.kernels.cpu.algebra import Floats
-from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.jit import inner, pointer
+from tieredkv.kernels.cpu.scratch import Floats
 
 FLOAT32, BFLOAT16, FLOAT16, CODES8, CODES4 = range(5)  # the last two are for codec.py alone
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -20,14 +20,6 @@ class Vectors(NamedTuple):
     address: int | np.int64
     stride: int  # bytes from one vector to the next
     format: int
-
-
-@intrinsic
-def pointer(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
 
 
 @intrinsic
