@@ -1,109 +1,171 @@
-"""Reading a long prompt, and decoding after it, as ratios to the stock model at its best.
+"""The time of a token, the speed of reading and the peak memory, for ours, the stock model and llama.cpp, in one run.
 
-The stock model is a second copy that is never attached. It is tried in several ways, none with torch.compile, and its
-fastest counts. The contenders take turns, so a busy machine slows all alike. Folds are timed; compilation is not.
+    sh scripts/setup-llama.sh
+    speed.py results.json long.txt --plot speed.png     measure, report and draw
+    speed.py results.json --plot speed.png              report and draw again
+    speed.py results.json long.txt --warm-up            only fill the caches of Numba and torch.compile
+
+Each contender is a process of its own, with the same number of threads. They take short turns, one at a time, so a busy
+machine slows all alike. Folds are timed; warm-ups and compilation are not. Speeds are judged by the mean time.
+
+Reading. All read the same --read tokens: ours and the stock model in pieces of 256, the stock model also in one call,
+and llama.cpp in its own batches. Ours goes on alone to --long tokens, and saves its memory at each position. The speed
+of reading at a position is that of the one piece which ends there.
+
+Decoding. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
+does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first 256
+tokens. They decode among the last 32 tokens before the position and are wound back after each turn. A static cache is
+exactly as long as the position, and is compiled once, with that length symbolic. Where a target compares ours with the
+stock model at position 256, a second stock process stays there and takes its turns beside ours.
+
+llama.cpp is built for the processor, and its logits are checked against the Hugging Face model's. A short trial picks
+its fastest settings for each measure: f16 or bf16 weights, and at each position flash attention on or off. Without
+flash attention its 8-bit cache has only the keys in 8 bits.
+
+Peak memory is the process's resident peak while it decodes at the position, libraries included; on a GPU it is the peak
+that torch allocated. The floor is the contender's weights and state, read once at the best bandwidth measured.
 """
 
-import copy
+import argparse
+import io
+import json
 import sys
+import tempfile
+from contextlib import closing, redirect_stdout
+from pathlib import Path
 
-from common import SMOLLM, make_parser, print_machine, read_tokens, verdict
-from transformers import DynamicCache, StaticCache
+import speed_gguf
+import speed_llama
+import torch
+from common import SMOLLM, make_parser, print_machine, read_tokens
+from speed_contender import BURST, LLAMA, OURS, PIECE, STOCK, Setup
+from speed_report import print_report
+from speed_schedule import Schedule
+from speed_targets import GPU_FROM, READ, judge
 
 from tieredkv.cli.loading import load_model
-from tieredkv.evaluate.reader import Reader, Stopwatch
-from tieredkv.progress import progress_bar
-from tieredkv.stream.stream import CHUNK
 
-BURST = 8  # tokens that one contender decodes before the next has its turn
+POSITIONS = [256, 2048, 8192, 32768]
+CONTENDERS = [*OURS, *STOCK, *LLAMA]
 
 
-def read(model, spec, ids, piece):
-    """A reader that has read `ids`, and its speed."""
-    reader, watch = Reader(model, spec), Stopwatch(model.device)
-    with watch.timing(len(ids)):
-        for part in ids.split(piece):
-            reader.read(part, last_only=True)
-    return reader, watch.tokens_per_second
+class Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    pass
 
 
-def continuing(source, model, cache):
-    """A reader of `model` whose empty stock `cache` is given the keys and values of `source`."""
-    for index, layer in enumerate(source.cache.layers):
-        cache.update(layer.keys, layer.values, index)
-    reader = Reader(model, None)
-    reader.cache = cache
-    return reader
+def pieces(text):
+    if int(text) <= 0 or int(text) % PIECE:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive multiple of {PIECE}")
+    return int(text)
 
 
-def decode(readers, ids, bar):
-    """The speed of each reader over `ids`, fed singly. The first token is a warm-up."""
-    watches = {name: Stopwatch(reader.model.device) for name, reader in readers.items()}
-    for reader in readers.values():
-        reader.read(ids[:1])
-    for burst in bar.track(ids[1:].split(BURST), description="Decoding"):
-        for name, reader in readers.items():
-            with watches[name].timing(len(burst)):
-                for token in burst.split(1):
-                    reader.read(token)
-    return {name: watch.tokens_per_second for name, watch in watches.items()}
+def count(text):
+    if int(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
 
 
-def report(title, speeds, memory, target):
-    print(f"\n{title}, tokens a second")
-    for name, speed in speeds.items():
-        print(f"  {name}: {speed:,.1f}")
-    best_stock = max(speed for name, speed in speeds.items() if name != memory)
-    return verdict("ratio to the fastest stock", speeds[memory] / best_stock, at_least=target)
+def parse(arguments):
+    parser = make_parser(__doc__)
+    parser.formatter_class = Formatter
+    parser.add_argument("results", type=Path, help="a JSON file, written as the figures come")
+    parser.add_argument("text", nargs="?", help="what to read; without it the saved results are reported")
+    parser.add_argument("--plot", type=Path, help="a picture to draw")
+    parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
+    parser.add_argument("--dtype", default="bfloat16", help="of the weights and the memory, except in llama.cpp")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="any of"
+    )
+    parser.add_argument("--positions", nargs="+", type=pieces, help=f"if None: {POSITIONS}, and {GPU_FROM} on a GPU")
+    parser.add_argument("--read", type=pieces, default=READ, help="tokens that all read")
+    parser.add_argument("--long", type=pieces, help="tokens that ours reads; if None, ten times as many")
+    parser.add_argument("--tokens", type=count, default=256, help="that ours decodes at a position")
+    parser.add_argument("--seconds", type=float, default=6.0, help="that any other may decode for at a position")
+    parser.add_argument("--batch-steps", type=count, default=64, help="for each batch size, at the last position")
+    parser.add_argument("--threads", type=count, default=torch.get_num_threads(), help="of every contender")
+    parser.add_argument("--llama", type=Path, default=Path(__file__).parent.parent / ".llama", help="its folder")
+    parser.add_argument("--warm-up", action="store_true", help="compile, and stop before measuring")
+    args = parser.parse_args(arguments)
+    if not args.text and (args.warm_up or not args.results.is_file()):
+        parser.error("give a text to measure with, or the results of an earlier run")
+    for path in filter(None, (args.results, args.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    args.positions = sorted(set(args.positions or POSITIONS + [GPU_FROM] * (args.device != "cpu")))
+    args.long = args.long or 10 * args.read
+    return args
+
+
+def possible_contenders(args, config):
+    names = [name for name in CONTENDERS if name in args.contenders]
+    if not set(names) & set(LLAMA):
+        return names
+    if args.device != "cpu":
+        reason = "it is measured only on the processor"
+    elif not speed_llama.is_built(args.llama):
+        reason = f"there is no build in {args.llama}. To make one, run `sh scripts/setup-llama.sh`"
+    elif not speed_gguf.can_export(config):
+        reason = "only Llama models with unscaled RoPE can be converted for it"
+    else:
+        return names
+    print(f"llama.cpp is left out: {reason}.", file=sys.stderr)
+    return [name for name in names if name not in LLAMA]
+
+
+def empty_results(args):
+    with redirect_stdout(io.StringIO()) as machine:
+        print_machine(args.device)
+    task = {key: getattr(args, key) for key in ("model", "dtype", "device", "memory", "read", "long")}
+    parts = ("contenders", "failures", "reading", "reading_settings", "positions", "batches")
+    return {"machine": machine.getvalue(), "task": task, "bandwidth": 0, "finished": False} | {key: {} for key in parts}
+
+
+def prepare(args, folder):
+    """The contenders that can run, and what they are given."""
+    model, tokenizer = load_model(args.model, "cpu", args.dtype)
+    decoded = max(args.tokens, args.batch_steps) + BURST
+    needed = max(args.read, args.long, args.positions[-1] + decoded, 3 * PIECE)
+    ids = read_tokens(tokenizer, args.text, args.skip, needed).tolist()
+    names = possible_contenders(args, model.config)
+    setup = Setup(
+        args.model, args.dtype, args.device, args.memory, args.threads, args.positions, ids, folder, args.llama
+    )
+    if set(names) & set(LLAMA):
+        speed_gguf.export(setup)
+    return names, setup
+
+
+def measure(args):
+    torch.set_num_threads(args.threads)
+    results = empty_results(args)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Schedule(*prepare(args, Path(folder)), results, args.results)) as schedule,
+    ):
+        schedule.warm_up()
+        if not args.warm_up:
+            schedule.read(args.read, args.long)
+            for position in args.positions:
+                schedule.measure_at(position, args.tokens, args.seconds)
+            schedule.measure_batches(args.positions[-1], args.batch_steps)
+            results["finished"] = True
+            schedule.save()
+        schedule.announce("Done")
+    return results
 
 
 def main(arguments=None):
-    parser = make_parser(__doc__)
-    parser.add_argument("text")
-    parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
-    parser.add_argument("--dtype", default="bfloat16", help="of the weights and the memory")
-    parser.add_argument("--length", type=int, default=8192, help="tokens to read")
-    parser.add_argument("--decode", type=int, default=128, help="tokens to decode after them")
-    parser.add_argument("--rounds", type=int, default=2, help="times to read; each contender's fastest counts")
-    parser.add_argument("--read-target", type=float, default=1.4, help="the least ratio")
-    parser.add_argument("--decode-target", type=float, default=3.0, help="the least ratio")
-    args = parser.parse_args(arguments)
-    print_machine(args.device)
+    args = parse(arguments)
+    results = measure(args) if args.text else json.loads(args.results.read_text())
+    if args.warm_up:
+        return not results["failures"]
+    print_report(results)
+    met = judge(results)
+    if args.plot:
+        from speed_plot import draw  # matplotlib is an extra
 
-    model, tokenizer = load_model(args.model, args.device, args.dtype)
-    stock, eager = copy.deepcopy(model), copy.deepcopy(model)
-    eager.set_attn_implementation("eager")
-    ids = read_tokens(tokenizer, args.text, args.skip, args.length + 1 + args.decode)
-    prompt, rest = ids[: args.length], ids[args.length :]
-    ways = {
-        "stock, in one call": (stock, None, args.length),
-        f"stock, in pieces of {CHUNK}": (stock, None, CHUNK),
-        args.memory: (model, args.memory, CHUNK),
-    }
-
-    readers, reading = {}, dict.fromkeys(ways, 0.0)
-    with progress_bar() as bar:
-        for each, spec, piece in ways.values():
-            read(each, spec, prompt[:CHUNK], piece)
-        for name in bar.track([*ways] * args.rounds, description="Reading"):
-            each, spec, piece = ways[name]
-            readers[spec], speed = read(each, spec, prompt, piece)
-            reading[name] = max(reading[name], speed)
-        filled = readers[None]
-        decoders = {
-            "stock, dynamic cache": filled,
-            "stock, static cache": continuing(filled, stock, StaticCache(stock.config, max_cache_len=len(ids))),
-            "stock, eager attention": continuing(filled, eager, DynamicCache(config=eager.config)),
-            args.memory: readers[args.memory],
-        }
-        decoding = decode(decoders, rest, bar)
-
-    print(f"\n{args.model}, {args.dtype}")
-    met = [
-        report(f"Reading {args.length:,} tokens", reading, args.memory, args.read_target),
-        report(f"Decoding {args.decode} tokens at position {args.length:,}", decoding, args.memory, args.decode_target),
-    ]
-    return all(met)
+        draw(results).savefig(args.plot)
+    return met
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import long_stream
 import per_byte
 import per_byte_report
 import pytest
-import speed
 from common import verdict
 
 from tests.evaluate.folders import save_model_and_text
@@ -35,14 +34,6 @@ def test_the_window_does_not_beat_itself(saved, capsys):
     assert "sink:4,252: 1 (target: at most 0.5) MISSED" in capsys.readouterr().out
     assert not long_stream.main([*arguments, "--length", "1200", "--stretch", "600"])
     assert capsys.readouterr().out.count("by: 0 (target: at least 0.02) MISSED") == 2
-
-
-def test_speed_reports_both_ratios(saved, capsys):
-    model, text = saved
-    sizes = ["--length", "400", "--decode", "16", "--dtype", "float32"]
-    assert not speed.main([text, "--model", model, *sizes, "--read-target", "0", "--decode-target", "inf"])
-    out = capsys.readouterr().out
-    assert "(target: at least 0) met" in out and "(target: at least inf) MISSED" in out
 
 
 def test_per_byte_resumes_and_its_report_can_tell_a_miss(saved, tmp_path, capsys, monkeypatch):

@@ -1,0 +1,84 @@
+"""What speed.py asks of a contender. Nothing here imports torch, which would count in llama.cpp's peak memory."""
+
+import ctypes
+import gc
+import resource
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+PIECE = 256  # tokens of a prompt that are read in one call
+BURST = 32  # the most tokens that a contender decodes in one turn
+BATCH = 8
+
+OURS = ("ours", "ours-compiled")
+STOCK = ("dynamic", "static", "static-compiled")
+LLAMA = ("llama-16", "llama-8")
+READERS = ("ours", "dynamic", *LLAMA)  # the others differ from these only in decoding
+ONE_CALL = "dynamic-one-call"
+TITLES = {
+    "ours": "ours",
+    "ours-compiled": "ours, compiled",
+    "dynamic": "stock, dynamic cache",
+    "static": "stock, static cache",
+    "static-compiled": "stock, static cache, compiled",
+    "llama-16": "llama.cpp, 16-bit cache",
+    "llama-8": "llama.cpp, 8-bit cache",
+    ONE_CALL: "stock, in one call",
+}
+
+
+@dataclass
+class Setup:
+    model: str
+    dtype: str
+    device: str
+    memory: str
+    threads: int
+    positions: list[int]
+    ids: list[int]
+    folder: Path  # for the files that one process leaves to another
+    llama: Path
+
+
+class Contender(ABC):
+    """Those in READERS also have `start_reading(start, stop)`, which leaves `start` tokens in the cache and returns
+    the settings chosen, and `read(start, stop)`, which returns the seconds that those tokens of the text took."""
+
+    @abstractmethod
+    def warm_up(self):
+        """Compile all that will be timed, and return what there is to record, with `weight_bytes`."""
+
+    @abstractmethod
+    def start_decoding(self, position):
+        """Get ready for `decode`, and return what there is to record, with `state_bytes`."""
+
+    @abstractmethod
+    def step(self):
+        """Decode one token, and return the seconds it took."""
+
+    @abstractmethod
+    def end_turn(self, tokens):
+        """A cache that grows takes back the turn's tokens, so as to stay at its position."""
+
+    def decode(self, tokens, seconds):
+        """The times of `tokens` tokens, or of fewer if `seconds` run out first."""
+        times = [self.step()]
+        while len(times) < tokens and sum(times) < seconds:
+            times.append(self.step())
+        self.end_turn(len(times))
+        return times
+
+    def reset_peak(self):
+        """Only Linux can. Elsewhere a peak is that of the process so far."""
+        gc.collect()
+        if sys.platform == "linux":
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_bytes(self):
+        if sys.platform != "linux":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
