@@ -1,0 +1,262 @@
+"""The Triton kernels are held to the reference: on a GPU if there is one, else in Triton's interpreter.
+
+Triton chooses its mode when it is imported, so they run in a process of their own. The interpreter is slow, so each
+case reads most of its text on the reference. TIEREDKV_GPU_SWEEP=1 adds every memory at every shape, as a GPU does.
+"""
+
+import os
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import replace
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from tests.layers import Layer, rotary
+from tieredkv.machine import layer as machine
+from tieredkv.machine import reference
+from tieredkv.memory import quantise
+from tieredkv.memory.rotary import Rotary
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def start_worker():
+    torch.set_num_threads(1)
+    os.environ["TRITON_INTERPRET"] = "0" if DEVICE == "cuda" else "1"
+    if DEVICE == "cpu":
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        from tieredkv.kernels.gpu import launch
+
+        machine.kernels_for = lambda device: launch
+        # It patches the whole language again at each call of a helper, which takes most of its time.
+        interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+        interpreter._patch_lang(tl.sum.fn)
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)  # its checks are computed, then ignored
+
+
+@pytest.fixture(scope="module")
+def run():
+    with ProcessPoolExecutor(1, get_context("spawn"), start_worker) as worker:
+        yield lambda function, *args, **kwargs: worker.submit(function, *args, **kwargs).result()
+
+
+class Watch:
+    """Finds what the interpreter would hide and a GPU would not: races, and stray or misaligned accesses.
+
+    No place may be written twice, or written and read, by two programs of a launch, or by one between two barriers.
+    """
+
+    def __init__(self, tensors):
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        self.starts, self.ends = np.array(sorted({(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages})).T
+        self.since_barrier, self.program, self.launch = (([], []) for _ in range(3))
+
+    def access(self, pointers, mask, writes):
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        places = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].astype(np.int64)
+        if places.size:
+            tensor = np.searchsorted(self.starts, places.min(), "right") - 1
+            assert tensor >= 0 and places.max() + size <= self.ends[tensor], "out of bounds"
+            assert not (places % size).any(), "misaligned"
+            self.since_barrier[writes].append(places)
+
+    def barrier(self):
+        read, written = map(joined, self.since_barrier)
+        assert len(np.unique(written)) == len(written), "two threads may write to one place"
+        assert not np.isin(read, written).any(), "a barrier is missing"
+        for kept, places in zip(self.program, (read, written), strict=True):
+            kept.append(places)
+        self.since_barrier = [], []
+
+    def end_program(self):
+        self.barrier()
+        read, written = (np.unique(joined(places)) for places in self.program)
+        self.launch[0].append(np.setdiff1d(read, written, assume_unique=True))
+        self.launch[1].append(written)
+        self.program = [], []
+
+    def end_launch(self):
+        self.end_program()
+        read, written = map(joined, self.launch)
+        assert len(np.unique(written)) == len(written) and not np.isin(read, written).any(), "two programs race"
+
+
+def joined(arrays):
+    return np.concatenate([np.zeros(0, np.int64), *arrays])
+
+
+@contextmanager
+def watching(tensors):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def preceded(method, note):
+        return lambda *args, **kwargs: (note(*args), method(*args, **kwargs))[1]
+
+    watch = Watch(tensors)
+    notes = {
+        "create_masked_load": lambda pointers, mask, *_: watch.access(pointers, mask, False),
+        "create_masked_store": lambda pointers, _, mask, *__: watch.access(pointers, mask, True),
+        "create_atomic_rmw": lambda _, pointers, __, mask, *___: watch.access(pointers, mask, True),
+        "create_barrier": watch.barrier,
+        "set_grid_idx": lambda *_: watch.end_program(),
+    }
+    with ExitStack() as patches:
+        for name, note in notes.items():
+            patches.enter_context(patch.object(builder, name, preceded(getattr(builder, name), note)))
+        yield
+    watch.end_launch()
+
+
+@contextmanager
+def checked(**limits):
+    """Only the kernels may run, on scratch full of NaN, and under watch."""
+    from tieredkv.kernels.gpu import launch
+    from tieredkv.kernels.gpu.tables import Pass
+
+    scratch, launches = Pass.scratch, launch.launches
+
+    def poisoned(self, name, size, dtype=torch.float32):
+        return scratch(self, name, size, dtype).fill_(torch.nan)
+
+    def watched(spans, *args):
+        states = [tensor for span in spans for tensor in vars(span.state).values()]
+        for each in launches(spans, *args):
+            tensors = [argument for argument in each.arguments if isinstance(argument, torch.Tensor)]
+            with watching(states + tensors) if DEVICE == "cpu" else ExitStack():
+                yield each
+
+    with (
+        patch.object(Pass, "scratch", poisoned),
+        patch.multiple(launch, launches=watched, **limits),
+        patch.object(reference, "step", None),
+    ):
+        yield
+
+
+def prepared(spec, starts, **shape):
+    """A layer whose rows have read these many tokens on the reference."""
+    layer = Layer(spec, use_kernels=False, **shape)
+    if max(starts):
+        real = torch.arange(max(starts)) < torch.tensor(starts)[:, None]
+        layer.feed(*drawn(layer, max(starts), len(starts), 0), real=real)
+    return layer
+
+
+def drawn(layer, tokens, rows, seed):
+    """As a model hands them over: columns before heads in memory. Keys are off centre, and of uneven spread."""
+    queries, keys, values = layer.random(tokens, rows, seed)
+    slope = torch.linspace(0.5, 1.5, layer.shape.width).to(keys.dtype)
+    tensors = queries, (keys + 0.5) * slope, values * slope + 0.25
+    return [tensor.transpose(1, 2).contiguous().transpose(1, 2).to(DEVICE) for tensor in tensors]
+
+
+def compare(spec, starts, calls, expect=(), limits=None, **shape):
+    """Each of `calls` is a number of tokens, or one for each row, which is then padded on the left."""
+    plain = prepared(spec, starts, **shape)
+    before = plain.counts
+    compare_from(plain, calls, limits)
+    assert all(plain.counts[event] > before[event] for event in expect), "the case misses what it is for"
+
+
+def compare_from(plain, calls, limits=None, atol=3e-5):
+    """Each call starts from the reference's state, so that a choice between near equals cannot compound."""
+    rows, rough = len(plain.memory.rows) or 1, plain.shape.dtype != torch.float32  # then products are in 16 bits
+    for seed, counts in enumerate(calls, 1):
+        counts = torch.tensor(counts).expand(rows)
+        real = torch.arange(counts.max()).flip(0) < counts[:, None]
+        inputs, fast = drawn(plain, real.shape[1], rows, seed), copy(plain)
+        fast.memory = plain.memory.fork()
+        fast.memory.use_kernels = True
+        with checked(**limits or {}):
+            got = fast.feed(*inputs, real=real)
+        torch.testing.assert_close(got, plain.feed(*inputs, real=real), atol=2e-2 if rough else atol, rtol=0)
+        for mine, theirs in zip(fast.memory.rows, plain.memory.rows, strict=True):
+            for states in zip(mine.every_state, theirs.every_state, strict=True):
+                assert_same_state(*states, rough)
+
+
+def assert_same_state(mine, theirs, rough):
+    tolerance = 1e-2 if rough else 1e-4
+    for name, got in vars(mine).items():
+        expected = getattr(theirs, name)
+        if got.dtype == torch.uint8:
+            assert (got != expected).float().mean() < tolerance * 10, name
+            torch.testing.assert_close(quantise.scales(got), quantise.scales(expected), atol=0, rtol=2e-2)
+        else:
+            torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, msg=f"{name}: {{}}".format)
+
+
+def case(spec, starts, calls, expect=(), **rest):
+    return {"spec": spec, "starts": starts, "calls": calls, "expect": expect} | rest
+
+
+SMALL, PLAIN = "adaptive:budget=80", "adaptive:budget=112,bits=16,heads=uniform"
+BOTH = ("merges", "deaths")
+ODD = {"width": 37, "rotary": rotary(5)}
+INTERLEAVED = {"rotary": rotary(3, interleaved=True)}
+TIGHT = {"SCRATCH": 1, "STATS": 16, "LEAST_CHUNK": 1}  # many waves, tiles and splits
+CASES = {
+    "a memory that grows, with a soft cap": case("exact", [250], [7, 1], heads=1, group=5, softcap=2.0),
+    "a prompt that laps its window": case("sink:3,6", [0], [20, 1], heads=1, dtype=torch.float16, **INTERLEAVED),
+    "the first tokens of a bank": case(SMALL + ",pins=10", [9], [23], ["births"], group=1),
+    "turned keys at the age cap": case(PLAIN, [222], [3], ["merges"], heads=1, trained_length=128, **INTERLEAVED),
+    "eviction in a sliding window": case("evict:budget=100,pins=0", [190], [2], ["deaths"], heads=1, window=110),
+    "quantised, past the trained length": case(SMALL, [398], [2], BOTH, trained_length=160, limits=TIGHT),
+    "four bits at an odd width": case(SMALL + ",bits=4", [335], [1], BOTH, window=300, softcap=2.0, **ODD),
+    "bfloat16": case(SMALL + ",bits=8", [175], [1], ["merges"], heads=1, retrieval=(), dtype=torch.bfloat16),
+    "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[3, 0, 1]], ["merges"], retrieval=(1,), group=3),
+}
+if DEVICE == "cuda" or os.environ.get("TIEREDKV_GPU_SWEEP"):
+    SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", SMALL, SMALL + ",bits=4"]
+    SPECS += ["adaptive:budget=160,pins=37,bits=16", SMALL + ",bits=8,heads=uniform"]
+    SHAPES = {
+        "no rotation": {"rotary": Rotary(), "heads": 3, "group": 1},
+        "odd": {"group": 7, "window": 270} | ODD,
+        "interleaved": {"trained_length": 160, "softcap": 2.0} | INTERLEAVED,
+        "wide": {"width": 128, "group": 4, "rotary": rotary(64), "trained_length": 160},
+        "widest": {"width": 256, "group": 1, "rotary": rotary(32)},
+    }
+    CASES |= {
+        f"{spec}, {name}": case(spec, [30, 445], [[35, 19], 1], **SHAPES[name]) for spec in SPECS for name in SHAPES
+    }
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_read_and_fold_as_the_reference_does(run, name):
+    run(compare, **CASES[name])
+
+
+def read_far_on():
+    plain = prepared(SMALL, [127], heads=1, retrieval=(), trained_length=1 << 17)
+    (row,) = plain.memory.rows
+    row.history = replace(row.history, length=row.history.length + (5 << 32))  # whole laps of the ring
+    row.states[0][0].bank_stats[:, 1] *= 500
+    compare_from(plain, [1], atol=1e-4)
+
+
+def test_positions_past_32_bits_and_great_ages_are_read_accurately(run):
+    run(read_far_on)
+
+
+def fold_nan():
+    layer = prepared(SMALL, [127], heads=1, retrieval=())
+    layer.memory.use_kernels, state = True, layer.memory.rows[0].states[0][0]
+    state.keys[:, 4:, 0] = torch.nan
+    with checked(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        assert layer.feed(*drawn(layer, 1, 1, 1)).isnan().all()
+    assert quantise.scales(state.bank_keys).isnan().any()
+
+
+def test_nan_is_kept_and_leads_no_access_astray(run):
+    run(fold_nan)

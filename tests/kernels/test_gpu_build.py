@@ -1,0 +1,157 @@
+"""The Triton kernels compile for an H100 with no device at hand, and a step asks little of the host.
+
+Layers run on tensors that have no data, so reading one on the host is an error. TIEREDKV_GPU_SWEEP=1 adds more shapes.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import gpu_read
+import pytest
+import torch
+
+from tests.layers import Layer, rotary
+from tieredkv.machine import layer as machine
+from tieredkv.machine.memory import History, Memory, Row
+from tieredkv.memory.call import Projections
+from tieredkv.memory.state import State
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
+SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8 or more gives a program
+MOST_SPILT = 256  # bytes a thread
+
+
+def start_worker():
+    os.environ["TRITON_INTERPRET"] = "0"
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    h100 = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(h100)
+    launch = machine.kernels_for("cuda")
+    machine.kernels_for = lambda device: launch
+
+
+@pytest.fixture(scope="module")
+def run():
+    with ProcessPoolExecutor(1, get_context("spawn"), start_worker) as worker:
+        yield lambda function, *args, **kwargs: worker.submit(function, *args, **kwargs).result()
+
+
+def memory_at(spec, starts, layers=1, width=128, group=4, dtype=torch.bfloat16, **shape):
+    one = Layer(spec, width=width, group=group, dtype=dtype, **{"rotary": rotary(width // 2)} | shape).memory
+    memory = Memory(one.policy, one.shapes * layers, one.allotment if layers == 1 else None)
+    for start in starts:
+        plans = [[plan.after(start) for plan in parts] for parts in memory.plans]
+        states = [[State.empty(plan.shape, plan.layout, torch.device("meta")) for plan in parts] for parts in plans]
+        memory.rows.append(Row(History(start), states))
+    memory.columns_seen = max(starts)
+    return memory
+
+
+def launches(memory, tokens):
+    """Those of one pass."""
+    from tieredkv.kernels.gpu.launch import Launch
+
+    rows, shape, seen = len(memory.rows), memory.shapes[0], []
+    sizes = [(rows, heads, tokens, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
+    inputs = Projections(*(torch.empty(size, dtype=shape.dtype, device="meta") for size in sizes), 0.1)
+    call = memory.begin(torch.ones(rows, tokens, dtype=torch.bool))
+    with patch.object(Launch, "run", lambda self: seen.append(self)):
+        for index in range(len(memory.shapes)):
+            memory.step(index, call, inputs)
+    memory.finish(call, torch.zeros(rows, tokens, dtype=torch.long))
+    return seen
+
+
+def compiled(memory, tokens):
+    """By Triton's own way from a launch's arguments to a binary, specialisation included."""
+    return {
+        each.kernel.warmup(*each.arguments, grid=each.grid, num_warps=each.warps, num_stages=each.stages)
+        for each in launches(memory, tokens)
+    }
+
+
+def build(spec, tokens, **shape):
+    import triton
+
+    kernels = compiled(memory_at(spec, [4095], **shape), tokens)
+    for kernel in kernels:
+        with NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        assert ".target sm_90" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
+        assert int(re.search(r"STACK:(\d+)", usage)[1]) <= MOST_SPILT, (kernel.name, usage)
+    return {kernel.name for kernel in kernels}
+
+
+def build_and_go_on():
+    assert build("adaptive", 1) == {"stage", "read", "finish", "admit", "merge", "settle"}
+    known = compiled(memory_at("adaptive", [4095]), 1)
+    for spec, starts in [("adaptive", [1 << 33]), ("adaptive:budget=99,pins=1", range(200, 216))]:
+        memory = memory_at(spec, starts)
+        for tokens in [1] * 16 + [2, 3, 4]:
+            assert compiled(memory, tokens) <= known
+
+
+def test_the_default_memory_compiles_for_sm_90_once_for_all_positions_budgets_and_batches(run):
+    run(build_and_go_on)
+
+
+PLAIN = "adaptive:bits=16,heads=uniform"
+BUILDS = [("sink", 64, {"width": 64, "group": 3, "dtype": torch.float32})]
+if os.environ.get("TIEREDKV_GPU_SWEEP"):
+    SHAPES = [{"width": 64, "group": 3}, {"group": 8, "dtype": torch.float16}, {"width": 256, "group": 2}]
+    SHAPES += [{"width": 256, "dtype": torch.float32}, {"width": 81, "rotary": rotary(16, interleaved=True)}]
+    SPECS = ["adaptive", "adaptive:bits=4", "adaptive:bits=16", PLAIN, "exact"]
+    BUILDS += [(spec, tokens, shape) for shape in SHAPES for spec in SPECS for tokens in (1, 64)]
+
+
+@pytest.mark.parametrize(("spec", "tokens", "shape"), BUILDS)
+def test_other_kernels_compile_for_sm_90(run, spec, tokens, shape):
+    assert "read" in run(build, spec, tokens, **shape)
+
+
+def decode():
+    from tieredkv.kernels.gpu.tables import Place
+
+    memory, upload = memory_at("adaptive", range(4000, 4016, 2), layers=3), Place.upload
+    assert len(launches(memory, 1)) == 3 * 3  # no block ends
+    with patch.object(Place, "upload", autospec=True, side_effect=upload) as uploads:
+        seen = launches(memory, 1)
+    assert len(seen) == 3 * 6 and uploads.call_count == 3  # columns, phases and pieces
+    reads = [each for each in seen if each.kernel.__name__ == "read"]
+    assert all(first is last for first, last in zip(reads[0].arguments[1:7], reads[-1].arguments[1:7], strict=True))
+
+
+def test_a_decode_step_uploads_once_reuses_its_scratch_and_folds_only_when_a_block_ends(run):
+    run(decode)
+
+
+def served(spec, **shape):
+    plans = Layer(spec, **shape).memory.plans[0]
+    return all(machine.kernels_for("cuda").serves(plan.rule, plan.shape, plan.layout) for plan in plans)
+
+
+def test_what_is_left_to_the_reference(run):
+    assert run(served, "evict") and run(served, "sink", width=256)
+    assert not any([run(served, "kmeans"), run(served, "tiered"), run(served, "sink", width=258)])
+
+
+def test_the_benchmark_refuses_without_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
+        gpu_read.main([])
