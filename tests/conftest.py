@@ -22,3 +22,11 @@ def _calibrations_apart(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """The slowest tests go first, so that no worker is left with them at the end."""
     items.sort(key=lambda item: item.path.name != "test_pretrained.py")
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that a compiled step gives to inductor. They are run as they are, which is far quicker."""
+    given = []
+    monkeypatch.setattr("torch._inductor.compile", lambda module, *options: given.append(module) or module)
+    return given

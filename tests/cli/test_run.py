@@ -1,4 +1,5 @@
 import errno
+import os
 import sys
 from pathlib import Path
 
@@ -203,3 +204,14 @@ def test_generated_escapes_do_not_reach_a_terminal(run, folders, loads, monkeypa
     assert run(*arguments).out == "\x1b[2J\n"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert run(*arguments).out == "\\x1b[2J\n"
+
+
+def test_compile_gives_the_same_text_also_from_a_state(run, folders, graphs, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"})
+    monkeypatch.setattr("tieredkv.cli.loading.cache_folder", lambda: tmp_path)
+    run("doc", "--state", "state", *fresh(folders["base"]))
+    plain = run("--from", "state", *SHORT)
+    assert not graphs
+    compiled = run("--from", "state", *SHORT, "--compile")
+    assert compiled.out == plain.out and "compiling the step" in compiled.err and len(graphs) == 1
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "compiled")

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.hf import products
+from tieredkv.hf import cache_argument, products
 
 
 class Products(TorchDispatchMode):
@@ -31,3 +31,20 @@ def test_emulated_products_are_widened_in_a_long_pass_of_ours_alone(dtype, monke
     (wide, widened), (narrow, none) = read(True), read(False)
     assert (widened, none, read(True, None)[1], read(True, pieces=30)[1]) == (2 * 4, 0, 0, 0)
     assert divergence(narrow, wide) < 1e-4
+
+
+@pytest.mark.skipif(not products.is_x86(), reason="other processors keep torch's products")
+def test_a_few_tokens_take_our_kernel_unless_gradients_or_a_callers_forward_need_torch():
+    model, ids = tiny_model("gpt_neox"), random_ids(3)
+    layer = model.gpt_neox.layers[0].attention.dense
+    layer.forward = own = layer.forward
+
+    def left_to_torch(gradients):
+        cache = cache_argument(model, tieredkv.attach(model, "exact"))
+        with Products() as seen, torch.set_grad_enabled(gradients):
+            return model.gpt_neox(ids, **cache).last_hidden_state, len(seen.dtypes)
+
+    (ours, one), (theirs, every) = left_to_torch(False), left_to_torch(True)
+    assert (one, every) == (1, 2 * 4)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+    assert [vars(each)["forward"] for each in model.gpt_neox.layers.modules() if "forward" in vars(each)] == [own]

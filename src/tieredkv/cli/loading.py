@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.errors import InputError
+from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +39,15 @@ def load_model(
             return _load(name, target, dtype, local=True)
     _check_on_hub(name)
     return _load(name, _device(device), dtype, local=False)
+
+
+def keep_compiled_code() -> None:
+    """Call it before torch is imported. Its own choice of folder is a temporary one, which a restart empties."""
+    folder = cache_folder() / "compiled"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
 
 
 def _check_name(name: str) -> None:

@@ -22,3 +22,9 @@ Dtype = Annotated[
         "--dtype", help="The type of the weights and the memory.  [default: float32 on a CPU, else the model's]"
     ),
 ]
+Compile = Annotated[
+    bool,
+    typer.Option(
+        "--compile", help="Generate with a compiled step: much faster, after minutes of compiling the first time."
+    ),
+]

@@ -12,7 +12,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import STANDARD_INPUT, read_text
-from tieredkv.cli.loading import load_model
+from tieredkv.cli.loading import keep_compiled_code, load_model
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
@@ -61,6 +61,7 @@ def run(
         float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
+    compile: options.Compile = False,
 ) -> None:
     """Read files, then continue them or answer a prompt.
 
@@ -83,7 +84,10 @@ def run(
         # A continuation would be saved as if it were part of the document.
         max_new_tokens = 0 if state and texts and not prompt else DEFAULT_NEW_TOKENS
 
-    session = _resume(resumed, model, memory, device, dtype) if resumed else _begin(model, memory, device, dtype)
+    if compile:
+        keep_compiled_code()
+    chosen = (model, memory, device, dtype, compile)
+    session = _resume(resumed, *chosen) if resumed else _begin(*chosen)
 
     import torch
 
@@ -99,7 +103,7 @@ def run(
     tell(session.summary() + (f"; saved to {state}" if state else ""))
 
 
-def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None) -> "Session":
+def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool) -> "Session":
     from tieredkv import spec
 
     memory = str(spec.parse(spec.DEFAULT if memory is None else memory))
@@ -109,10 +113,12 @@ def _begin(model: str | None, memory: str | None, device: str | None, dtype: str
     from tieredkv.stream import Stream
 
     with compile_notice():  # a first use calibrates
-        return Session(Stream(*loaded, memory), {_MEMORY_NOTE: memory})
+        return Session(Stream(*loaded, memory, compile=compile), {_MEMORY_NOTE: memory})
 
 
-def _resume(path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None) -> "Session":
+def _resume(
+    path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
+) -> "Session":
     from tieredkv import spec
     from tieredkv.memory.files import read_header
 
@@ -130,7 +136,7 @@ def _resume(path: Path, model: str | None, memory: str | None, device: str | Non
     from tieredkv.cli.session import Session
     from tieredkv.stream import Stream
 
-    return Session(Stream.load(*loaded, path), header.notes)
+    return Session(Stream.load(*loaded, path, compile=compile), header.notes)
 
 
 def _sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class TieredCache(Cache):
 
     @staticmethod
     def of(handle: Tensor) -> "TieredCache":
-        return _BY_HANDLE[int(handle)]
+        return _BY_HANDLE[handle.tolist()[0]]
 
     @torch.inference_mode(False)
     def _take_handle(self) -> None:
@@ -64,6 +64,10 @@ class TieredCache(Cache):
         twin = copy(self)
         twin.memory = self.memory.fork()
         return twin
+
+    def emptied(self) -> "TieredCache":
+        """A new cache with the same memory, which has read nothing."""
+        return TieredCache(self.architecture, self.memory.policy, self.memory.allotment)
 
     def pin(self, tokens: int) -> None:
         """Have an empty cache keep at least its first `tokens` tokens exact for good."""

@@ -88,8 +88,8 @@ class _Watched(Memory):
         super().__init__(Exact(), architecture.shapes)
         self.totals, self.again = totals, again
 
-    def step(self, index: int, call: Call, inputs: Projections, differentiable: bool = False) -> Tensor:
-        out = super().step(index, call, inputs, differentiable)
+    def step(self, index: int, call: Call, inputs: Projections, *args: Any, **options: Any) -> Tensor:
+        out = super().step(index, call, inputs, *args, **options)
         shape, passage = self.shapes[index], call.counts[0]
         length = self.again + passage
         if call.starts[0] == self.again and shape.window >= length:

@@ -6,16 +6,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.exc import TorchDynamoException
-from torch._subclasses import FakeTensor
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
-from tieredkv.hf import operators
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.forward import ONE_AT_A_TIME, Forward
-from tieredkv.hf.products import is_x86
+from tieredkv.hf.graph import optimise
 from tieredkv.hf.versions import cache_argument, decoder_of, input_device
 
 _COMPILED: WeakKeyDictionary[Any, Callable[..., Tensor]] = WeakKeyDictionary()  # by model
@@ -36,8 +33,8 @@ class CompiledStep:
         """ids [rows, 1] -> logits [rows, vocabulary]."""
         if not isinstance(cache, TieredCache):
             raise InputError(f"a compiled step needs a cache from tieredkv.attach, not {type(cache).__name__}")
-        if ids.dim() != 2 or ids.shape[1] != 1 or not len(ids):
-            raise InputError(f"a compiled step reads ids [rows, 1], not of size {list(ids.shape)}")
+        if ids.dim() != 2 or ids.shape[1] != 1 or not len(ids) or ids.is_floating_point():
+            raise InputError(f"a compiled step reads ids [rows, 1] as whole numbers, not {ids.dtype} {list(ids.shape)}")
         forward = vars(self._decoder).get("forward")
         if not isinstance(forward, Forward):
             raise StateError("a compiled step needs an attached model: call tieredkv.attach(model) first")
@@ -55,7 +52,7 @@ class CompiledStep:
             try:
                 logits = _COMPILED[self.model](self.model, ids, {self._keyword: cache})
             except TorchDynamoException as error:
-                cause = str(error).strip().partition("\n")[0]
+                cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
                 raise UnsupportedError(f"this model's step cannot be compiled here: {cause}") from error
         return logits if logits.is_cpu else logits.clone()  # a CUDA graph writes over its last output
 
@@ -71,9 +68,7 @@ def _step(model: Any, ids: Tensor, cache: dict[str, TieredCache]) -> Tensor:
 
 
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
-    for node in list(module.graph.find_nodes(op="call_function", target=F.linear)):
-        _replace_product(node)
-    module.recompile()
+    optimise(module)
     on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
     options = {
         "size_asserts": False,
@@ -82,21 +77,3 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
         "graph_partition": on_gpu,
     }
     return torch._inductor.compile(module, inputs, options)
-
-
-def _replace_product(node: fx.Node) -> None:
-    """A product with one token becomes a sum that inductor fuses with its neighbours. With more, it goes to ours."""
-    examples = [each.meta["example_value"] for each in node.all_input_nodes]
-    plain = all(type(each) is FakeTensor and each.is_cpu and each.dtype == examples[0].dtype for each in examples)
-    if node.kwargs or not plain or not is_x86() or examples[0].dtype == torch.float64:
-        return
-    with node.graph.inserting_before(node):
-        tracer = fx.proxy.GraphAppendingTracer(node.graph)
-        inputs, weight, bias = (each and fx.Proxy(each, tracer) for each in (*node.args, None)[:3])
-        if all(isinstance(size, int) and size == 1 for size in examples[0].shape[:-1]):
-            sums = (inputs.float().unsqueeze(-2) * weight.float()).sum(-1)
-            result = (sums if bias is None else sums + bias.float()).to(examples[0].dtype)
-        else:
-            result = operators.linear(inputs, weight, bias)
-    node.replace_all_uses_with(result.node)
-    node.graph.erase_node(node)

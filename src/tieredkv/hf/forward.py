@@ -139,7 +139,9 @@ def _attention(
     **ignored: Any,
 ) -> tuple[Tensor, None]:
     if isinstance(tieredkv_pass, Tensor):
-        return operators.attend(tieredkv_pass, module.layer_idx, query, key, value, scaling, softcap or 0.0), None
+        out = query.new_empty(query.transpose(1, 2).shape)
+        operators.attend(tieredkv_pass, module.layer_idx, query, key, value, scaling, softcap or 0.0, out)
+        return out, None
     cache, call, differentiable = tieredkv_pass
     inputs = Projections(query, key, value, scaling, softcap or 0.0)
     return cache.memory.step(module.layer_idx, call, inputs, differentiable), None

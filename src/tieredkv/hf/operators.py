@@ -24,7 +24,7 @@ def _operator(schema: str, function: Any, fake: Any) -> Any:
     """`torch.library.custom_op` would cost several times as much for each call."""
     name = schema.partition("(")[0]
     # Their Python must run on every step, so a CUDA graph stops before each and another starts after it.
-    _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
+    _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides))
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tieredkv::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tieredkv, name).default
@@ -41,15 +41,14 @@ def _begin(handle: Tensor, tokens: Tensor, mask: Tensor | None, wants_positions:
 
 
 def _attend(
-    handle: Tensor, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float
-) -> Tensor:
+    handle: Tensor, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float, out: Tensor
+) -> None:
     cache = TieredCache.of(handle)
     (piece, call), memory = _OPEN[cache], cache.memory
-    out = memory.step(layer, call, Projections(queries, keys, values, scale, softcap))
+    memory.step(layer, call, Projections(queries, keys, values, scale, softcap), out=out)
     if layer == len(memory.plans) - 1:
         memory.finish(call, piece.ids)
         del _OPEN[cache]
-    return out
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,10 +62,10 @@ begin = _operator(
     lambda handle, tokens, *_: tokens.new_empty(tokens.shape[:2], dtype=torch.long),
 )
 attend = _operator(
-    "attend(Tensor(a!) handle, int layer, Tensor queries, Tensor keys, Tensor values, float scale, float softcap)"
-    " -> Tensor",
+    "attend(Tensor(a!) handle, int layer, Tensor queries, Tensor keys, Tensor values, float scale, float softcap,"
+    " Tensor(b!) out) -> ()",
     _attend,
-    lambda handle, layer, queries, *_: queries.new_empty(queries.transpose(1, 2).shape),
+    lambda *_: None,
 )
 linear = _operator(
     "linear(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor",

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,38 +20,58 @@ KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 Phases = tuple[Tensor, Tensor]
 
 
-def step(plans: tuple[Plan, ...], states: list[list[State]], call: Call, inputs: Projections, fast: bool) -> Tensor:
-    """Returns the output [rows, columns, query heads, width], which is zero at padding.
+class Repeat(NamedTuple):
+    """A step of one token a row that can be taken again, as long as no state is replaced.
+
+    Between two layers the weights flush the processor's caches, so each line of Python there is dear.
+    """
+
+    launch: Any
+    form: tuple[Any, ...]
+
+
+def phases_of(plan: Plan, call: Call) -> Phases:
+    """Those to which the call's tokens are turned, and those from which they see the pinned tokens."""
+    own, of_pins = plan.policy.turned_to(call.positions, plan)
+    rotary, dtype = plan.shape.rotary, plan.shape.precise_dtype
+    phases = rotary.phases(own).to(dtype).contiguous()
+    return phases, phases if of_pins is own else rotary.phases(of_pins).to(dtype).contiguous()
+
+
+def step(
+    plans: tuple[Plan, ...],
+    states: list[list[State]],
+    call: Call,
+    inputs: Projections,
+    phases: Phases,
+    out: Tensor,
+    fast: bool,
+) -> tuple[Tensor, Repeat | None]:
+    """Fills and returns `out` [rows, columns, query heads, width], with zeros at padding.
 
     `states` [row][part] are changed in place, or replaced in their lists when a row is repacked.
     """
     first = plans[0]  # the parts of a layer differ only in their banks
-    kind = (first.shape.rotary, first.shape.window, first.layout.reindex)
-    phases = call.phases.get(kind)
-    if phases is None:
-        positions, shape = first.policy.turned_to(call.positions, first), first.shape
-        own = shape.rotary.phases(positions[0]).to(shape.precise_dtype).contiguous()
-        same = positions[1] is positions[0]
-        of_pins = own if same else shape.rotary.phases(positions[1]).to(shape.precise_dtype).contiguous()
-        phases = call.phases[kind] = own, of_pins
     if first.layout.grows:
         for (state,), start, count in zip(states, call.starts, call.counts, strict=True):
             state.grow(start + count)
 
-    rows, heads, columns, width = inputs.queries.shape
-    out = (inputs.queries.new_zeros if call.is_padded else inputs.queries.new_empty)((rows, columns, heads, width))
+    if call.is_padded:
+        out.zero_()
     fast = fast and {first.shape.dtype, inputs.queries.dtype, inputs.keys.dtype, inputs.values.dtype} <= KERNEL_DTYPES
-    kernels = kernels_for("cpu" if out.is_cpu else out.device.type) if fast else None
+    kernels = kernels_for(out.device.type) if fast else None
     if kernels and all(kernels.serves(plan.rule, plan.shape, plan.layout) for plan in plans):
-        _on_kernels(kernels, plans, states, call, inputs, phases, out)
-        return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out
+        launch = _on_kernels(kernels, plans, states, call, inputs, phases, out)
+        repeats = launch and not first.layout.grows and all(t.stride(-1) == 1 for t in inputs[:3])
+        repeat = Repeat(launch, inputs.form) if repeats else None
+        return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out, repeat
 
     device = out.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         for row, parts in enumerate(states):
             for index, plan in enumerate(plans):
                 parts[index] = _on_reference(plan, parts[index], row, call, inputs, phases, out)
-    return out
+    return out, None
 
 
 @cache
@@ -76,7 +96,9 @@ def _on_kernels(
     inputs: Projections,
     phases: Phases,
     out: Tensor,
-) -> None:
+) -> Any:
+    """Returns what can run the same launch again, if the kernels offer that."""
+
     def span(plan: Plan, state: State, row: int, tokens: range) -> Span:
         return Span(plan.rule, plan.shape, plan.layout, plan.heads, state, row, tokens)
 
@@ -87,7 +109,9 @@ def _on_kernels(
             spans.append(span(plan.after(call.starts[row]), parts[index], row, before))
             if after:
                 repacks.append((plan, row, index, after))
-    kernels.launch(spans, call, inputs, phases, out)
+    launch = kernels.launch(spans, call, inputs, phases, out)
+    if not repacks:
+        return launch
 
     spans = []
     for plan, row, index, tokens in repacks:
@@ -96,8 +120,8 @@ def _on_kernels(
         state.pack(tiers)
         states[row][index] = state
         spans.append(span(plan.after(plan.repack_at + 1), state, row, tokens))
-    if spans:
-        kernels.launch(spans, call, inputs, phases, out)
+    kernels.launch(spans, call, inputs, phases, out)
+    return None
 
 
 def _on_reference(

@@ -3,6 +3,7 @@
 import zlib
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ class History:
         return History(self.length + len(data), zlib.crc32(data.tobytes(), self.checksum), opening, padded)
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     history: History = History()
     states: list[list[State]] = field(default_factory=list)  # [layer][part], each made when its layer first runs
@@ -61,6 +62,15 @@ class Memory:
         self.columns_seen = 0
         self.use_kernels = True
         self._layers_done = 0
+        turnings = [(plan.shape.rotary, plan.shape.window, plan.layout.reindex) for plan, *_ in self.plans]
+        self._turns_like = [turnings.index(each) for each in turnings]  # such layers share their phases
+        self._repacks_at = {plan.repack_at for parts in self.plans for plan in parts}
+        self._repeats: dict[int, layer.Repeat] = {}  # by layer
+        self._repeated_rows: list[Row] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not repeat its original's launches, which hold addresses."""
+        return vars(self) | {"_repeats": {}, "_repeated_rows": []}
 
     @property
     def nbytes(self) -> int:
@@ -84,10 +94,16 @@ class Memory:
 
     def begin(self, real: Tensor) -> Call:
         """`real` [rows, columns] is false at padding."""
-        return Call.of(self._starts(len(real)), real)
+        return self._begun(Call.of(self._starts(len(real)), real))
 
     def begin_unpadded(self, rows: int, columns: int) -> Call:
-        return Call.unpadded(self._starts(rows), columns)
+        return self._begun(Call.unpadded(self._starts(rows), columns))
+
+    def _begun(self, call: Call) -> Call:
+        steady = call.columns.shape[1] == 1 and not call.is_padded and self._repacks_at.isdisjoint(call.starts)
+        if not steady or self.rows != self._repeated_rows:
+            self._repeats, self._repeated_rows = {}, list(self.rows) if steady else []
+        return call
 
     def _starts(self, rows: int) -> list[int]:
         self.require_whole()
@@ -97,7 +113,23 @@ class Memory:
             raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {rows}")
         return [row.history.length for row in self.rows]
 
-    def step(self, index: int, call: Call, inputs: Projections, differentiable: bool = False) -> Tensor:
+    def step(
+        self, index: int, call: Call, inputs: Projections, differentiable: bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The layer's output [rows, columns, query heads, width]. An `out` to hold it must be contiguous."""
+        if out is None:
+            rows, heads, columns, width = inputs.queries.shape
+            out = inputs.queries.new_empty((rows, columns, heads, width))
+        fast, like = self.use_kernels and not differentiable, self._turns_like[index]
+        if like not in call.phases:
+            call.phases[like] = layer.phases_of(self.plans[like][0], call)
+        repeat = self._repeats.get(index) if fast and index == self._layers_done else None
+        if repeat and not torch.is_grad_enabled() and repeat.form == inputs.form:
+            self._layers_done += 1
+            repeat.launch.run(call, inputs, call.phases[like], out)
+            return out
+
+        self._repeats.pop(index, None)
         plans, shape, device = self.plans[index], self.shapes[index], inputs.keys.device
         # The kernels trust these sizes.
         keys = (len(self.rows), shape.heads, call.columns.shape[1], shape.width)
@@ -111,7 +143,10 @@ class Memory:
             elif row.states[index][0].keys.device != device:
                 row.states[index] = [state.copy(device) for state in row.states[index]]
         states = [row.states[index] for row in self.rows]
-        return layer.step(plans, states, call, inputs, self.use_kernels and not differentiable)
+        out, repeat = layer.step(plans, states, call, inputs, call.phases[like], out, fast)
+        if repeat and self._repeated_rows:
+            self._repeats[index] = repeat
+        return out
 
     def finish(self, call: Call, ids: Tensor) -> None:
         """`ids` [rows, columns] are the tokens that were read."""

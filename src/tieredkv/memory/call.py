@@ -1,6 +1,7 @@
 """One pass of some tokens through every layer."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,11 @@ class Projections(NamedTuple):
     values: Tensor
     scale: float
     softcap: float = 0.0
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All about them but their values."""
+        return *[(each.shape, each.stride(), each.dtype, each.is_cpu) for each in self[:3]], self.scale, self.softcap
 
 
 class Span(NamedTuple):
@@ -54,7 +60,7 @@ class Call:
     def is_padded(self) -> bool:
         return min(self.counts) < self.columns.shape[1]
 
-    @property
+    @cached_property
     def positions(self) -> Tensor:
         """The position of each entry of `columns`."""
         return torch.tensor(self.starts, device="cpu")[:, None] + torch.arange(self.columns.shape[1], device="cpu")

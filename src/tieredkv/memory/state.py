@@ -66,7 +66,7 @@ class Tiers:
         self.events[:, EVENTS.index(event)] += times
 
 
-@dataclass(eq=False)
+@dataclass
 class State:
     """`Layout.tensors` gives the sizes. `keys` and `values` hold the pinned tokens, then the circular buffer."""
 

@@ -57,6 +57,15 @@ class Stream:
         ids = self._encoder.peek() or self._unread
         return ids[-1] if ids else None
 
+    @property
+    def compiles(self) -> bool:
+        return self._step is not None
+
+    def warm_up(self) -> None:
+        """Compile now rather than in the middle of an answer. The stream does not change."""
+        if self._step:
+            self._step(torch.zeros((1, 1), dtype=torch.long), self.cache.emptied())
+
     def feed(self, text: str | Iterable[str], *, pin: bool = False, markup: bool = False) -> None:
         """Read more text. How it is cut into calls and items does not change its tokens.
 

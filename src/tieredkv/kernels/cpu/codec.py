@@ -24,14 +24,17 @@ def decode(vectors: Vectors, first: int, out: Floats, ranges: Floats) -> None:
         start, shift = half * run, 4 * half
         count = min(run, width - start)
         whole = count - count % LANES
-        for i in range(len(out)):
-            address = vectors.address + (first + i) * vectors.stride
-            scale = from_bfloat16(carray(pointer(address), 1, np.uint16)[0])
-            for j in range(0, whole, LANES):
-                standard = (lanes.codes(address + SCALE_BYTES + j, shift, top) - middle) * scale
-                centre, spread = lanes.load(ranges, start + j), lanes.load(ranges, width + start + j)
+        # The slots are the inner loop, since a vector is too short to pay for starting one.
+        for j in range(0, whole, LANES):
+            centre, spread = lanes.load(ranges, start + j), lanes.load(ranges, width + start + j)
+            for i in range(len(out)):
+                address = vectors.address + (first + i) * vectors.stride
+                standard = (lanes.codes(address + SCALE_BYTES + j, shift, top) - middle) * lanes.scale_at(address)
                 lanes.store(out, i * width + start + j, centre + spread * standard)
-            for j in range(whole, count):
+        for j in range(whole, count):
+            for i in range(len(out)):
+                address = vectors.address + (first + i) * vectors.stride
+                scale = from_bfloat16(carray(pointer(address), 1, np.uint16)[0])
                 code = np.float32(carray(pointer(address + SCALE_BYTES), run, np.uint8)[j] >> shift & top)
                 out[i, start + j] = ranges[0, start + j] + ranges[1, start + j] * ((code - middle) * scale)
 

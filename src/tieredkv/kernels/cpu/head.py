@@ -64,13 +64,8 @@ def describe_heads(span: Span, frequencies: Floats, age_phases: Floats, policy: 
     table.view(np.float64)[:, _RULE : _RULE + len(rule)] = rule
     table.view(np.float64)[:, _READ:_LAYER] = getattr(rule, "beta", 1.0), getattr(rule, "leak_rate", 0.0)
     layer = [shape.width, shape.group, shape.window, shape.rotary.interleaved, layout.oldest(shape), policy]
-    table[:, _LAYER:_HEAD] = [
-        *layer,
-        frequencies.ctypes.data,
-        frequencies.size,
-        age_phases.ctypes.data,
-        len(age_phases),
-    ]
+    tables = [frequencies.ctypes.data, len(frequencies), age_phases.ctypes.data, len(age_phases)]
+    table[:, _LAYER:_HEAD] = layer + tables
 
     sizes = [layout.pins, layout.ring, layout.block, layout.pins_held_from, layout.pins_held_at, layout.bank]
     sizes += [layout.slot_stats, layout.probes, layout.registers, layout.recent * layout.tracks_heat]

@@ -122,6 +122,8 @@ class Entry:
         self.call = call
 
     def address(self, function: Callable[..., int]) -> int:
+        if function in self._compiled:
+            return self._compiled[function].address
         with self._lock:
             if function not in self._compiled:
                 options = {"fastmath": _FAST_MATH, "error_model": "numpy"}

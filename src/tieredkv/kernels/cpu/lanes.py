@@ -104,6 +104,17 @@ def codes(typing: Any, address: Any, shift: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def scale_at(typing: Any, address: Any) -> Any:
+    """The bfloat16 at `address`, in every lane. It reads the next two bytes too, which saves an instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.load(builder.inttoptr(args[0], ir.IntType(32).as_pointer()), align=1)
+        return builder.bitcast(builder.shl(_spread(builder, word), ir.Constant(_INTEGERS, [16] * LANES)), _FLOATS)
+
+    return _LANES(types.int64), generate
+
+
+@intrinsic
 def broadcast(typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _spread(builder, builder.load(_element(context, builder, signature, args)))

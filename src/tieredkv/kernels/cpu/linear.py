@@ -28,7 +28,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     stripes = torch.get_num_threads()
     addresses = (inputs.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
     sizes = (FORMATS[weight.dtype], inputs.numel() // width, outputs, width, stripes)
-    pool.run(multiply_stripe, stripes, addresses + sizes)
+    pool.run(pool.task(multiply_stripe), stripes, addresses + sizes)
     return out
 
 

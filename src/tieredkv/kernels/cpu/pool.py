@@ -1,8 +1,8 @@
 """The threads that run kernels. They are torch's own where both use OpenMP, so the two never compete for cores."""
 
-import struct
 import threading
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 
 import numba
 import numpy as np
@@ -10,30 +10,25 @@ import torch
 from numba import carray, int64, prange
 
 from tieredkv.kernels.cpu.jit import Entry, pointer, take_turn, threaded
-from tieredkv.kernels.cpu.scratch import LINE, SIZE, WANTED, Scratch, release
+from tieredkv.kernels.cpu.scratch import LINE, SIZE, WANTED, release
 
 MOST_KEPT = 64 << 20  # bytes of scratch for each thread; a launch that wants more allocates it
 TAKEN, FINISHED, ARGUMENTS = 0, 8, 16  # places in a launch's table, a cache line apart
+MOST_ARGUMENTS = 16
 FAILED = -1
 
-Task = Callable[[int, int, Scratch], int]  # takes the address of its arguments, the number of a job, and scratch
-TASK = Entry(int64, int64, int64)
+TASK = Entry(int64, int64, int64)  # takes the address of its arguments, the number of a job, and scratch
 _call_task = TASK.call
 
 
-def run(task: Task, jobs: int, arguments: Sequence[int]) -> None:
-    """Run `task` for each job, on as many threads as `torch.set_num_threads` gives."""
-    _POOL.run(TASK.address(task), jobs, arguments)
-
-
 @threaded
-def _run_jobs(task: int, jobs: int, table: int, threads: int, arenas: int, arena_bytes: int) -> int:
+def _run_jobs(kernel: int, jobs: int, table: int, threads: int, arenas: int, arena_bytes: int) -> int:
     """Returns the most scratch that a job wanted. Jobs differ in size, so a thread takes the next when it is free."""
     for thread in prange(threads):
         scratch, job = arenas + np.int64(thread) * arena_bytes, take_turn(table + 8 * TAKEN)
         while job < jobs:
             release(scratch)
-            if _call_task(task, (table + 8 * ARGUMENTS, job, scratch)):
+            if _call_task(kernel, (table + 8 * ARGUMENTS, job, scratch)):
                 take_turn(table + 8 * FINISHED)
             job = take_turn(table + 8 * TAKEN)
     wanted, counts = 0, carray(pointer(table), ARGUMENTS, np.int64)
@@ -48,15 +43,14 @@ class _Pool(threading.local):
 
     def __init__(self) -> None:
         self.torch_threads = self.threads = self.arena_bytes = 0
-        self._make_table(256)
 
     def run(self, task: int, jobs: int, arguments: Sequence[int]) -> None:
+        """Run a task for each job, on as many threads as `torch.set_num_threads` gives."""
         if torch.get_num_threads() != self.torch_threads:
             self._follow_torch()
-        if ARGUMENTS + len(arguments) > len(self.table):
-            self._make_table(2 * len(arguments))
-        struct.pack_into(f"{len(arguments)}q", self.table, 8 * ARGUMENTS, *arguments)
-        wanted = _run_jobs(task, jobs, self.table_address, self.threads, self.arenas_address, self.arena_bytes)
+        table, *addresses = self.prepared
+        table[ARGUMENTS : ARGUMENTS + len(arguments)] = array("q", arguments)
+        wanted = _run_jobs(task, jobs, *addresses)
         if wanted == FAILED:
             raise MemoryError("the kernels could not allocate their scratch memory")
         if wanted > self.arena_bytes < MOST_KEPT:
@@ -75,14 +69,12 @@ class _Pool(threading.local):
         self._make_arenas(max(self.arena_bytes, LINE))
         self.torch_threads = wanted
 
-    def _make_table(self, size: int) -> None:
-        table = np.zeros(ARGUMENTS + size, np.int64)
-        self.table, self.table_address = table, table.ctypes.data
-
     def _make_arenas(self, size: int) -> None:
         arenas = torch.empty((self.threads, size // 8), dtype=torch.int64, device="cpu").numpy()  # it is aligned
         arenas[:, SIZE], arenas[:, WANTED] = size, 0
-        self.arenas, self.arenas_address, self.arena_bytes = arenas, arenas.ctypes.data, size
+        table = array("q", [0] * (ARGUMENTS + MOST_ARGUMENTS))
+        self.arenas, self.arena_bytes = arenas, size
+        self.prepared = (table, table.buffer_info()[0], self.threads, arenas.ctypes.data, size)
 
 
-_POOL = _Pool()
+run, task = _Pool().run, TASK.address

@@ -29,7 +29,7 @@ from tieredkv.memory.slots import FREE
 
 SPAN = 32  # the most tokens read at once
 QUERIES, KEYS, VALUES, OUTPUT = range(4)
-_CALL, _TENSOR, _JOB = 7, 5, 6  # the arguments that launch.py gives for each
+_CALL, _TENSOR, _JOB = 4, 4, 5  # the length of each section of a launch's table
 
 _SIZES, _TABLES = [int64, int64, int64, float64, float64, types.boolean], [float32[::1], float32[:, :, ::1]]
 _LAYER = types.NamedTuple([*_SIZES, *_TABLES, int64, int64, float64, float64, int64], Layer)
@@ -39,12 +39,15 @@ _call_policy = POLICY.call
 
 
 def step_head(arguments: int, job: int, scratch: Scratch) -> int:
-    """A job is a row, its position, a range of its tokens, a head of the layer, and the head's description."""
-    scale, softcap = carray(pointer(arguments), 2, np.float64)
-    rows, length, columns_at, phases_at, pin_phases_at = carray(pointer(arguments), _CALL, np.int64)[2:]
-    tensors = carray(pointer(arguments + 8 * _CALL), (4, _TENSOR), np.int64)
-    mine = arguments + 8 * (_CALL + 4 * _TENSOR + job * _JOB)
-    row, start, done, total, index, description_at = carray(pointer(mine), _JOB, np.int64)
+    """A job is a row, a range of its tokens, a head of the layer, and the head's description."""
+    addresses = carray(pointer(arguments), 9, np.int64)
+    columns_at, positions_at, phases_at, pin_phases_at, table = addresses[4:]
+    scale, softcap = carray(pointer(table), 2, np.float64)
+    rows, length = carray(pointer(table), _CALL, np.int64)[2:]
+    tensors = addresses, carray(pointer(table + 8 * _CALL), (4, _TENSOR), np.int64)
+    mine = table + 8 * (_CALL + 4 * _TENSOR + job * _JOB)
+    row, done, total, index, description_at = carray(pointer(mine), _JOB, np.int64)
+    start = carray(pointer(positions_at), (rows, length), np.int64)[row, 0]
     description = carray(pointer(description_at), DESCRIPTION, np.int64)
     layer = open_layer(description, scale, softcap, scratch)
     columns, size = carray(pointer(columns_at), (rows, length), np.int64), (rows, length, 2, len(layer.frequencies))
@@ -73,16 +76,16 @@ def step_head(arguments: int, job: int, scratch: Scratch) -> int:
 
 
 @inner
-def _vectors(tensors: Integers, which: int, row: int, head: int) -> Vectors:
-    address, kind, row_stride, head_stride, stride = tensors[which]
-    return Vectors(address + row * row_stride + head * head_stride, stride, kind)
+def _vectors(tensors: tuple[Integers, Integers], which: int, row: int, head: int) -> Vectors:
+    kind, row_stride, head_stride, stride = tensors[1][which]
+    return Vectors(tensors[0][which] + row * row_stride + head * head_stride, stride, kind)
 
 
 @inner
 def _read_and_write(
     layer: Layer,
     head: Head,
-    tensors: Integers,
+    tensors: tuple[Integers, Integers],
     row: int,
     index: int,
     position: int,

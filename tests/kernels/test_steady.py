@@ -1,0 +1,82 @@
+"""One token at a time: the step that is prepared once and repeated."""
+
+import pytest
+import torch
+from numba.core.runtime import _nrt_python, rtsys
+
+from tests.kernels.test_cpu import SHAPES
+from tests.layers import Layer, rotary
+from tests.models import logits_of, random_ids, tiny_model
+from tieredkv import attach
+from tieredkv.kernels.cpu import launch, pool
+
+ONE_TOKEN_SHAPES = SHAPES | {"wide": {"width": 64, "group": 5, "rotary": rotary(32)}}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("shape", ONE_TOKEN_SHAPES)
+@pytest.mark.parametrize("spec", ["adaptive:budget=80", "evict:budget=80", "sink:3,20", "exact"])
+def test_token_by_token_is_as_all_at_once(spec, shape):
+    whole, single = (Layer(spec, **ONE_TOKEN_SHAPES[shape]) for _ in range(2))
+    inputs = whole.random(300)
+    difference = (single.feed(*inputs, 1) - whole.feed(*inputs)).abs()
+    assert difference.mean() < 1e-5 and difference.max() < 5e-3
+    assert single.counts == whole.counts
+
+
+def test_a_step_is_prepared_again_whenever_it_must_be():
+    fast, plain = (Layer("adaptive:budget=80,bits=16", use_kernels) for use_kernels in (True, False))
+
+    def agree(rows, tokens=3, change=lambda inputs: inputs, real=None):
+        inputs = change(fast.random(tokens, rows, seed=fast.memory.columns_seen))
+        torch.testing.assert_close(fast.feed(*inputs, 1, real), plain.feed(*inputs, 1, real), atol=1e-4, rtol=0)
+
+    agree(2, 20, real=torch.arange(20) >= torch.tensor([[0], [9]]))
+    agree(2, 80)  # the rows repack at different steps
+    agree(2, change=lambda inputs: [each.transpose(0, 1).contiguous().transpose(0, 1) for each in inputs])
+    agree(2, change=lambda inputs: [each.mT.contiguous().mT for each in inputs])
+    for order in ([1, 0], [0, 0, 1], [2]):
+        agree(len(fast.memory.rows))
+        for layer in (fast, plain):
+            layer.memory.select(order)
+        agree(len(order))
+    originals = fast.memory, plain.memory
+    fast.memory, plain.memory = (memory.fork() for memory in originals)
+    agree(1, 20)
+    fast.memory, plain.memory = originals
+    agree(1)
+    fast.softcap = plain.softcap = 0.5
+    agree(1)
+
+
+@pytest.mark.parametrize("spec", ["adaptive:budget=80", "tiered:nerode=7"])
+def test_a_steady_step_allocates_nothing_in_the_kernels_and_reads_no_tensor(spec, monkeypatch):
+    model = tiny_model(max_position_embeddings=128)
+    cache = attach(model, spec)
+    monkeypatch.setattr(pool, "run", pool._Pool().run)  # with no scratch yet
+
+    def allocations(tokens):
+        before = rtsys.get_allocation_stats().alloc
+        logits_of(model, random_ids(tokens), cache, 1)
+        return rtsys.get_allocation_stats().alloc - before
+
+    _nrt_python.memsys_enable_stats()
+    try:
+        assert allocations(1)
+        logits_of(model, random_ids(400), cache)
+        allocations(40)
+        merges, states = cache.counts["merges"], cache.memory.rows[0].every_state
+        with monkeypatch.context() as patch:
+            patch.delattr(launch, "Launch")
+            for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
+                patch.setattr(torch.Tensor, name, None)
+            assert allocations(40) == 0
+    finally:
+        _nrt_python.memsys_disable_stats()
+    assert cache.counts["merges"] > merges
+    assert list(map(id, states)) == list(map(id, cache.memory.rows[0].every_state))
