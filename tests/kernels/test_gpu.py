@@ -41,6 +41,9 @@ def start_worker():
         # It patches the whole language again at each call of a helper, which takes most of its time.
         interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
         interpreter._patch_lang(tl.sum.fn)
+        # Triton 3.5 takes a loop's bound in a way that NumPy 2.4 refuses.
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        interpreter._patch_lang_tensor = lambda *_: None
         builder = interpreter.interpreter_builder
         builder.options = replace(builder.options, sanitize_overflow=False)  # its checks are computed, then ignored
 
@@ -215,7 +218,7 @@ CASES = {
     "quantised, past the trained length": case(SMALL, [398], [2], BOTH, trained_length=160, limits=TIGHT),
     "four bits at an odd width": case(SMALL + ",bits=4", [335], [1], BOTH, window=300, softcap=2.0, **ODD),
     "bfloat16": case(SMALL + ",bits=8", [175], [1], ["merges"], heads=1, retrieval=(), dtype=torch.bfloat16),
-    "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[3, 0, 1]], ["merges"], retrieval=(1,), group=3),
+    "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
 }
 if DEVICE == "cuda" or os.environ.get("TIEREDKV_GPU_SWEEP"):
     SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", SMALL, SMALL + ",bits=4"]

@@ -151,6 +151,28 @@ def test_what_is_left_to_the_reference(run):
     assert not any([run(served, "kmeans"), run(served, "tiered"), run(served, "sink", width=258)])
 
 
+def fall_back():
+    import triton
+
+    launch = machine.kernels_for("cuda")
+
+    def serves_on(capability, hip=None):
+        launch._runs_here.cache_clear()
+        gpu = {"is_available": lambda: True, "device_count": lambda: 1, "get_device_capability": lambda _: capability}
+        with patch.multiple(torch.cuda, **gpu), patch.object(torch.version, "hip", hip):
+            return served("sink")
+
+    assert not serves_on((7, 5)) and not serves_on((9, 4), hip="7.0")
+    broken = patch.object(triton.runtime.driver.active, "get_current_target", side_effect=RuntimeError("no C compiler"))
+    with broken, pytest.warns(UserWarning, match="no C compiler"):
+        assert not serves_on((9, 0))
+    assert serves_on((8, 0))
+
+
+def test_a_gpu_that_triton_cannot_use_is_left_to_the_reference(run):
+    run(fall_back)
+
+
 def test_the_benchmark_refuses_without_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):

@@ -1,7 +1,7 @@
 """What the kernels are compiled for. Positions, budgets and batch sizes are not among it."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import torch
 import triton
@@ -30,6 +30,11 @@ class Form:
     value_bits: int
     key_stride: int  # of a bank's vector: in bytes if it is quantised, else in numbers
     value_stride: int
+
+    @cached_property
+    def unquantised(self) -> "Form":
+        """For kernels that touch no vector of the bank, so that they are not compiled again after a repack."""
+        return replace(self, key_bits=0, value_bits=0, key_stride=self.width, value_stride=self.width)
 
 
 @lru_cache(maxsize=256)

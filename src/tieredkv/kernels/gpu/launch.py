@@ -28,12 +28,12 @@ from tieredkv.memory.layout import LayerShape, Layout
 
 MOST_WIDTH = 256
 BLOCKS = (16, 32)
-PROGRAMS = 1024  # that a read aims at: several for each multiprocessor of a large GPU
+PROGRAMS = 4096  # that a read aims at: banks differ in size, so it takes many to keep a large GPU evenly busy
 LEAST_CHUNK = 128  # slots in a split
-MOST_SPLITS = 64
+MOST_SPLITS = 32  # of a tier, since `finish` joins them one by one
 SCRATCH = 1 << 25  # numbers, 128 MiB. Heads that need more go in several waves.
 MOST_JOBS = 65535  # a grid's limit
-STATS = 1024  # numbers that the fold takes at a time
+FOLDED, STATS = 32, 1024  # the vectors, and the numbers, that a fold takes at a time
 
 
 class Launch(NamedTuple):
@@ -96,7 +96,7 @@ def launches(
     staging = shared.columns, shared.phases(phases), queries, fresh, length, float(inputs.scale)
     form = form_of(shape, layout, float(inputs.softcap))
     tokens = 1024 // form.half
-    yield Launch(stage, (-(-length // tokens), heads, rows), (*tensors, *strides, *staging, form, tokens))
+    yield Launch(stage, (-(-length // tokens), heads, rows), (*tensors, *strides, *staging, form.unquantised, tokens))
 
     for group in groups.values():
         rule, shape, layout = group[0].rule, group[0].shape, group[0].layout
@@ -124,7 +124,8 @@ def _waves(heads: Heads, need: int) -> list[Tensor]:
 def _read_tiles(form: Form, lanes: int) -> tuple[int, int]:
     """The lanes and the slots that a program takes at a time: as many as its registers hold."""
     size = form.half * form.dtype.primitive_bitwidth // 8
-    return LEAST_DOT if lanes <= LEAST_DOT or size > 128 else 32, max(LEAST_DOT, min(64, 4096 // size))
+    lane_tile = LEAST_DOT if lanes <= LEAST_DOT or size > 128 else 2 * LEAST_DOT
+    return lane_tile, max(LEAST_DOT, min(1024 // lane_tile, 4096 // size))
 
 
 def _reads(
@@ -146,6 +147,7 @@ def _reads(
     chunk = -(-max(LEAST_CHUNK, max(tiers) // wanted) // slot_tile) * slot_tile
     splits = sum(-(-slots // chunk) for slots in tiers)
     scored = heads.heated and 2 * form.block + min(most.banked, heads.heated)
+    stages = 2 if form.key_bits else 3  # codes are too loosely aligned to be fetched ahead
     joined_lanes, heated_slots = LEAST_DOT, 256
     finishers = max(-(-lanes // joined_lanes), -(-scored // heated_slots))
 
@@ -158,9 +160,9 @@ def _reads(
         )
         sizes = layer_heads, out.shape[1], chunk, splits, lanes, scored
         both = wave, turn.pieces, *staged, partials, masses, scores, *sizes
-        yield Launch(read, (tiles, splits, jobs), (*both, rates, form, lane_tile, slot_tile), stages=3)
+        yield Launch(read, (tiles, splits, jobs), (*both, rates, form, lane_tile, slot_tile), stages=stages)
         target = shared.columns, out, *out.stride()[:3]
-        yield Launch(finish, (finishers, jobs), (*both, *target, form, joined_lanes, heated_slots))
+        yield Launch(finish, (finishers, jobs), (*both, *target, form.unquantised, joined_lanes, heated_slots))
 
 
 def _folds(form: Form, shared: Pass, heads: Heads, turn: Round, rates: Tensor) -> Iterator[Launch]:
@@ -171,7 +173,7 @@ def _folds(form: Form, shared: Pass, heads: Heads, turn: Round, rates: Tensor) -
             (wave.shape[0],),
             (wave, turn.pieces, shared.scratch("desks", wave.shape[0] * need), slots, widened),
         )
-        yield Launch(admit, grid, (*desks, rates, form, 32, STATS), warps=8)
+        yield Launch(admit, grid, (*desks, rates, form, FOLDED, STATS), warps=8)
         if heads.merged:
-            yield Launch(merge, grid, (*desks, form, 32, STATS), warps=8)
+            yield Launch(merge, grid, (*desks, form.unquantised, FOLDED, STATS), warps=8)
         yield Launch(settle, grid, (*desks, rates, form, STATS), warps=8)

@@ -84,13 +84,15 @@ def read(
             top, mass, x, y = _gather(score, vx, vy, top, mass, x, y)
         x, y = x / mass[:, None], y / mass[:, None]
     elif f.banked:
+        # A standardised value can be a hundred times the real one, which float16 might not hold.
+        operand: tl.constexpr = tl.bfloat16 if f.value_bits and f.dtype == tl.float16 else f.dtype
         key_ranges = load_ranges(head.ranges, key_dims, f.key_bits, f)
         begin = (split - own_end) * chunk
         end = tl.minimum(begin + chunk, piece.banked)
         for start in range(begin, end, SLOTS):
             slot = start + tl.arange(0, SLOTS)
             present, wide = slot < end, slot.to(tl.int64)
-            bias = tl.load(head.stats + slot, present, FREE)
+            bias = tl.load(head.stats + slot, present, 0.0)
             kx, ky = load_standard(head.bank_keys + wide * f.key_stride, present, key_dims, f.key_bits, f.reindex, f)
             vx, vy = load_standard(
                 head.bank_values + wide * f.value_stride, present, value_dims, f.value_bits, False, f
@@ -99,10 +101,10 @@ def read(
             if f.reindex:
                 back = bank_distance(tl.load(head.stats + head.bank + slot, present, 0.0), head.oldest, f)
                 kx, ky = turn_whole(kx, ky, -back, steps)
-            score = _score(qx, qy, narrow(kx, f.dtype), narrow(ky, f.dtype), f) + bias[None, :]
+            score = _score(qx, qy, narrow(kx, f.dtype), narrow(ky, f.dtype), f) + tl.where(present, bias, FREE)[None, :]
             if head.tracks_heat:
                 tl.store(my_scores + recent + slot[None, :], score, asking[:, None] & present[None, :])
-            top, mass, x, y = _gather(score, narrow(vx, f.dtype), narrow(vy, f.dtype), top, mass, x, y)
+            top, mass, x, y = _gather(score, narrow(vx, operand), narrow(vy, operand), top, mass, x, y)
         # The weights sum to 1, so the values' centre and spread can wait until here.
         value_ranges = load_ranges(head.ranges + 2 * f.width, value_dims, f.value_bits, f)
         x, y = restore(x / mass[:, None], y / mass[:, None], value_ranges, f.value_bits)

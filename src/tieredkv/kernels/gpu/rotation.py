@@ -45,7 +45,7 @@ def turn(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple:
 @triton.jit
 def turn_whole(x: tl.tensor, y: tl.tensor, distance: tl.tensor, steps: tl.tensor) -> tuple:
     """Turn forward by a whole `distance` [count]."""
-    units = tl.mul(distance[:, None], steps, sanitize_overflow=False)
+    units = (distance.to(tl.int64)[:, None] * steps).to(tl.int32)
     cos, sin = cos_sin(units.to(tl.float32) * (6.283185307179586 / 4294967296.0))
     return turn(x, y, cos, sin)
 
