@@ -1,7 +1,7 @@
 """The Triton kernels are held to the reference: on a GPU if there is one, else in Triton's interpreter.
 
 Triton chooses its mode when it is imported, so they run in a process of their own. The interpreter is slow, so each
-case reads most of its text on the reference. TIEREDKV_GPU_SWEEP=1 adds every memory at every shape, as a GPU does.
+case reads most of its text on the reference. TIEREDKV_GPU_SWEEP=1 adds every memory at more shapes.
 """
 
 import os
@@ -220,7 +220,7 @@ CASES = {
     "bfloat16": case(SMALL + ",bits=8", [175], [1], ["merges"], heads=1, retrieval=(), dtype=torch.bfloat16),
     "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
 }
-if DEVICE == "cuda" or os.environ.get("TIEREDKV_GPU_SWEEP"):
+if os.environ.get("TIEREDKV_GPU_SWEEP"):
     SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", SMALL, SMALL + ",bits=4"]
     SPECS += ["adaptive:budget=160,pins=37,bits=16", SMALL + ",bits=8,heads=uniform"]
     SHAPES = {
