@@ -10,13 +10,14 @@ machine slows all alike. Folds are timed; warm-ups and compilation are not. Spee
 
 Reading. All read the same --read tokens: ours and the stock model in pieces of 256, the stock model also in one call,
 and llama.cpp in its own batches. Ours goes on alone to --long tokens, and saves its memory at each position. The speed
-of reading at a position is that of the one piece which ends there.
+of reading at a position is that of the piece which ends there, read up to three times.
 
 Decoding. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
 does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first 256
 tokens. They decode among the last 32 tokens before the position and are wound back after each turn. A static cache is
-exactly as long as the position, and is compiled once, with that length symbolic. Where a target compares ours with the
-stock model at position 256, a second stock process stays there and takes its turns beside ours.
+exactly as long as the position. It is compiled with that length symbolic, and on a processor with eager
+attention, which compiles to faster code than sdpa. Where a target compares ours with the stock model at position 256,
+a second stock process stays there and takes its turns beside ours.
 
 llama.cpp is built for the processor, and its logits are checked against the Hugging Face model's. A short trial picks
 its fastest settings for each measure: f16 or bf16 weights, and at each position flash attention on or off. Without
@@ -74,7 +75,7 @@ def parse(arguments):
     parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
     parser.add_argument("--dtype", default="bfloat16", help="of the weights and the memory, except in llama.cpp")
     parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="any of"
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="to run"
     )
     parser.add_argument("--positions", nargs="+", type=pieces, help=f"if None: {POSITIONS}, and {GPU_FROM} on a GPU")
     parser.add_argument("--read", type=pieces, default=READ, help="tokens that all read")

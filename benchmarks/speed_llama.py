@@ -14,7 +14,7 @@ from speed_contender import BURST, PIECE, Contender
 WEIGHTS = ("f16", "bf16")
 REFERENCE = "logits.npy"
 MOST_KL = 0.02  # from the Hugging Face model in float32
-TRIAL_TOKENS, TRIAL_SECONDS = 64, 0.5
+TRIAL_TOKENS, TRIAL_SECONDS = 64, 0.3
 LOG_ERROR = 4  # ggml_log_level
 
 
@@ -122,7 +122,7 @@ class Llama(Contender):
         self.log = self.api.llama_log_callback(self.print_errors)
         self.api.llama_log_set(self.log, None)
         self.api.llama_backend_init()
-        self.session, self.states, self.best_weights = None, {}, {}
+        self.session, self.states, self.best_weights, self.best = None, {}, {}, {}
 
     @staticmethod
     def print_errors(level, text, _):
@@ -165,9 +165,11 @@ class Llama(Contender):
         if trial not in self.best_weights:
             choices = [Settings(weights, *self.caches[0]) for weights in WEIGHTS]
             self.best_weights[trial] = min(3 * choices, key=lambda settings: trial(settings, PIECE)).weights
-        choices = [Settings(self.best_weights[trial], *cache) for cache in self.caches]
-        repeats = 3 if position <= 4096 else 1  # in a short cache the choices are close, and cheap to try
-        return min(repeats * choices, key=lambda settings: trial(settings, position))
+        if (trial, position) not in self.best:
+            choices = [Settings(self.best_weights[trial], *cache) for cache in self.caches]
+            repeats = 3 if position <= 2048 else 1  # in a short cache the choices are close, and cheap to try
+            self.best[trial, position] = min(repeats * choices, key=lambda settings: trial(settings, position))
+        return self.best[trial, position]
 
     def start_reading(self, start, stop):
         settings = self.fastest(self.try_reading, (start + stop + PIECE) // 2)

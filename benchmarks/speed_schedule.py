@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from statistics import fmean
 
 import torch
 from speed_contender import BATCH, BURST, ONE_CALL, OURS, PIECE, READERS
@@ -14,6 +15,7 @@ from speed_worker import Worker, WorkerError
 from tieredkv.evaluate.reader import Stopwatch
 
 READING_TURN = 4 * PIECE
+PIECE_TURNS = 3
 BATCH_TURN = 16  # steps
 PAUSE = 0.05  # seconds before a turn, in which the last contender's threads stop spinning
 FLOOR_BYTES = 2**29  # more than any processor's cache
@@ -117,12 +119,7 @@ class Schedule:
         """Ours decodes `tokens` tokens. The others stop sooner if they have had their `seconds`."""
         self.announce(f"Position {position:,}")
         rows = {name: {"times": []} for name in self.names}
-        for name in self.among(READERS):
-            with self.turn(name) as call:
-                rows[name]["read_settings"] = call("start_reading", position - PIECE, position)
-        for name in self.among(READERS):
-            with self.turn(name) as call:
-                rows[name]["read_seconds"] = call("read", position - PIECE, position)
+        self._read_piece(position, seconds / 2, rows)
         for name in self.among(rows):
             with self.turn(name) as call:
                 rows[name] |= call("start_decoding", PIECE if name in ANCHORS else position)
@@ -137,6 +134,16 @@ class Schedule:
         self.results["bandwidth"] = max(self.results["bandwidth"], bandwidth(self.setup.device))
         self.results["positions"][str(position)] = {name: rows[name] for name in self.names}
         self.save()
+
+    def _read_piece(self, position, seconds, rows):
+        """The mean time of the piece that ends at `position`. It is read again while a contender has `seconds` left."""
+        times = {name: [] for name in self.among(READERS)}
+        for _ in range(PIECE_TURNS):
+            for name in self.among([name for name in times if sum(times[name]) <= seconds]):
+                with self.turn(name) as call:
+                    rows[name]["read_settings"] = call("start_reading", position - PIECE, position)
+                    times[name].append(call("read", position - PIECE, position))
+                    rows[name]["read_seconds"] = fmean(times[name])
 
     def measure_batches(self, position, steps):
         self.announce(f"Batches of 1 and {BATCH}")

@@ -102,11 +102,18 @@ class Static(Stock):
 
 
 class StaticCompiled(Static):
-    """One graph for all positions: the cache's length is its only symbolic size."""
+    """The cache's length is the only symbolic size. On a processor inductor needs a second graph past 4,096."""
 
     def __init__(self, setup):
         super().__init__(setup)
+        if not self.on_gpu:  # compiled, sdpa copies the cache for each query head, and is several times slower
+            self.model.set_attn_implementation("eager")
         self.forward = torch.compile(self.model, dynamic=True, mode="reduce-overhead" if self.on_gpu else None)
+
+    def warm_up(self):
+        for position in (self.setup.positions[0], self.setup.positions[-1]):
+            self.start_decoding(position)
+        return {"weight_bytes": self.weight_bytes()}
 
     def fill(self, cache, tokens):
         super().fill(cache, tokens)
