@@ -112,7 +112,7 @@ def test_the_default_memory_compiles_for_sm_90_once_for_all_positions_budgets_an
 
 
 PLAIN = "adaptive:bits=16,heads=uniform"
-BUILDS = [("sink", 64, {"width": 64, "group": 3, "dtype": torch.float32})]
+BUILDS = [("sink", 1, {"width": 64, "group": 3, "dtype": torch.float32})]
 if os.environ.get("TIEREDKV_GPU_SWEEP"):
     SHAPES = [{"width": 64, "group": 3}, {"group": 8, "dtype": torch.float16}, {"width": 256, "group": 2}]
     SHAPES += [{"width": 256, "dtype": torch.float32}, {"width": 81, "rotary": rotary(16, interleaved=True)}]

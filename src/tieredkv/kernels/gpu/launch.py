@@ -147,7 +147,8 @@ def _reads(
     chunk = -(-max(LEAST_CHUNK, max(tiers) // wanted) // slot_tile) * slot_tile
     splits = sum(-(-slots // chunk) for slots in tiers)
     scored = heads.heated and 2 * form.block + min(most.banked, heads.heated)
-    stages = 2 if form.key_bits else 3  # codes are too loosely aligned to be fetched ahead
+    # Codes are too loosely aligned to be fetched ahead, and a third stage of the widest tiles would not fit every card.
+    stages = 2 if form.key_bits or form.half * form.dtype.primitive_bitwidth > 2048 else 3
     joined_lanes, heated_slots = LEAST_DOT, 256
     finishers = max(-(-lanes // joined_lanes), -(-scored // heated_slots))
 
