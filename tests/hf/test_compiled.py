@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import tieredkv
 from tests.hf.test_families import MIXED
-from tests.models import logits_of, random_ids, tiny_model
+from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.hf import cache_argument, products
 
 SPEC = "adaptive:budget=80,bits=16"  # it repacks, and no number lies between two codes
@@ -120,3 +120,18 @@ def test_each_copy_of_a_cache_has_its_own_handle():
     logits_of(model, random_ids(3), cache, 1)
     for twin in (cache, cache.fork(), cache.emptied(), pickle.loads(pickle.dumps(cache))):
         assert tieredkv.TieredCache.of(twin.handle) is twin
+
+
+def test_what_cannot_be_compiled_is_refused_by_name():
+    with pytest.raises(tieredkv.UnsupportedError, match="language-model head"):
+        tieredkv.CompiledStep(tiny_model().model)
+    model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(tieredkv.UnsupportedError, match="dynamic RoPE"):
+        tieredkv.CompiledStep(model)(random_ids(1), tieredkv.attach(model, "exact"))
+
+
+def test_a_copy_of_a_step_runs_a_16_bit_model(graphs):
+    model, ids = tiny_model(dtype=torch.bfloat16, num_hidden_layers=1), random_ids(6)
+    cache = tieredkv.attach(model, "exact")
+    step = copy.deepcopy(tieredkv.CompiledStep(model))
+    assert divergence(logits_of(model, ids), stepped(step, ids, cache).float()) < 1e-3

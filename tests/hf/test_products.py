@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tieredkv
@@ -48,3 +49,10 @@ def test_a_few_tokens_take_our_kernel_unless_gradients_or_a_callers_forward_need
     assert (one, every) == (1, 2 * 4)
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
     assert [vars(each)["forward"] for each in model.gpt_neox.layers.modules() if "forward" in vars(each)] == [own]
+
+
+def test_a_layer_that_is_pruned_after_attaching_keeps_its_meaning():
+    model, ids = tiny_model(), random_ids(3)
+    cache = tieredkv.attach(model, "exact")
+    prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+    torch.testing.assert_close(logits_of(model, ids, cache), logits_of(model, ids), atol=2e-4, rtol=0)

@@ -1,5 +1,9 @@
 """One token at a time: the step that is prepared once and repeated."""
 
+import multiprocessing
+import os
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 from numba.core.runtime import _nrt_python, rtsys
@@ -55,7 +59,7 @@ def test_a_step_is_prepared_again_whenever_it_must_be():
 
 
 @pytest.mark.parametrize("spec", ["adaptive:budget=80", "tiered:nerode=7"])
-def test_a_steady_step_allocates_nothing_in_the_kernels_and_reads_no_tensor(spec, monkeypatch):
+def test_a_steady_step_allocates_nothing_in_the_kernels_and_is_steered_by_no_tensor(spec, monkeypatch):
     model = tiny_model(max_position_embeddings=128)
     cache = attach(model, spec)
     monkeypatch.setattr(pool, "run", pool._Pool().run)  # with no scratch yet
@@ -80,3 +84,34 @@ def test_a_steady_step_allocates_nothing_in_the_kernels_and_reads_no_tensor(spec
         _nrt_python.memsys_disable_stats()
     assert cache.counts["merges"] > merges
     assert list(map(id, states)) == list(map(id, cache.memory.rows[0].every_state))
+
+
+def test_a_cache_goes_on_after_it_was_shared_with_another_process():
+    model, ids = tiny_model(), random_ids(8)
+    cache = attach(model, "sink")
+    logits_of(model, ids[:, :4], cache, 1)
+    ForkingPickler.dumps(cache)  # moves each tensor to shared memory, as a queue does
+    logits_of(model, ids[:, 4:7], cache, 1)
+    torch.testing.assert_close(
+        logits_of(model, ids[:, 7:], cache.fork()), logits_of(model, ids)[:, 7:], atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_forked_process_with_one_thread_can_run_the_kernels():
+    model = tiny_model()
+
+    def read():
+        torch.set_num_threads(1)
+        logits_of(model, random_ids(5), attach(model, "sink"))
+
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        logits_of(model, random_ids(5), attach(model, "sink"))
+    finally:
+        torch.set_num_threads(threads)
+    child = multiprocessing.get_context("fork").Process(target=read)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

@@ -96,6 +96,9 @@ def run(
     else:
         torch.manual_seed(seed % 2**64)
     with compile_notice():
+        if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
+            tell("compiling the step; the first time for a model this takes minutes")
+            session.stream.warm_up()
         session.read(pin, texts, prompt)
         session.write(max_new_tokens, sampling)
     if state:

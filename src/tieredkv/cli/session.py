@@ -48,9 +48,6 @@ class Session:
         """Prints the text as it comes."""
         if count == 0:
             return
-        if self.stream.compiles:
-            tell("compiling the step; the first time for a model this takes minutes")
-            self.stream.warm_up()
         start = self._mark()
         pieces = (self.chat or self.stream).generate(count, **sampling)
         piece = ""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.hf.cache import TieredCache
@@ -24,10 +24,10 @@ class CompiledStep:
     def __init__(self, model: Any) -> None:
         self.model, self._decoder = model, decoder_of(model)
         (self._keyword,) = cache_argument(model, None)
-        if model not in _COMPILED:
-            # torch keeps only a few graphs for each code object, so each model gets its own.
-            own = FunctionType(_step.__code__.replace(), globals())
-            _COMPILED[model] = torch.compile(own, fullgraph=True, dynamic=False, backend=_backend)
+        if model.get_output_embeddings() is None:
+            raise UnsupportedError(f"a compiled step needs a language-model head, and {type(model).__name__} has none")
+        if any(each.is_meta for each in model.parameters()):
+            raise UnsupportedError("a model with offloaded weights cannot be compiled")
 
     def __call__(self, ids: Tensor, cache: TieredCache) -> Tensor:
         """ids [rows, 1] -> logits [rows, vocabulary]."""
@@ -39,6 +39,12 @@ class CompiledStep:
         if not isinstance(forward, Forward):
             raise StateError("a compiled step needs an attached model: call tieredkv.attach(model) first")
         forward.require_own(cache)
+        if cache.architecture.limit_reason and not cache.architecture.learned_positions:
+            raise UnsupportedError(f"this model's step cannot be compiled: {cache.architecture.limit_reason}")
+        if self.model not in _COMPILED:
+            # torch keeps only a few graphs for each code object, so each model gets its own.
+            own = FunctionType(_step.__code__.replace(), globals())
+            _COMPILED[self.model] = torch.compile(own, fullgraph=True, dynamic=False, backend=_backend)
 
         # Anything that differs between two calls, even a stride or inference mode, would be compiled for again.
         with ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
@@ -51,7 +57,7 @@ class CompiledStep:
                 torch.compiler.cudagraph_mark_step_begin()
             try:
                 logits = _COMPILED[self.model](self.model, ids, {self._keyword: cache})
-            except TorchDynamoException as error:
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
                 cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
                 raise UnsupportedError(f"this model's step cannot be compiled here: {cause}") from error
         return logits if logits.is_cpu else logits.clone()  # a CUDA graph writes over its last output

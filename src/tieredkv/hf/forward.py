@@ -41,7 +41,7 @@ class Forward(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         cache = take_cache(arguments)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             return self._run(cache, arguments, args, kwargs)
         if cache is None:
             return self.__wrapped__(*args, **kwargs)

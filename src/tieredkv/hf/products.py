@@ -43,22 +43,26 @@ def best_product(dtype: torch.dtype, tokens: int) -> Product | None:
 def fastest_products(layers: list[nn.Linear], dtype: torch.dtype, device: torch.device, tokens: int) -> Iterator[None]:
     """A context for one pass of `tokens` tokens. A layer whose `forward` someone has replaced is left alone."""
     product = best_product(dtype, tokens) if device.type == "cpu" else None
-    ours = [own for own in map(vars, layers) if "forward" not in own] if product else []
+    ours = [layer for layer in layers if "forward" not in vars(layer)] if product else []
     try:
-        for own in ours:
-            own["forward"] = partial(_forward, product, own["_parameters"])
+        for layer in ours:
+            vars(layer)["forward"] = partial(_forward, product, layer)
         yield
     finally:
-        for own in ours:
-            own.pop("forward", None)
+        for layer in ours:
+            vars(layer).pop("forward", None)
 
 
 def linear_layers(module: nn.Module) -> list[nn.Linear]:
-    return [each for each in module.modules() if type(each) is nn.Linear and "weight" in each._parameters]
+    return [each for each in module.modules() if type(each) is nn.Linear]
 
 
-def _forward(product: Any, parameters: dict[str, Any], input: Tensor) -> Tensor:
-    weight, bias = parameters["weight"], parameters["bias"]
+def _forward(product: Any, layer: nn.Linear, input: Tensor) -> Tensor:
+    weight: Any
+    try:
+        weight, bias = layer._parameters["weight"], layer._parameters["bias"]  # the quick way
+    except KeyError:  # pruned or parametrised
+        weight, bias = layer.weight, layer.bias
     plain = type(weight) in _PLAIN and type(input) in _PLAIN and weight.is_cpu
     return (product if plain else F.linear)(input, weight, bias)
 

@@ -69,7 +69,8 @@ class Memory:
         self._repeated_rows: list[Row] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must not repeat its original's launches, which hold addresses."""
+        """Launches hold addresses. A copy has others, and sending it to another process moves the original's too."""
+        self._repeats, self._repeated_rows = {}, []
         return vars(self) | {"_repeats": {}, "_repeated_rows": []}
 
     @property

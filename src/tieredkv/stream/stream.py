@@ -57,10 +57,6 @@ class Stream:
         ids = self._encoder.peek() or self._unread
         return ids[-1] if ids else None
 
-    @property
-    def compiles(self) -> bool:
-        return self._step is not None
-
     def warm_up(self) -> None:
         """Compile now rather than in the middle of an answer. The stream does not change."""
         if self._step:

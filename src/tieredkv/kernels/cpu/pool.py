@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import carray, int64, prange
 
-from tieredkv.kernels.cpu.jit import Entry, pointer, take_turn, threaded
+from tieredkv.kernels.cpu.jit import Entry, inner, pointer, take_turn, threaded
 from tieredkv.kernels.cpu.scratch import LINE, SIZE, WANTED, release
 
 MOST_KEPT = 64 << 20  # bytes of scratch for each thread; a launch that wants more allocates it
@@ -21,16 +21,25 @@ TASK = Entry(int64, int64, int64)  # takes the address of its arguments, the num
 _call_task = TASK.call
 
 
+@inner
+def _take_jobs(kernel: int, jobs: int, table: int, scratch: int) -> None:
+    """Jobs differ in size, so a thread takes the next when it is free."""
+    job = take_turn(table + 8 * TAKEN)
+    while job < jobs:
+        release(scratch)
+        if _call_task(kernel, (table + 8 * ARGUMENTS, job, scratch)):
+            take_turn(table + 8 * FINISHED)
+        job = take_turn(table + 8 * TAKEN)
+
+
 @threaded
 def _run_jobs(kernel: int, jobs: int, table: int, threads: int, arenas: int, arena_bytes: int) -> int:
-    """Returns the most scratch that a job wanted. Jobs differ in size, so a thread takes the next when it is free."""
-    for thread in prange(threads):
-        scratch, job = arenas + np.int64(thread) * arena_bytes, take_turn(table + 8 * TAKEN)
-        while job < jobs:
-            release(scratch)
-            if _call_task(kernel, (table + 8 * ARGUMENTS, job, scratch)):
-                take_turn(table + 8 * FINISHED)
-            job = take_turn(table + 8 * TAKEN)
+    """Returns the most scratch that a job wanted."""
+    if threads == 1:  # GNU OpenMP would end a forked process, such as a data loader's worker
+        _take_jobs(kernel, jobs, table, arenas)
+    else:
+        for thread in prange(threads):
+            _take_jobs(kernel, jobs, table, arenas + np.int64(thread) * arena_bytes)
     wanted, counts = 0, carray(pointer(table), ARGUMENTS, np.int64)
     for thread in range(threads):
         wanted = max(wanted, carray(pointer(arenas + thread * arena_bytes), 3, np.int64)[WANTED])
@@ -48,7 +57,7 @@ class _Pool(threading.local):
         """Run a task for each job, on as many threads as `torch.set_num_threads` gives."""
         if torch.get_num_threads() != self.torch_threads:
             self._follow_torch()
-        table, *addresses = self.prepared
+        table, _, *addresses = self.prepared
         table[ARGUMENTS : ARGUMENTS + len(arguments)] = array("q", arguments)
         wanted = _run_jobs(task, jobs, *addresses)
         if wanted == FAILED:
@@ -73,8 +82,9 @@ class _Pool(threading.local):
         arenas = torch.empty((self.threads, size // 8), dtype=torch.int64, device="cpu").numpy()  # it is aligned
         arenas[:, SIZE], arenas[:, WANTED] = size, 0
         table = array("q", [0] * (ARGUMENTS + MOST_ARGUMENTS))
-        self.arenas, self.arena_bytes = arenas, size
-        self.prepared = (table, table.buffer_info()[0], self.threads, arenas.ctypes.data, size)
+        # In one assignment, so that Ctrl-C cannot part the addresses from what they lead to.
+        self.prepared = (table, arenas, table.buffer_info()[0], self.threads, arenas.ctypes.data, size)
+        self.arena_bytes = size
 
 
 run, task = _Pool().run, TASK.address
