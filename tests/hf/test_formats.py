@@ -34,7 +34,10 @@ def test_a_state_continues_as_it_did_and_saves_again(version, name, tmp_path):
     tieredkv.load(model, FIXTURES / f"format-{version}-{name}.tkv").save(tmp_path / "again")
     for path in (FIXTURES / f"format-{version}-{name}.tkv", tmp_path / "again"):
         logits = logits_of(model, IDS[:, 350:], tieredkv.load(model, path))
-        assert logits[0, ::23, :8].flatten().tolist() == pytest.approx(EXPECTED[version][name], abs=2e-3)
+        got, expected = logits[0, ::23, :8].flatten().tolist(), EXPECTED[version][name]
+        assert got[:24] == pytest.approx(expected[:24], abs=2e-3)
+        # By the last column "opening" has been repacked, where a processor's rounding can tip a 4-bit code.
+        assert got[24:] == pytest.approx(expected[24:], abs=1e-2 if name == "opening" else 2e-3)
 
 
 def test_a_calibration_of_the_first_format_is_used(tmp_path, monkeypatch):
