@@ -108,3 +108,8 @@ def test_a_retrieval_head_keeps_its_newest_tokens_and_lets_old_novelty_fade(use_
     bank = layer.parts[0].bank
     assert set(range(17, len(bank) // 8)) <= set(bank.age[0].tolist()) != set()
     assert len(bank) > 8 * 20 and (bank.age < 1600).sum() > 3 * (bank.age > 4800).sum() > 0
+
+
+def test_a_lone_retrieval_head_leaves_the_slots_past_the_trained_length_to_the_rest():
+    short, long = (Layer("budget=256", heads=16, trained_length=n).memory.allotment for n in (2048, 65536))
+    assert short.retrieval_slots == 2048 < long.retrieval_slots and short.local_slots > 2 * long.local_slots

@@ -12,7 +12,7 @@ from tieredkv.kernels import rules
 from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.slots import Slots, take
 from tieredkv.policies.age_cap import AgeCap
-from tieredkv.policies.allotment import LOCAL_SHARE, Allotment, Heads, best_heads
+from tieredkv.policies.allotment import LOCAL_SHARE, RETRIEVAL_SHARE, Allotment, Heads, best_heads
 from tieredkv.policies.base import Plan, Plans
 from tieredkv.policies.budgeted import BLOCK, BudgetedPolicy
 from tieredkv.policies.options import choice
@@ -66,6 +66,9 @@ class Adaptive(BudgetedPolicy):
             return max(1, bisect_right(useful, budget, key=bytes_of))
 
         retrieval_slots = most(lambda slots: cost(slots, max(1, round(LOCAL_SHARE * even))))
+        # Where few heads retrieve they would get slots that recall nothing, and starve the rest.
+        trained_length = max(shape.trained_length for shape, _ in folded)
+        retrieval_slots = min(retrieval_slots, max(trained_length, round(even / RETRIEVAL_SHARE)))
         return Allotment(heads, retrieval_slots, most(lambda slots: cost(retrieval_slots, slots)))
 
     def plan(self, shapes: tuple[LayerShape, ...], allotment: Allotment | None) -> Plans:
