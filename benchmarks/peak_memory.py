@@ -11,14 +11,19 @@ from transformers import AutoTokenizer
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def peak_bytes(path, args):
-    command = [sys.executable, "-m", "tieredkv", "run", str(path), "--max-new-tokens", "16"]
-    command += ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+def peak_of(*arguments):
+    """In bytes, of the command `tieredkv` with these arguments."""
+    command = [sys.executable, "-m", "tieredkv", *arguments]
     silence = (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=[silence]), 0)
     if status:
-        raise SystemExit(f"tieredkv run failed with status {os.waitstatus_to_exitcode(status)}")
+        raise SystemExit(f"tieredkv {arguments[0]} failed with status {os.waitstatus_to_exitcode(status)}")
     return usage.ru_maxrss * RSS_UNIT
+
+
+def peak_bytes(path, args):
+    options = ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+    return peak_of("run", str(path), "--max-new-tokens", "16", *options)
 
 
 def main(arguments=None):

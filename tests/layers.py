@@ -28,7 +28,7 @@ class Layer:
         sizes = [(rows, heads, tokens, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
         return [torch.randn(size, generator=generator).to(shape.dtype) for size in sizes]
 
-    def feed(self, queries, keys, values, pieces=None, real=None):
+    def feed(self, queries, keys, values, pieces=None, real=None, differentiable=False):
         """The output [rows, tokens, query heads, width]."""
         real = torch.ones(len(keys), keys.shape[2], dtype=torch.bool) if real is None else real
         pieces = pieces or keys.shape[2]
@@ -37,7 +37,8 @@ class Layer:
             *(x.split(pieces, 2) for x in (queries, keys, values, real[:, None])), strict=True
         ):
             call = self.memory.begin(part_real[:, 0])
-            outputs.append(self.memory.step(0, call, Projections(*parts, self.shape.width**-0.5, self.softcap)))
+            inputs = Projections(*parts, self.shape.width**-0.5, self.softcap)
+            outputs.append(self.memory.step(0, call, inputs, differentiable))
             self.memory.finish(call, part_real[:, 0].long())
         return torch.cat(outputs, 1).to(self.shape.precise_dtype)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tieredkv.policies.budgeted import BudgetedPolicy
     from tieredkv.policies.registry import register_policy
     from tieredkv.stream import Stream
+    from tieredkv.train import tune as tune
 
 __all__ = [
     "BudgetedPolicy",
@@ -29,6 +30,7 @@ __all__ = [
 
 # torch and transformers take seconds to import, and `tieredkv --help` needs neither.
 _HOMES = {"Stream": "stream", "TieredCache": "hf", "attach": "hf", "detach": "hf", "load": "hf"}
+_HOMES |= {"tune": "train"}  # not in __all__, since it needs an extra
 _HOMES |= {"CompiledStep": "hf", "BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
 
 

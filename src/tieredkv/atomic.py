@@ -4,11 +4,13 @@ import os
 import secrets
 from pathlib import Path
 
+DRAFT = ".tieredkv-draft"  # ends the name of what is not yet whole
+
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
     """Whatever happens, `path` is either the old file or the whole new one. Links and permissions are kept."""
     target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tieredkv-draft")
+    draft = target.with_name(f".{secrets.token_hex(8)}{DRAFT}")
     try:
         with draft.open("xb") as file:
             if target.exists():

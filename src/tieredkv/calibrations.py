@@ -22,10 +22,8 @@ def path_of(fingerprint: str) -> Path:
 def find(fingerprint: str, heads: list[int]) -> Scores | None:
     """None if there is no whole calibration for a model with this many `heads` in each layer."""
     path = path_of(fingerprint)
-    if path in _unwritten:
-        return _unwritten[path]
     try:
-        scores = json.loads(path.read_bytes())["scores"]
+        scores = _unwritten.get(path) or json.loads(path.read_bytes())["scores"]
         whole = list(map(len, scores)) == heads and _finite(scores)
     except (OSError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
@@ -44,6 +42,12 @@ def keep(fingerprint: str, scores: Scores) -> None:
         reason = f"{error.strerror}; set TIEREDKV_CACHE to another folder"
         raise StateError(f"cannot keep the calibration in {path.parent}: {reason}") from error
     _unwritten.pop(path, None)
+
+
+def inherit(fingerprint: str, scores: Scores | None) -> None:
+    """Give a tuned model the calibration that it was tuned with, in this process, unless it has its own."""
+    if scores and not path_of(fingerprint).exists():
+        _unwritten[path_of(fingerprint)] = scores
 
 
 def _finite(scores: Scores) -> bool:

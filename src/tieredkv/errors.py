@@ -1,5 +1,7 @@
 """The errors that a user can cause. Each message is one line that names the cause."""
 
+from importlib.util import find_spec
+
 
 class TieredKVError(Exception):
     """The base of every error that a user can cause."""
@@ -19,3 +21,9 @@ class UnsupportedError(TieredKVError):
 
 class StateError(TieredKVError):
     """A cache or a state file cannot be used, saved or opened."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Name what to install, where an import would end in a traceback."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise UnsupportedError(f'{missing[0]} is not installed: in a clone of tieredkv, run pip install ".[{extra}]"')

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
-def progress_bar() -> Progress:
+def progress_bar(wanted: bool = True) -> Progress:
     """A rich `Progress` that shows only on a terminal and leaves nothing behind. Descriptions are not markup."""
     console = Console(stderr=True)
     return Progress(
@@ -15,5 +15,5 @@ def progress_bar() -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=not (wanted and console.is_terminal),
     )

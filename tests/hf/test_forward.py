@@ -280,7 +280,6 @@ def test_embeddings_and_hidden_states_are_as_from_the_stock_model(model):
         torch.testing.assert_close(got.hidden_states, stock.hidden_states if hidden else None, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_gradients_are_right_in_training_and_refused_on_the_kernels(model):
     ids, weight = random_ids(60), model.model.layers[0].self_attn.k_proj.weight
 
@@ -291,9 +290,6 @@ def test_gradients_are_right_in_training_and_refused_on_the_kernels(model):
         gradient(**cache_argument(model, tieredkv.attach(model, SPEC)))
     model.train()
     torch.testing.assert_close(gradient(**cache_argument(model, tieredkv.attach(model, SPEC))), gradient())
-    model.gradient_checkpointing_enable()
-    with pytest.raises(tieredkv.UnsupportedError, match="gradient checkpointing"):
-        gradient(**cache_argument(model, tieredkv.attach(model, SPEC)))
 
 
 def test_each_layers_state_lives_with_its_layer(model):

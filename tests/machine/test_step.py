@@ -4,10 +4,7 @@ import pytest
 import torch
 
 from tests.layers import Layer, attention, rotary
-from tieredkv.machine import reference
 from tieredkv.machine.memory import Memory
-from tieredkv.memory.call import Projections
-from tieredkv.memory.state import State
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 BOUNDED = ["adaptive:budget=128", "evict:budget=128", "sink:4,60", "kmeans:m=32", "tiered:m=32"]
@@ -93,28 +90,6 @@ def test_the_reference_reads_no_value_on_the_host(spec):
     inputs = [x.to("meta") for x in layer.random(161 if "budget" in spec else 33)]
     assert layer.feed(*inputs, [inputs[0].shape[2] - 1, 1]).is_meta
     assert layer.memory.rows[0].states[0][0].keys.is_meta
-
-
-@pytest.mark.parametrize("spec", ["adaptive:budget=90,bits=16,heads=uniform", "tiered:e=2,m=4"])
-def test_gradients_reach_a_token_that_lives_only_in_a_centroid(spec):
-    layer = Layer(spec, dtype=torch.float64)
-    queries, keys, values = (x[0].requires_grad_() for x in layer.random(161))
-    plan, phases = layer.memory.plans[0][0], layer.shape.rotary.phases(torch.arange(161))
-    tiers = State.empty(plan.shape, plan.layout, keys.device).unpack(plan.shape, plan.layout)
-    out = reference.step(plan.policy, tiers, 0, Projections(queries, keys, values, 0.25), phases, phases)
-    out[:, -1].sum().backward()
-    assert plan.layout.bank < 30
-    assert values.grad[:, :96].abs().sum(-1).min() > 0
-    assert keys.grad[:, :96].abs().sum(-1).min() > 0
-    assert queries.grad.isfinite().all()
-
-
-def test_gradients_pass_through_a_repack_and_quantisation():
-    layer = Layer("adaptive:budget=80,heads=uniform", use_kernels=False)
-    queries, keys, values = (x.requires_grad_() for x in layer.random(300))
-    layer.feed(queries, keys, values)[:, -1].sum().backward()
-    assert layer.counts["merges"] and layer.layout.quantised
-    assert keys.grad.abs().sum(-1).min() > 0 and values.grad.abs().sum(-1).min() > 0
 
 
 @both_paths

@@ -9,6 +9,7 @@ from tieredkv.cli.calibrate import calibrate
 from tieredkv.cli.compare import compare
 from tieredkv.cli.progress import tell
 from tieredkv.cli.run import run
+from tieredkv.cli.tune import tune
 from tieredkv.errors import TieredKVError
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(compare)
 app.command()(calibrate)
+app.command()(tune)
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import read_text
-from tieredkv.cli.loading import load_model
+from tieredkv.cli.loading import chosen_memory, load_model
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
 
@@ -21,10 +21,7 @@ def calibrate(
         Path | None, typer.Option("--plot", metavar="PNG", help="Also draw the map as a picture (PNG, SVG or PDF).")
     ] = None,
     model_name: options.Model = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(metavar="SPEC", help="Whose slots to show.  [default: adaptive:budget=1024]"),
-    ] = None,
+    memory: options.Memory = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
@@ -39,7 +36,7 @@ def calibrate(
 
     from tieredkv import spec
 
-    policy = spec.parse(spec.DEFAULT if memory is None else memory)
+    policy = spec.parse(chosen_memory(memory, model_name))
 
     from tieredkv import calibrations, hf
     from tieredkv.evaluate import head_map

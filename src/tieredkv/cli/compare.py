@@ -8,7 +8,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import name_of, read_text
-from tieredkv.cli.loading import load_model
+from tieredkv.cli.loading import load_model, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
 from tieredkv.errors import InputError
@@ -24,7 +24,9 @@ File = Annotated[str, typer.Argument(metavar="FILE", help="A text file, or - for
 Memories = Annotated[
     list[str] | None,
     typer.Option(
-        "--memory", metavar="SPEC", help=f"A memory; repeat for more.  [default: {' '.join(DEFAULT_MEMORIES)}]"
+        "--memory",
+        metavar="SPEC",
+        help=f"A memory; repeat for more.  [default: a tuned model's, else {' '.join(DEFAULT_MEMORIES)}]",
     ),
 ]
 Length = Annotated[
@@ -77,7 +79,8 @@ def compare(
 
     from tieredkv.spec import parse
 
-    specs = list(dict.fromkeys(str(parse(spec)) for spec in memories or DEFAULT_MEMORIES))
+    recorded = None if memories else tuned_memory(model_name)
+    specs = list(dict.fromkeys(str(parse(spec)) for spec in memories or ([recorded] if recorded else DEFAULT_MEMORIES)))
 
     from tieredkv.evaluate import comparison, extras, report
     from tieredkv.evaluate.tokens import first_tokens

@@ -9,13 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tieredkv import calibrations, tuned
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.errors import InputError
+from tieredkv.errors import InputError, require_extra
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_model(
@@ -26,10 +29,8 @@ def load_model(
 
     name = name or DEFAULT_MODEL
     if Path(name).is_dir():
-        if not Path(name, "config.json").is_file():
-            raise InputError(f"the folder {name} holds no model: it has no config.json")
         # A state file records this name, and may be resumed from another folder.
-        return _load(str(Path(name).resolve()), _device(device), dtype, local=True)
+        return _load_folder(Path(name).resolve(), device, dtype)
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     _check_name(name)
@@ -41,6 +42,19 @@ def load_model(
     return _load(name, _device(device), dtype, local=False)
 
 
+def tuned_memory(model: str | None) -> str | None:
+    """The memory that a model was tuned with, if it was."""
+    record = tuned.read(model) if model else None
+    return record.memory if record else None
+
+
+def chosen_memory(memory: str | None, model: str | None) -> str:
+    """The spec that `--memory` and `--model` come to, checked and in its short form."""
+    from tieredkv import spec
+
+    return str(spec.parse((tuned_memory(model) or spec.DEFAULT) if memory is None else memory))
+
+
 def keep_compiled_code() -> None:
     """Call it before torch is imported. Its own choice of folder is a temporary one, which a restart empties."""
     folder = cache_folder() / "compiled"
@@ -48,6 +62,44 @@ def keep_compiled_code() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
+
+
+def _load_folder(
+    folder: Path, device: str | None, dtype: str | None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    if (folder / ADAPTER_CONFIG).is_file():
+        model, tokenizer = _load_adapter(folder, device, dtype)
+    elif (folder / "config.json").is_file():
+        model, tokenizer = _load(str(folder), _device(device), dtype, local=True)
+    else:
+        raise InputError(f"the folder {folder} holds no model: it has no config.json")
+    if (record := tuned.read(folder)) and record.calibration:
+        from tieredkv.hf.families import describe
+
+        calibrations.inherit(describe(model).fingerprint, record.calibration)
+    return model, tokenizer
+
+
+def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> tuple[Any, PreTrainedTokenizerBase]:
+    require_extra("tune", "peft")
+
+    import peft
+    import torch
+
+    try:
+        base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
+        if not (folder / "adapter_model.safetensors").is_file():  # peft would unpickle a .bin
+            raise InputError("it has no adapter_model.safetensors")
+        if not base or Path(base, ADAPTER_CONFIG).is_file():
+            raise InputError("it names no base model, or one that is an adapter too")
+        model, tokenizer = load_model(base, device, dtype)
+        adapted: Any = peft.PeftModel.from_pretrained(model, folder)
+        # Merged into 16-bit weights, much of a small change would be rounded away.
+        model = adapted.merge_and_unload() if model.dtype == torch.float32 else adapted.get_base_model()
+    except Exception as error:  # a damaged file raises whatever its parser does
+        raise InputError(f"cannot load the adapter {folder}: {_first_line(error)}") from None
+    model.name_or_path = model.config.name_or_path = str(folder)
+    return model.eval(), tokenizer
 
 
 def _check_name(name: str) -> None:

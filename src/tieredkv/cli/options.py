@@ -12,6 +12,14 @@ Model = Annotated[
         "--model", metavar="NAME", help=f"A name on the Hugging Face hub, or a folder.  [default: {DEFAULT_MODEL}]"
     ),
 ]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        "--memory",
+        metavar="SPEC",
+        help="Such as adaptive:budget=64MiB or sink:4,252.  [default: a tuned model's, else adaptive:budget=1024]",
+    ),
+]
 Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, mps...  [default: the accelerator, else cpu]"),

@@ -12,7 +12,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import STANDARD_INPUT, read_text
-from tieredkv.cli.loading import keep_compiled_code, load_model
+from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
@@ -46,12 +46,7 @@ def run(
         Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")
     ] = None,
     model: options.Model = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SPEC", help="Such as adaptive:budget=64MiB, sink:4,252 or exact.  [default: adaptive:budget=1024]"
-        ),
-    ] = None,
+    memory: options.Memory = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     temperature: Annotated[
@@ -107,9 +102,7 @@ def run(
 
 
 def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool) -> "Session":
-    from tieredkv import spec
-
-    memory = str(spec.parse(spec.DEFAULT if memory is None else memory))
+    memory = chosen_memory(memory, model)
     loaded = load_model(model, device, dtype)
 
     from tieredkv.cli.session import Session

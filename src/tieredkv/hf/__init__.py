@@ -1,6 +1,6 @@
 """The seam with transformers: the only code that knows its internals."""
 
-from tieredkv.hf.attaching import attach, calibrate, detach, load
+from tieredkv.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.compiled import CompiledStep
 from tieredkv.hf.families import trained_length
@@ -10,8 +10,10 @@ __all__ = [
     "CompiledStep",
     "TieredCache",
     "attach",
+    "attach_calibrated",
     "cache_argument",
     "calibrate",
+    "calibration_of",
     "detach",
     "input_device",
     "load",

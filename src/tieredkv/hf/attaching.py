@@ -19,14 +19,26 @@ from tieredkv.policies.allotment import Allotment
 
 def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
     """A new, empty cache for `model`. Called without such a cache, the model behaves as it always did."""
+    return attach_calibrated(model, spec, None)
+
+
+def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None) -> TieredCache:
+    """As `attach`, with `scores` for the model's own calibration."""
     policy = specs.parse(spec)
     require_supported()
     architecture = describe(model)
     shapes, cache = architecture.shapes, TieredCache(architecture, policy)  # a bad budget is refused before calibrating
     _require_room(model, cache)
     _install(model, architecture)
-    heads = policy.choose_heads(shapes, lambda: calibration.kept_or_measured(model, architecture))
+    heads = policy.choose_heads(shapes, lambda: scores or calibration.kept_or_measured(model, architecture))
     return TieredCache(architecture, policy, policy.allot(shapes, heads)) if heads else cache
+
+
+def calibration_of(cache: TieredCache) -> calibrations.Scores | None:
+    """The scores by which a cache that `attach` has just made chose its retrieval heads, if it has any."""
+    model, allotment = cache.architecture, cache.memory.allotment
+    used = allotment and any(allotment.retrieval_heads)
+    return calibrations.find(model.fingerprint, [shape.heads for shape in model.shapes]) if used else None
 
 
 def calibrate(model: Any, ids: Tensor | None = None) -> list[list[float]]:

@@ -1,6 +1,9 @@
 """A forward pass with our cache: the model's attention is ours for as long as the pass lasts."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,10 +13,12 @@ from transformers import AttentionInterface
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.hf import operators
 from tieredkv.hf.cache import TieredCache
+from tieredkv.hf.checkpointing import rerun_within
 from tieredkv.hf.passes import Piece
 from tieredkv.hf.products import fastest_products, linear_layers
 from tieredkv.hf.versions import cache_argument, is_checkpointing, parameters
 from tieredkv.hf.wrapper import Wrapper, take_cache
+from tieredkv.machine.memory import Memory
 from tieredkv.memory.call import Call, Projections
 
 ATTENTION = "tieredkv"  # no mask function has this name, so the model builds no mask
@@ -21,6 +26,24 @@ CHUNK = 512  # the most columns that pass through the layers at once
 
 # A pass changes the model's config, which another thread's pass would see.
 ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass
+class Pass:
+    """What the model hands on to each layer's attention."""
+
+    memory: Memory
+    call: Call
+    differentiable: bool
+    found: dict[int, Memory] | None  # under gradient checkpointing: the memory as each layer found it
+
+    def step(self, layer: int, inputs: Projections) -> Tensor:
+        memory = self.memory
+        if self.found is not None and layer in self.found:
+            memory = self.found[layer].found_by(layer)
+        elif self.found is not None:
+            self.found[layer] = memory.found_by(layer)
+        return memory.step(layer, self.call, inputs, self.differentiable)
 
 
 class Forward(Wrapper):
@@ -77,8 +100,14 @@ class Forward(Wrapper):
             piece = everything.columns(span)
             call = piece.begin(cache)
             positions = piece.positions(call) if model.learned_positions else torch.zeros_like(piece.ids[:1]).long()
-            with fastest_products(self.linear_layers, model.shapes[0].dtype, tokens.device, piece.ids.numel()):
-                output = self._layers(arguments, positions.to(tokens.device), (cache, call, differentiable))
+            context: AbstractContextManager[None]
+            if reruns := differentiable and is_checkpointing(self.module):
+                context = rerun_within(self.module, self._our_attention)
+            else:
+                context = fastest_products(self.linear_layers, model.shapes[0].dtype, tokens.device, piece.ids.numel())
+            with context:
+                our_pass = Pass(cache.memory, call, differentiable, {} if reruns else None)
+                output = self._layers(arguments, positions.to(tokens.device), our_pass)
             cache.memory.finish(call, piece.ids)
             if columns > chunk:
                 part = output.last_hidden_state
@@ -89,11 +118,16 @@ class Forward(Wrapper):
 
     def _layers(self, arguments: dict[str, Any], positions: Tensor, our_pass: Any) -> Any:
         ours = {"attention_mask": None, "position_ids": positions, "use_cache": False, "return_dict": True}
+        with self._our_attention():
+            return self.__wrapped__(**arguments | ours, tieredkv_pass=our_pass)
+
+    @contextmanager
+    def _our_attention(self) -> Iterator[None]:
         config = self.module.config
         stock = config._attn_implementation_internal
         try:
             config._attn_implementation_internal = ATTENTION
-            return self.__wrapped__(**arguments | ours, tieredkv_pass=our_pass)
+            yield
         finally:
             config._attn_implementation_internal = stock
 
@@ -111,8 +145,6 @@ class Forward(Wrapper):
             raise InputError(f"the input must be a batch [rows, tokens], not of size {list(tokens.shape)}")
         if _option(self.module.config, arguments, "output_attentions"):
             raise UnsupportedError("output_attentions is not supported: a slot is not one token")
-        if self.module.training and is_checkpointing(self.module):
-            raise UnsupportedError("gradient checkpointing is not supported: the memory would read each token twice")
         self.require_own(cache)
         rows, columns = tokens.shape[:2]
         is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2
@@ -134,7 +166,7 @@ def _attention(
     attention_mask: None,
     *,
     scaling: float,
-    tieredkv_pass: tuple[TieredCache, Call, bool] | Tensor,
+    tieredkv_pass: Pass | Tensor,
     softcap: float | None = None,
     **ignored: Any,
 ) -> tuple[Tensor, None]:
@@ -142,9 +174,7 @@ def _attention(
         out = query.new_empty(query.transpose(1, 2).shape)
         operators.attend(tieredkv_pass, module.layer_idx, query, key, value, scaling, softcap or 0.0, out)
         return out, None
-    cache, call, differentiable = tieredkv_pass
-    inputs = Projections(query, key, value, scaling, softcap or 0.0)
-    return cache.memory.step(module.layer_idx, call, inputs, differentiable), None
+    return tieredkv_pass.step(module.layer_idx, Projections(query, key, value, scaling, softcap or 0.0)), None
 
 
 def install(decoder: Any, fingerprint: str) -> None:

@@ -61,10 +61,12 @@ def _replace_product(node: fx.Node) -> None:
         return
     with node.graph.inserting_before(node):
         tracer = fx.proxy.GraphAppendingTracer(node.graph)
-        inputs, weight, bias = (each and fx.Proxy(each, tracer) for each in (*node.args, None)[:3])
+        given: list[Any] = [*node.args, None]
+        inputs, weight, bias = (each and fx.Proxy(each, tracer) for each in given[:3])
         one_token = all(isinstance(size, int) and size == 1 for size in examples[0].shape[:-1])
         if one_token and examples[1].nbytes < LARGE:
-            sums = _sums(inputs, weight, *examples[1].shape, _parts(node)).view(*examples[0].shape[:-1], -1)
+            outputs, width = examples[1].shape
+            sums = _sums(inputs, weight, outputs, width, _parts(node)).view(*examples[0].shape[:-1], -1)
             result = (sums if bias is None else sums + bias.float()).to(examples[0].dtype)
         else:
             result = operators.linear(inputs, weight, bias)

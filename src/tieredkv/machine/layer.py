@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tieredkv.errors import UnsupportedError
+from tieredkv.kernels.rules import ClusterRule
 from tieredkv.machine import reference
 from tieredkv.machine.repack import repack
 from tieredkv.memory.call import Call, Projections, Span
@@ -45,7 +46,8 @@ def step(
     inputs: Projections,
     phases: Phases,
     out: Tensor,
-    fast: bool,
+    use_kernels: bool,
+    differentiable: bool,
 ) -> tuple[Tensor, Repeat | None]:
     """Fills and returns `out` [rows, columns, query heads, width], with zeros at padding.
 
@@ -58,8 +60,8 @@ def step(
 
     if call.is_padded:
         out.zero_()
-    fast = fast and {first.shape.dtype, inputs.queries.dtype, inputs.keys.dtype, inputs.values.dtype} <= KERNEL_DTYPES
-    kernels = kernels_for(out.device.type) if fast else None
+    fast = use_kernels and {first.shape.dtype, *(each.dtype for each in inputs[:3])} <= KERNEL_DTYPES
+    kernels = kernels_for(out.device.type) if fast and not differentiable else None
     if kernels and all(kernels.serves(plan.rule, plan.shape, plan.layout) for plan in plans):
         launch = _on_kernels(kernels, plans, states, call, inputs, phases, out)
         repeats = launch and not first.layout.grows and all(t.stride(-1) == 1 for t in inputs[:3])
@@ -70,7 +72,9 @@ def step(
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         for row, parts in enumerate(states):
             for index, plan in enumerate(plans):
-                parts[index] = _on_reference(plan, parts[index], row, call, inputs, phases, out)
+                unrolls = fast and differentiable and isinstance(plan.rule, ClusterRule)
+                path = _unrolled if unrolls else _on_reference
+                parts[index] = path(plan, parts[index], row, call, inputs, phases, out)
     return out, None
 
 
@@ -143,6 +147,19 @@ def _on_reference(
         read = reference.step(plan.policy, tiers, start + tokens.start, real, *(each[row, span] for each in phases))
         out[row, columns, query_heads[:, None]] = read.to(out.dtype)
     state.pack(tiers)
+    return state
+
+
+def _unrolled(
+    plan: Plan, state: State, row: int, call: Call, inputs: Projections, phases: Phases, out: Tensor
+) -> State:
+    from tieredkv.machine import unrolled  # Numba is slow to import
+
+    if columns := call.columns[row, : call.counts[row]].tolist():
+        queries, keys, values = (each[row][:, columns] for each in inputs[:3])
+        real = inputs._replace(queries=queries, keys=keys, values=values)
+        read, state = unrolled.step(plan, state, call.starts[row], real, phases[0][row, : len(columns)])
+        out[row, columns] = read.transpose(0, 1).to(out.dtype)
     return state
 
 

@@ -84,6 +84,13 @@ class Memory:
         return max(sum(plan.after(at).layout.nbytes(plan.shape) for plan in plans) for at in (0, UNLIMITED))
 
     @property
+    def exact_tokens(self) -> int:
+        """How many tokens a row holds before it is full, and must lose something."""
+        plans = [plan for parts in self.plans for plan in parts if plan.layout.recent < plan.shape.window]
+        sizes = (plan.layout.pins + plan.layout.recent + plan.layout.bank for plan in plans)
+        return min([*sizes, *self._repacks_at])
+
+    @property
     def counts(self) -> dict[str, int]:
         states = (state for row in self.rows for state in row.every_state)
         events = [state.events.sum(0).tolist() for state in states if state.events.numel()]
@@ -144,10 +151,18 @@ class Memory:
             elif row.states[index][0].keys.device != device:
                 row.states[index] = [state.copy(device) for state in row.states[index]]
         states = [row.states[index] for row in self.rows]
-        out, repeat = layer.step(plans, states, call, inputs, call.phases[like], out, fast)
+        out, repeat = layer.step(plans, states, call, inputs, call.phases[like], out, self.use_kernels, differentiable)
         if repeat and self._repeated_rows:
             self._repeats[index] = repeat
         return out
+
+    def found_by(self, index: int) -> "Memory":
+        """A copy that can take the coming step of layer `index`, and no other, so that it can be taken again."""
+        twin = copy(self)
+        twin.rows = [replace(row, states=list(row.states)) for row in self.rows]
+        for row in twin.rows:
+            row.states[index:] = [[state.copy() for state in parts] for parts in row.states[index : index + 1]]
+        return twin
 
     def finish(self, call: Call, ids: Tensor) -> None:
         """`ids` [rows, columns] are the tokens that were read."""

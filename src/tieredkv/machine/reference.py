@@ -32,7 +32,7 @@ def step(policy: Policy, tiers: Tiers, start: int, inputs: Projections, phases: 
         span = slice(position - start, stop - start)
         fresh = Projections(queries[:, :, span], keys[:, span], values[:, span], 1.0, inputs.softcap)
         outputs.append(_read(policy, tiers, position, fresh, pin_queries[:, :, span]))
-        _write(tiers, position, fresh)
+        write(tiers, position, fresh)
         policy.observe(tiers, fresh.queries, position)
         position = stop
         if layout.bank and position % layout.block == 0:
@@ -78,7 +78,7 @@ def _exact_slots(layout: Layout, positions: Tensor) -> Tensor:
     return torch.where(positions < layout.pins, positions, layout.pins + (positions - layout.pins) % layout.recent)
 
 
-def _write(tiers: Tiers, position: int, fresh: Projections) -> None:
+def write(tiers: Tiers, position: int, fresh: Projections) -> None:
     tokens = fresh.keys.shape[1]
     skipped = 0 if position < tiers.layout.pins else max(0, tokens - tiers.layout.recent)
     slots = _exact_slots(tiers.layout, torch.arange(position + skipped, position + tokens, device=tiers.keys.device))

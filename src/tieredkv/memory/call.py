@@ -36,6 +36,7 @@ class Span(NamedTuple):
     state: State
     row: int
     tokens: range  # among the row's real tokens in the call
+    journal: Tensor | None = None  # where to record the changes to each head's bank, for training
 
 
 @dataclass

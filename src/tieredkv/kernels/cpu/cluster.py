@@ -22,6 +22,7 @@ from tieredkv.kernels.cpu.head import (
     rule_numbers,
 )
 from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.journal import note_slot, note_token
 from tieredkv.kernels.cpu.scratch import Floats, Integers, empty, integers, zeros
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import DISTANCE_RATE, EPOCH, ClusterRule
@@ -44,18 +45,21 @@ def after_span(layer: Layer, description: Integers, position: int, queries: Floa
         if occupied(head, slot) and head.stats[BIAS, slot] < np.float32(rule.log_floor + leaked):
             free(head, slot)
             head.events[DEATHS] += 1
+            note_slot(description, head, position, slot, slot, 0.0)
     if used:
         keys = empty(layer.scratch, used, layer.width)
         fetch(head.bank_keys, 0, keys)
-        _insert(rule, layer, head, keys, exact_slot(head, position - head.ring - 1), leaked)
+        slot, share = _insert(rule, layer, head, keys, exact_slot(head, position - head.ring - 1), leaked)
+        note_token(description, head, position, slot, share)
         if rule.nerode and position % rule.nerode == 0:
             fetch(head.bank_keys, 0, keys)
-            _nerode(rule, layer, head, keys)
+            _nerode(rule, layer, head, keys, description, position)
     return 1
 
 
 @inner
-def _insert(rule: ClusterRule, layer: Layer, head: Head, keys: Floats, source: int, leaked: float) -> None:
+def _insert(rule: ClusterRule, layer: Layer, head: Head, keys: Floats, source: int, leaked: float) -> tuple[int, float]:
+    """Returns the slot that took the token, and the token's share of it."""
     token = zeros(layer.scratch, 2, keys.shape[1])
     fetch(head.keys, source, token[:1])
     fetch(head.values, source, token[1:])
@@ -73,12 +77,13 @@ def _insert(rule: ClusterRule, layer: Layer, head: Head, keys: Floats, source: i
     head.events[REFUSALS] += vacancy >= 0 and not born
     if nearest >= 0:
         head.registers[0] = mean + DISTANCE_RATE * (distance - mean) if mean > 0 else distance
-    _blend(layer, head, vacancy if born else nearest, token, leaked, np.float64(head.ring + 1))
+    slot = vacancy if born else nearest
+    return slot, _blend(layer, head, slot, token, leaked, np.float64(head.ring + 1))
 
 
 @inner
-def _blend(layer: Layer, head: Head, slot: int, pair: Floats, log_mass: float, age: float) -> None:
-    """Merge a key and a value, `pair` [2, width], into `slot` by mass."""
+def _blend(layer: Layer, head: Head, slot: int, pair: Floats, log_mass: float, age: float) -> float:
+    """Merge a key and a value, `pair` [2, width], into `slot` by mass. Returns their share."""
     top = max(head.stats[BIAS, slot], log_mass)
     kept, added = np.exp(head.stats[BIAS, slot] - top), np.exp(log_mass - top)
     old, new = np.float32(kept / (kept + added)), np.float32(added / (kept + added))
@@ -90,10 +95,11 @@ def _blend(layer: Layer, head: Head, slot: int, pair: Floats, log_mass: float, a
         put(stored, slot, vector[0])
     head.stats[AGE, slot] = old * head.stats[AGE, slot] + new * age
     head.stats[BIAS, slot] = top + np.log(kept + added)
+    return np.float64(new)
 
 
 @inner
-def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
+def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats, description: Integers, position: int) -> None:
     slots, width = keys.shape
     if len(layer.age_phases):
         turn_by_ages(layer, keys, head.stats[AGE], 0, 1)
@@ -124,11 +130,13 @@ def _nerode(rule: ClusterRule, layer: Layer, head: Head, keys: Floats) -> None:
                 fetch(head.bank_values, slot, pair[1:])
                 heaviest = max(heaviest, head.stats[BIAS, slot])
                 log_mass, age = np.float64(head.stats[BIAS, slot]), np.float64(head.stats[AGE, slot])
-                _blend(layer, head, target, pair, log_mass, age)
+                note_slot(description, head, position, target, slot, _blend(layer, head, target, pair, log_mass, age))
                 free(head, slot)
+                note_slot(description, head, position, slot, slot, 0.0)
                 head.events[NERODE_MERGES] += 1
-        if not rule.sums_mass:
+        if not rule.sums_mass and head.stats[BIAS, target] > heaviest:
             head.stats[BIAS, target] = heaviest
+            note_slot(description, head, position, target, target, 0.0)
 
 
 @inner

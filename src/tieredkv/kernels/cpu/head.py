@@ -54,7 +54,7 @@ class Head(NamedTuple):
 
 
 # Where each section of a description starts. The first two hold floats.
-_RULE, _READ, _LAYER, _HEAD, DESCRIPTION = 0, 8, 10, 20, 48
+_RULE, _READ, _LAYER, _HEAD, JOURNAL, DESCRIPTION = 0, 8, 10, 20, 48, 49
 
 
 def describe_heads(span: Span, frequencies: Floats, age_phases: Floats, policy: int) -> Integers:
@@ -73,7 +73,10 @@ def describe_heads(span: Span, frequencies: Floats, age_phases: Floats, policy: 
     for bits in (0, layout.key_bits, layout.value_bits):
         sizes += [packed_bytes(shape.width, bits), CODE_FORMATS[bits]] if bits else plain
     table[:, _HEAD] = range(shape.heads)
-    table[:, _HEAD + 1 :] = [*sizes, state.keys.shape[1], *(tensor.data_ptr() for tensor in vars(state).values())]
+    addresses = [tensor.data_ptr() for tensor in vars(state).values()]
+    table[:, _HEAD + 1 : JOURNAL] = [*sizes, state.keys.shape[1], *addresses]
+    if span.journal is not None:
+        table[:, JOURNAL] = [each.data_ptr() for each in span.journal]
     return table
 
 

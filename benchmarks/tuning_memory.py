@@ -1,0 +1,32 @@
+"""Peak resident memory of `tieredkv tune` with the next-token loss, at ten times the length as a ratio."""
+
+import sys
+import tempfile
+
+from common import PYTHIA, make_parser, print_machine, verdict
+from peak_memory import peak_of
+
+
+def peak_bytes(length, args):
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--loss", "next-token", "--steps", "2", "--length", str(length), "--out", folder]
+        return peak_of("tune", args.text, *options, "--model", args.model, "--memory", args.memory, "--device", "cpu")
+
+
+def main(arguments=None):
+    parser = make_parser(__doc__)
+    parser.add_argument("text")
+    parser.add_argument("--model", default=PYTHIA, help="a name or a folder")
+    parser.add_argument("--length", type=int, default=1024, help="the shorter one, in tokens")
+    args = parser.parse_args(arguments)
+    print_machine("cpu")
+
+    peak_bytes(args.length, args)  # compiles the kernels, which would raise the short run's peak
+    peaks = {length: peak_bytes(length, args) for length in (args.length, 10 * args.length)}
+    for length, peak in peaks.items():
+        print(f"  {length:,} tokens a sequence: {peak / 2**20:,.0f} MiB")
+    return verdict("long / short", peaks[10 * args.length] / peaks[args.length], at_most=1.2)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

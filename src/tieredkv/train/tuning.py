@@ -1,0 +1,142 @@
+"""A tuning run, from its texts to its folder."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedType, broadcast_object_list
+
+from tieredkv import calibrations, hf, spec, tuned
+from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.hf.checkpointing import enable_checkpointing
+from tieredkv.progress import progress_bar
+from tieredkv.train import folder, report
+from tieredkv.train.corpus import Corpus, tokenise
+from tieredkv.train.learner import Learner
+from tieredkv.train.settings import Settings
+
+PLOT = "loss.png"
+SAVING_SHARE = 0.02  # of the time, at most, goes into checkpoints
+
+
+@dataclass(frozen=True)
+class Tuned:
+    model: Any
+    record: tuned.Record
+    is_main_process: bool  # the one that wrote the folder
+
+    def __str__(self) -> str:
+        return report.table(self.record)
+
+
+def tune(
+    model: Any,
+    tokenizer: Any,
+    texts: str | Iterable[str],
+    out: str | os.PathLike[str],
+    memory: str = spec.DEFAULT,
+    *,
+    gradient_checkpointing: bool = False,
+    **options: Any,
+) -> Tuned:
+    """Adapt `model`, in place, to `memory` on `texts`, and save it in the folder `out`. A killed run is resumed.
+
+    The options are steps, loss ("distill" or "next-token"), all_weights, rank, learning_rate, length, chunk, batch
+    and seed. docs/tuning.md explains them.
+    """
+    if unknown := sorted(options.keys() - {each.name for each in fields(Settings)}):
+        raise InputError(f"tune has no option {unknown[0]}; it takes {', '.join(x.name for x in fields(Settings))}")
+    settings, out = Settings(**options), Path(out)
+    accelerator = _accelerator(model, settings)
+    model.to(accelerator.device).eval()
+    empty = hf.attach(model, memory)
+    ids = tokenise(tokenizer, texts)
+    settings = settings.fitted(empty, len(ids))
+    corpus = Corpus(tokenizer, ids, settings.length or 0)
+
+    run = asdict(settings) | {"batch": settings.batch * accelerator.num_processes, "text": corpus.digest}
+    run |= {"model": empty.architecture.fingerprint, "memory": spec.in_full(empty.memory.policy)}
+    checkpoint = folder.resume(out, run) if accelerator.is_main_process else None
+    if checkpoint and not checkpoint.before:
+        checkpoint.calibration = hf.calibration_of(empty)
+    (checkpoint,) = broadcast_object_list([checkpoint])  # other machines need not see the folder
+    assert checkpoint is not None
+    empty = hf.attach_calibrated(model, memory, checkpoint.calibration)
+
+    if gradient_checkpointing:
+        enable_checkpointing(model)
+    learner = Learner(model, empty, settings, accelerator)
+    after = _train(learner, corpus, checkpoint, out)
+    model = accelerator.unwrap_model(learner.model, keep_fp32_wrapper=False)
+    record = tuned.Record(run["memory"], checkpoint.calibration, run, checkpoint.before, after, checkpoint.losses)
+
+    def write(draft: Path) -> None:
+        model.save_pretrained(draft, **{} if settings.all_weights else {"save_embedding_layers": False})
+        tokenizer.save_pretrained(draft)
+        report.draw(record).savefig(draft / PLOT)
+        (draft / tuned.FILE).write_text(record.as_json(), encoding="utf-8")
+
+    if accelerator.is_main_process:
+        folder.publish(out, write)
+    accelerator.wait_for_everyone()
+    calibrations.inherit(hf.attach(model, "exact").architecture.fingerprint, record.calibration)
+    return Tuned(model, record, accelerator.is_main_process)
+
+
+def _accelerator(model: Any, settings: Settings) -> Accelerator:
+    """Also refuses what cannot be tuned."""
+    is_adapter = hasattr(model, "peft_config")
+    if is_adapter or (not settings.all_weights and Path(model.name_or_path, "adapter_config.json").is_file()):
+        raise UnsupportedError("this model is an adapter: tune its base model, or merge it and save that first")
+    if settings.all_weights and model.dtype not in (torch.float32, torch.float64):
+        raise UnsupportedError(f"tuning all weights needs float32: small steps would be lost in {model.dtype}")
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available() or model.device.type == "cpu")
+    kind = accelerator.distributed_type
+    if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
+        raise UnsupportedError(f"tune spreads its batch over processes, and does not run under {kind.value}")
+    if accelerator.mixed_precision not in ("no", "bf16"):
+        raise UnsupportedError(f"tune supports bf16 mixed precision, and not {accelerator.mixed_precision}")
+    return accelerator
+
+
+def _train(learner: Learner, corpus: Corpus, checkpoint: folder.Checkpoint, out: Path) -> dict[str, float]:
+    """Takes `checkpoint` to the last step, and returns the held-out figures."""
+    settings, accelerator = learner.settings, learner.accelerator
+    held_out, next_save = corpus.held_out.to(accelerator.device), 0.0
+
+    def save() -> float:
+        started = time.monotonic()
+        if accelerator.is_main_process:
+            checkpoint.tensors = learner.export()
+            folder.save(out, checkpoint)
+        return started + (time.monotonic() - started) / SAVING_SHARE
+
+    def evaluate() -> dict[str, float]:
+        bar.update(task, description="Scoring the held-out text")
+        figures = learner.objective.evaluate(held_out)
+        if not all(map(math.isfinite, figures.values())):
+            raise StateError("the loss on the held-out text is not finite, so no result was written: try float32")
+        return figures
+
+    with progress_bar(accelerator.is_main_process) as bar:
+        task = bar.add_task("", total=settings.steps, completed=len(checkpoint.losses))
+        if checkpoint.before:
+            learner.restore(checkpoint.tensors)
+        else:
+            checkpoint.before = evaluate()
+        for step in range(len(checkpoint.losses), settings.steps):
+            if time.monotonic() >= next_save:
+                next_save = save()
+            last = f", loss {checkpoint.losses[-1]:.4f}" if step else ""
+            bar.update(task, description=f"Step {step + 1} of {settings.steps}{last}", completed=step)
+            rows = corpus.batch(settings.seed, step, checkpoint.run["batch"]).split(settings.batch)
+            mine = rows[accelerator.process_index].to(accelerator.device)
+            checkpoint.losses.append(learner.step(step, mine, learner.peak_rate(checkpoint.before)))
+        save()
+        return evaluate()

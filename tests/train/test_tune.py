@@ -1,0 +1,170 @@
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import tieredkv
+from tests.hf.test_formats import FIXTURES, IDS, fixed_model
+from tests.models import divergence, logits_of, random_ids
+from tests.stream.vocabularies import PROSE, tokenizer_of
+from tieredkv import tuned
+from tieredkv.cli.loading import chosen_memory, load_model
+from tieredkv.train import folder, learner, tuning
+from tieredkv.train.corpus import Corpus
+
+SPEC = "tiered:e=4,m=12"
+SMALL = {"steps": 4, "length": 64, "chunk": 32}
+
+
+def tune(saved, out, memory=SPEC, text=PROSE[:6000], **options):
+    return tieredkv.tune(*load_model(saved[0]), text, out, memory, **SMALL | options)
+
+
+def contents(path):
+    return {each.name: each.read_bytes() for each in path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("memory", "options"),
+    [
+        (SPEC, {}),
+        (SPEC, {"loss": "next-token", "length": 600, "chunk": 300, "steps": 3}),  # past the trained length
+        (
+            "adaptive:budget=80",
+            {"all_weights": True, "length": 160, "loss": "next-token", "learning_rate": 1e-3, "steps": 4},
+        ),
+    ],
+)
+def test_tuning_helps_and_the_stock_loaders_open_its_folder(saved, tmp_path, memory, options):
+    result = tune(saved, tmp_path, memory, **{"steps": 12} | options)
+    record, measure = tuned.read(tmp_path), "cross_entropy" if "loss" in options else "kl"
+    assert record == result.record and record.after[measure] < record.before[measure]
+    assert not (tmp_path / folder.CHECKPOINT).exists() and (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+    ids = random_ids(40)
+    expected = logits_of(result.model, ids)
+    assert divergence(logits_of(load_model(saved[0])[0], ids), expected) > 1e-6
+    opened = [AutoModelForCausalLM.from_pretrained(tmp_path), load_model(str(tmp_path))[0]]
+    if not options.get("all_weights"):
+        opened.append(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path))
+    for model in opened:
+        torch.testing.assert_close(logits_of(model, ids), expected, atol=1e-4, rtol=0)
+
+
+def test_distillation_of_all_weights_keeps_an_untuned_teacher(saved, tmp_path):
+    record = tune(saved, tmp_path, all_weights=True, learning_rate=1e-3).record
+    assert record.after["full"] == record.before["full"] and record.after["short"] != record.before["short"]
+
+
+def test_a_tuned_model_keeps_the_retrieval_heads_that_it_was_tuned_with(saved, tmp_path):
+    tune(saved, tmp_path, "adaptive:budget=80", length=128, chunk=128, steps=1)
+    record = json.loads((tmp_path / tuned.FILE).read_text())
+    assert record["calibration"]
+    (tmp_path / tuned.FILE).write_text(json.dumps(record | {"calibration": [[0, 1], [0, 0]]}))
+    assert tieredkv.attach(load_model(str(tmp_path))[0], "budget=80").memory.allotment.retrieval_heads == ((1,), ())
+
+
+def test_checkpointing_changes_nothing_and_the_chunk_does(saved, tmp_path):
+    plain, checkpointed, cut = (
+        tune(saved, tmp_path / str(index), **options).record.losses
+        for index, options in enumerate(({}, {"gradient_checkpointing": True}, {"chunk": 4}))
+    )
+    assert checkpointed == pytest.approx(plain, abs=1e-6)
+    assert cut[0] == pytest.approx(plain[0], abs=1e-5) and cut[-1] != pytest.approx(plain[-1], abs=1e-5)
+
+
+@pytest.mark.parametrize("stopped_in", ["step", "publish"])
+def test_a_stopped_run_resumes_to_the_same_result(saved, tmp_path, monkeypatch, stopped_in):
+    monkeypatch.setattr(tuning, "SAVING_SHARE", 1)
+    tune(saved, tmp_path / "whole")
+    step, taken = learner.Learner.step, []
+
+    def stop_at_the_third(self, number, *arguments):
+        taken.append(number)
+        if taken == [0, 1, 2] and stopped_in == "step":
+            raise KeyboardInterrupt
+        return step(self, number, *arguments)
+
+    def stop_half_way(out, write):
+        (out / "adapter_config.json").write_text("{}")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(learner.Learner, "step", stop_at_the_third)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(folder, "publish", stop_half_way)
+        tune(saved, tmp_path / "cut")
+    (tmp_path / "cut" / ".0.tieredkv-draft").write_text("half a checkpoint")
+    left = contents(tmp_path / "cut")
+    with pytest.raises(tieredkv.StateError, match="differs in its seed and text"):
+        tune(saved, tmp_path / "cut", text=PROSE[:7000], seed=1)
+    assert contents(tmp_path / "cut") == left
+
+    tune(saved, tmp_path / "cut")
+    assert taken == ([0, 1, 2, 2, 3] if stopped_in == "step" else [0, 1, 2, 3])
+    assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
+
+
+def test_held_out_text_is_never_learnt_from():
+    corpus = Corpus(tokenizer_of("marker-first"), torch.arange(5, 1000), 20)
+    drawn = torch.cat([corpus.batch(0, step, 50) for step in range(50)])
+    assert corpus.held_out.shape == (4, 21) and drawn[:, 1:].max() == corpus.held_out[:, 1:].min() - 1
+    assert (drawn[:, 0] == 1).all() and (corpus.held_out[:, 0] == 1).all()  # the BOS
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text": "A few words.", "length": None}, "too short to fill tiered:e=4,m=12: it has"),
+        ({"text": PROSE[:500], "length": 400}, "too short for a length of 400"),
+        ({"length": 20}, "does not fill"),
+        ({"length": 600}, "only the next-token loss"),
+        ({"memory": "sink:4,600", "length": None}, "that fill sink:4,600 are more than"),
+        ({"memory": "exact"}, "nothing to distil"),
+        ({"steps": 0}, "steps must be"),
+        ({"learning_rate": float("nan")}, "learning rate"),
+        ({"loss": "mse"}, "distill or next-token"),
+        ({"epochs": 2}, "no option epochs"),
+        ({"text": [b"bytes"]}, "as strings"),
+    ],
+)
+def test_bad_input_is_named_and_makes_no_folder(saved, tmp_path, options, message):
+    with pytest.raises(tieredkv.InputError, match=message):
+        tune(saved, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_loss_that_is_not_finite_writes_no_result(saved, tmp_path):
+    with pytest.raises(tieredkv.StateError, match="not finite at step 2"):
+        tune(saved, tmp_path, learning_rate=1e30)
+    assert list(contents(tmp_path)) == [folder.CHECKPOINT]
+    assert all(each.isfinite().all() for each in load_file(tmp_path / folder.CHECKPOINT).values())
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("notes.txt", "holds notes.txt"), (tuned.FILE, "finished run"), (folder.CHECKPOINT, "damaged")],
+)
+def test_a_folder_that_holds_something_else_is_left_alone(saved, tmp_path, name, message):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(tieredkv.StateError, match=message):
+        tune(saved, tmp_path)
+    with pytest.raises(tieredkv.StateError, match="Not a directory"):
+        tune(saved, tmp_path / name)
+    assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_an_adapter_of_the_first_format_opens(tmp_path):
+    fixed_model().save_pretrained(tmp_path / "base")
+    tokenizer_of().save_pretrained(tmp_path / "base")
+    adapter = shutil.copytree(FIXTURES / "tuned-1", tmp_path / "adapter")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(
+        json.dumps(config | {"base_model_name_or_path": str(tmp_path / "base")})
+    )
+    assert chosen_memory(None, str(adapter)) == "adaptive:budget=80"
+    logits = logits_of(load_model(str(adapter))[0], IDS[:, :50])
+    assert logits[0, -1, :8].tolist() == pytest.approx(json.loads((adapter / "logits.json").read_text()), abs=1e-4)
