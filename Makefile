@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test setup lint test-oldest test-install
+.PHONY: demo test setup lint test-oldest test-quantised test-install
 
 demo: $(READY)
 	@$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ lint: $(READY)
 
 test-oldest: $(READY)
 	sh scripts/test-oldest.sh
+
+test-quantised: $(READY)
+	sh scripts/test-quantised.sh
 
 test-install: $(READY)
 	sh scripts/test-install.sh

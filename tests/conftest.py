@@ -1,9 +1,12 @@
+import io
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tieredkv import calibrations
+from tieredkv.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each
     torch.set_num_threads(1)
@@ -30,3 +33,19 @@ def graphs(monkeypatch):
     given = []
     monkeypatch.setattr("torch._inductor.compile", lambda module, *options: given.append(module) or module)
     return given
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process and an empty folder, and gives the exit `code`, `out` and `err`."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=ending.value.code, out=out, err=err)
+
+    return call

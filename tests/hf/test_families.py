@@ -1,10 +1,14 @@
 """Each architecture equals the stock model while nothing is folded, or is refused by name."""
 
+from functools import partial
+
 import pytest
 import torch
+from transformers import pipeline
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
+from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
 from tieredkv.hf.families import FAMILIES
 
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
@@ -32,6 +36,7 @@ MODELS = [(model_type, {"head_dim": 16} if "gemma" in model_type else {}) for mo
     ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8, **MIXED}),
     ("gemma3_text", {"head_dim": 16, **MIXED}),
     ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, **MIXED}),
+    ("phi3", {"sliding_window": 24, **rope("default", partial_rotary_factor=0.75)}),
     ("cohere", {"use_qk_norm": True}),
     ("granite", {"attention_multiplier": 0.3}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -58,6 +63,43 @@ def test_exact_before_folding_and_flat_after(model_type, options):
     assert cache.nbytes == early <= 1.02 * opening
 
 
+# The pinned tokens are held just before evict's 64 recent ones, and at the cap as of the end of adaptive's block of 16.
+@pytest.mark.parametrize(("spec", "pins_at"), [("evict:budget=256", 68), ("adaptive:budget=256,heads=uniform", 49)])
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.learned_positions])
+def test_past_the_age_cap_a_token_is_read_as_the_stock_model_reads_one_at_the_cap(model_type, spec, pins_at):
+    """With one layer a key depends on its token alone, so the stock model can be given the positions and the leak."""
+    options = {"head_dim": 16, "layer_types": ["full_attention"]} if model_type.startswith("gemma") else {}
+    model = tiny_model(model_type, num_hidden_layers=1, max_position_embeddings=128, **options)
+    model.set_attn_implementation("eager")
+    ids, age = random_ids(129), torch.arange(128.0, -1, -1)
+    held, leak = age.clamp(max=64), (age - 64).clamp(min=0) / 64
+    held[:4], leak[:4] = pins_at - torch.arange(4), 0
+    inputs = {"position_ids": (128 - held).long()[None], "attention_mask": -leak.expand(1, 1, 129, 129)}
+    expected, got = logits_of(model, ids, **inputs)[0, -1], logits_of(model, ids, tieredkv.attach(model, spec))[0, -1]
+    assert (got - expected).abs().max() < 2e-4 < (logits_of(model, ids)[0, -1] - expected).abs().max() / 20
+
+
+def test_phi3_keeps_its_cache_past_its_short_length():
+    model, ids = tiny_model("phi3", original_max_position_embeddings=40), random_ids(35)
+    cache = tieredkv.attach(model, "sink:2,10")
+    written = model.generate(ids, max_new_tokens=12, **tieredkv.hf.cache_argument(model, cache))
+    expected = logits_of(model, written, tieredkv.attach(model, "sink:2,10"))[:, 34:-1].argmax(-1)
+    assert cache.tokens_seen == 46 and torch.equal(written[:, 35:], expected)
+    tieredkv.detach(model)
+    assert "prepare_inputs_for_generation" not in vars(model)
+
+
+def test_the_text_generation_pipeline_takes_a_cache():
+    tokenizer = tokenizer_of()
+    model = model_for(tokenizer)
+    write = partial(
+        pipeline("text-generation", model, tokenizer=tokenizer), PROSE[:600], max_new_tokens=9, do_sample=False
+    )
+    exact, small = tieredkv.attach(model, "exact"), tieredkv.attach(model, "sink:4,20")
+    assert write() == write(past_key_values=exact) != write(past_key_values=small)
+    assert small.tokens_seen == len(tokenizer.encode(PROSE[:600])) + 8
+
+
 def test_a_size_in_bytes_goes_to_the_layers_that_can_use_it():
     model = tiny_model("gemma3_text", head_dim=16, **MIXED)
     cache = tieredkv.attach(model, "adaptive:budget=100KiB")
@@ -68,7 +110,7 @@ def test_a_size_in_bytes_goes_to_the_layers_that_can_use_it():
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("phi3", {}, "architecture phi3"),
+        ("qwen3_next", {"num_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "architecture qwen3_next"),
         ("diffllama", {}, "architecture diffllama"),
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "architecture gpt_oss"),
         ("opt", {"ffn_dim": 64}, "architecture opt"),

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.cli.conftest import command  # noqa: F401
 from tests.evaluate.folders import save_model_and_text
 
 

@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli.calibrate import calibrate
+from tieredkv.cli.chat import chat
 from tieredkv.cli.compare import compare
+from tieredkv.cli.inspect import inspect
 from tieredkv.cli.progress import tell
 from tieredkv.cli.run import run
+from tieredkv.cli.serve import serve
 from tieredkv.cli.tune import tune
 from tieredkv.errors import TieredKVError
 
@@ -19,10 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run)
-app.command()(compare)
-app.command()(calibrate)
-app.command()(tune)
+for _command in (run, chat, serve, inspect, compare, calibrate, tune):
+    app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,9 +15,9 @@ from tieredkv.errors import InputError, require_extra
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+AUTO = "auto"  # accelerate spreads the layers over the GPUs, and then main memory
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -125,11 +125,9 @@ def _check_on_hub(name: str) -> None:
         raise InputError(f"{name} is not downloaded, and the hub cannot be reached: {_first_line(error)}") from None
 
 
-def _load(
-    source: str, device: torch.device, dtype: str | None, local: bool
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def _load(source: str, device: str, dtype: str | None, local: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     from huggingface_hub.utils import enable_progress_bars
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.set_verbosity_error()
@@ -139,14 +137,17 @@ def _load(
 
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": local}
     # Most processors have no fast 16-bit arithmetic.
-    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    dtype = dtype or ("float32" if device.startswith("cpu") else "auto")
     try:
+        # Quantised weights must be loaded where they will stay.
+        is_quantised = hasattr(AutoConfig.from_pretrained(source, **options), "quantization_config")
+        placing = {"device_map": device} if device == AUTO or is_quantised else {}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+            source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options, **placing
         )
         model, report = loaded
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
-        model = model.to(device).eval()
+        model = (model if placing else model.to(device)).eval()
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the model {source}: {_first_line(error)}") from None
     # transformers makes up both rather than fail.
@@ -157,16 +158,20 @@ def _load(
     return model, tokenizer
 
 
-def _device(name: str | None) -> torch.device:
+def _device(name: str | None) -> str:
     import torch
 
-    if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == AUTO and accelerator:
+        require_extra("auto", "accelerate")
+        return AUTO
+    if name is None or name == AUTO:
+        return str(accelerator or "cpu")
     try:
         torch.zeros(1, device=name).item()
     except Exception as error:  # each backend has its own way to say that it is missing
         raise InputError(f"cannot use the device {name}: {_first_line(error).partition('. ')[0]}") from None
-    return torch.device(name)
+    return name
 
 
 def _first_line(error: Exception) -> str:

@@ -1,5 +1,6 @@
-"""The options that every subcommand with a model takes."""
+"""The options that several subcommands take."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -22,7 +23,11 @@ Memory = Annotated[
 ]
 Device = Annotated[
     str | None,
-    typer.Option("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, mps...  [default: the accelerator, else cpu]"),
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        help="cpu, cuda:1, mps... or auto, to spread it.  [default: the accelerator, else cpu]",
+    ),
 ]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
@@ -36,3 +41,12 @@ Compile = Annotated[
         "--compile", help="Generate with a compiled step: much faster, after minutes of compiling the first time."
     ),
 ]
+State = Annotated[Path | None, typer.Option(metavar="FILE", help="Resume from this file if it exists, and save to it.")]
+Source = Annotated[
+    Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")
+]
+Temperature = Annotated[
+    float | None, typer.Option(metavar="T", help="Sample at this temperature.  [default: 0, greedy]")
+]
+TopP = Annotated[float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")]

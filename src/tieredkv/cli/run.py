@@ -1,26 +1,18 @@
 """`tieredkv run`: its options, and every check that needs no model."""
 
-import math
 import os
 import stat
 import sys
-import tempfile
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tieredkv.cli import options
+from tieredkv.cli import options, starting
 from tieredkv.cli.inputs import STANDARD_INPUT, read_text
-from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
 from tieredkv.cli.progress import compile_notice, tell
-from tieredkv.errors import InputError, StateError
-
-if TYPE_CHECKING:
-    from tieredkv.cli.session import Session
+from tieredkv.errors import InputError
 
 DEFAULT_NEW_TOKENS = 256
-_MEMORY_NOTE = "memory"  # the spec as it was asked for, since pinning changes the cache's
 
 
 def run(
@@ -39,23 +31,15 @@ def run(
             metavar="N", help=f"[default: {DEFAULT_NEW_TOKENS}, or 0 when files are read into --state with no prompt]"
         ),
     ] = None,
-    state: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Resume from this file if it exists, and save to it.")
-    ] = None,
-    source: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")
-    ] = None,
+    state: options.State = None,
+    source: options.Source = None,
     model: options.Model = None,
     memory: options.Memory = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="Sample at this temperature.  [default: 0, greedy]")
-    ] = None,
-    top_p: Annotated[
-        float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
     compile: options.Compile = False,
 ) -> None:
     """Read files, then continue them or answer a prompt.
@@ -66,12 +50,12 @@ def run(
       tieredkv run book.txt --state book.tkv
       tieredkv run --from book.tkv --prompt "What is it about?"
     """
-    sampling = _sampling(temperature, top_p)
+    sampling = starting.sampling(temperature, top_p)
     if max_new_tokens is not None and max_new_tokens < 0:
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
-    _check_text("--prompt", prompt)
-    _check_text("--pin", pin)
-    resumed = _state_to_resume(source, state)
+    starting.check_text("--prompt", prompt)
+    starting.check_text("--pin", pin)
+    resumed = starting.state_to_resume(source, state)
     if resumed and pin:
         raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
     texts = _texts(files or [], prompted=prompt is not None, resuming=resumed is not None)
@@ -79,93 +63,20 @@ def run(
         # A continuation would be saved as if it were part of the document.
         max_new_tokens = 0 if state and texts and not prompt else DEFAULT_NEW_TOKENS
 
-    if compile:
-        keep_compiled_code()
-    chosen = (model, memory, device, dtype, compile)
-    session = _resume(resumed, *chosen) if resumed else _begin(*chosen)
+    opened = starting.open_stream(resumed, model, memory, device, dtype, compile)
 
-    import torch
+    from tieredkv.cli.session import Session
 
-    if seed is None:
-        torch.seed()
-    else:
-        torch.manual_seed(seed % 2**64)
+    session = Session(*opened)
+    starting.seed(seed)
+    if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
+        starting.warm_up(session.stream)
     with compile_notice():
-        if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
-            tell("compiling the step; the first time for a model this takes minutes")
-            session.stream.warm_up()
         session.read(pin, texts, prompt)
         session.write(max_new_tokens, sampling)
     if state:
         session.save(state)
     tell(session.summary() + (f"; saved to {state}" if state else ""))
-
-
-def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool) -> "Session":
-    memory = chosen_memory(memory, model)
-    loaded = load_model(model, device, dtype)
-
-    from tieredkv.cli.session import Session
-    from tieredkv.stream import Stream
-
-    with compile_notice():  # a first use calibrates
-        return Session(Stream(*loaded, memory, compile=compile), {_MEMORY_NOTE: memory})
-
-
-def _resume(
-    path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
-) -> "Session":
-    from tieredkv import spec
-    from tieredkv.memory.files import read_header
-
-    header = read_header(path)
-    if memory is not None:
-        memory, saved = str(spec.parse(memory)), str(spec.parse(header.spec))
-        if memory not in (saved, header.notes.get(_MEMORY_NOTE)):
-            raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
-    if dtype not in (None, header.dtype):
-        raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")
-    if not (model or header.model):
-        raise StateError(f"{path} does not name its model: give --model")
-    loaded = load_model(model or header.model, device, header.dtype)
-
-    from tieredkv.cli.session import Session
-    from tieredkv.stream import Stream
-
-    return Session(Stream.load(*loaded, path, compile=compile), header.notes)
-
-
-def _sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
-    if temperature is not None and not 0 <= temperature < math.inf:
-        raise InputError(f"--temperature must be 0 or more, not {temperature}")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")
-    given = {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
-    return {"do_sample": True, **given} if given and temperature != 0 else {}
-
-
-def _check_text(option: str, text: str | None) -> None:
-    if text == "":
-        raise InputError(f"{option} is empty")
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{option} is not valid text in this terminal's encoding") from None
-
-
-def _state_to_resume(source: Path | None, state: Path | None) -> Path | None:
-    """Also makes sure that the state can be saved, before the work that would be lost."""
-    if state:
-        try:
-            tempfile.TemporaryFile(dir=state.resolve().parent).close()
-            exists = state.exists()
-        except OSError as error:
-            raise StateError(f"cannot save {state} in {state.parent}: {error.strerror}") from None
-        if exists and source and source.resolve() != state.resolve():
-            raise StateError(f"--from {source} would replace {state}, which exists; give one of them, or a new name")
-        if exists:
-            return state
-    return source
 
 
 def _texts(files: list[str], prompted: bool, resuming: bool) -> list[str]:

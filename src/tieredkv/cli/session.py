@@ -2,17 +2,16 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tieredkv.cli.progress import printable, tell
 from tieredkv.progress import progress_bar
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import Chat
+from tieredkv.stream.chat import PARAGRAPH, SPEAKER_NOTE, Chat
 
-_SPEAKER = "speaker"
-_BREAK = "\n\n"
 _STEP = 1024  # characters between updates of the progress bar
 
 
@@ -22,26 +21,26 @@ class Session:
     def __init__(self, stream: Stream, notes: dict[str, str]) -> None:
         self.stream = stream
         self._notes = notes
-        self.chat = Chat(stream, notes.get(_SPEAKER, "")) if stream.tokenizer.chat_template else None
+        self.chat = Chat(stream, notes.get(SPEAKER_NOTE, "")) if stream.tokenizer.chat_template else None
         self._report: list[str] = []
 
     def save(self, path: Path) -> None:
-        self.stream.save(path, self._notes | ({_SPEAKER: self.chat.speaker} if self.chat else {}))
+        self.stream.save(path, self._notes | ({SPEAKER_NOTE: self.chat.speaker} if self.chat else {}))
 
     def read(self, instructions: str | None, texts: list[str], prompt: str | None) -> None:
         start = self._mark()
-        follows_text = bool(texts) or (self.chat is not None and self.chat.speaker == "user")
         if instructions and self.chat:
             self.chat.instruct(instructions)
         elif instructions:
-            self.stream.feed(instructions + _BREAK, pin=True)
+            self.stream.feed(instructions + PARAGRAPH, pin=True)
         if texts:
-            self._feed(texts)
+            with with_progress(texts) as pieces:
+                (self.chat.say if self.chat else self.stream.feed)(pieces)
         if prompt and self.chat:
-            self._feed([_BREAK + prompt if follows_text else prompt])
+            self.chat.ask(prompt)
             self.chat.end_message()
         elif prompt:
-            self._feed([prompt])
+            self.stream.feed(prompt)
         self._record("read", start)
 
     def write(self, count: int, sampling: dict[str, Any]) -> None:
@@ -49,16 +48,7 @@ class Session:
         if count == 0:
             return
         start = self._mark()
-        pieces = (self.chat or self.stream).generate(count, **sampling)
-        piece = ""
-        try:
-            for piece in pieces:
-                shown = printable(piece) if sys.stdout.isatty() else piece
-                encoding = sys.stdout.encoding or "utf-8"
-                print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
-        finally:
-            if piece and not piece.endswith("\n"):
-                print(flush=True)
+        show((self.chat or self.stream).generate(count, **sampling))
         if self.chat and self.chat.speaker == "assistant" and not self.chat.answered:
             tell(f"the answer was cut short by --max-new-tokens {count}")
         self._record("wrote", start)
@@ -68,18 +58,6 @@ class Session:
         memory = f"{self.stream.tokens:,} tokens in a memory of {cache.nbytes:,} bytes ({cache.spec})"
         return "; ".join([*self._report, memory])
 
-    def _feed(self, texts: list[str]) -> None:
-        with progress_bar() as bar:
-            task = bar.add_task("Reading", total=sum(map(len, texts)))
-
-            def pieces() -> Iterator[str]:
-                for text in texts:
-                    for start in range(0, len(text), _STEP):
-                        yield (piece := text[start : start + _STEP])
-                        bar.advance(task, len(piece))
-
-            (self.chat.say if self.chat else self.stream.feed)(pieces())
-
     def _mark(self) -> tuple[int, float]:
         return self.stream.tokens, time.perf_counter()
 
@@ -87,3 +65,31 @@ class Session:
         tokens, now = self._mark()
         if count := tokens - start[0]:
             self._report.append(f"{verb} {count:,} tokens ({count / (now - start[1]):,.1f} a second)")
+
+
+def show(pieces: Iterable[str]) -> None:
+    """Print text as it comes, and end its line."""
+    piece = ""
+    try:
+        for piece in pieces:
+            shown = printable(piece) if sys.stdout.isatty() else piece
+            encoding = sys.stdout.encoding or "utf-8"
+            print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    finally:
+        if piece and not piece.endswith("\n"):
+            print(flush=True)
+
+
+@contextmanager
+def with_progress(texts: list[str]) -> Iterator[Iterator[str]]:
+    """The texts in pieces, with a bar that moves as they are taken."""
+    with progress_bar() as bar:
+        task = bar.add_task("Reading", total=sum(map(len, texts)))
+
+        def pieces() -> Iterator[str]:
+            for text in texts:
+                for start in range(0, len(text), _STEP):
+                    yield (piece := text[start : start + _STEP])
+                    bar.advance(task, len(piece))
+
+        yield pieces()

@@ -66,6 +66,9 @@ def tune(
         )
     if result.is_main_process:
         print(result)
+        measure = "kl" if settings.distils else "cross_entropy"
+        if result.record.after[measure] >= result.record.before[measure]:
+            tell("tuning did not help on the held-out text, so the untuned model is the better choice")
         tell(f"saved in {out}, with a plot of the loss in {out / PLOT}")
 
 

@@ -1,6 +1,6 @@
 """The seam with transformers: the only code that knows its internals."""
 
-from tieredkv.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load
+from tieredkv.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load, load_for, read
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.compiled import CompiledStep
 from tieredkv.hf.families import trained_length
@@ -17,5 +17,7 @@ __all__ = [
     "detach",
     "input_device",
     "load",
+    "load_for",
+    "read",
     "trained_length",
 ]

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tieredkv import calibrations
@@ -11,8 +12,8 @@ from tieredkv.errors import SpecError, StateError
 from tieredkv.hf import calibration, forward
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture, describe
-from tieredkv.hf.generate import Generate
-from tieredkv.hf.versions import decoder_of, require_supported
+from tieredkv.hf.generate import Generate, KeepCache
+from tieredkv.hf.versions import cache_argument, decoder_of, input_device, require_supported
 from tieredkv.memory import files
 from tieredkv.policies.allotment import Allotment
 
@@ -28,7 +29,7 @@ def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None)
     require_supported()
     architecture = describe(model)
     shapes, cache = architecture.shapes, TieredCache(architecture, policy)  # a bad budget is refused before calibrating
-    _require_room(model, cache)
+    _require_room(model.device, cache)
     _install(model, architecture)
     heads = policy.choose_heads(shapes, lambda: scores or calibration.kept_or_measured(model, architecture))
     return TieredCache(architecture, policy, policy.allot(shapes, heads)) if heads else cache
@@ -56,6 +57,13 @@ def load(model: Any, path: files.FilePath) -> TieredCache:
     """The cache that `cache.save(path)` wrote, attached to `model`, which must be the model that it came from."""
     require_supported()
     architecture = describe(model)
+    cache = load_for(architecture, path, model.device)
+    _install(model, architecture)
+    return cache
+
+
+def load_for(architecture: Architecture, path: files.FilePath, device: torch.device) -> TieredCache:
+    """As `load`, for a model that is attached and described already."""
     header, tensors = files.read(path)
     if header.dtype != architecture.dtype:
         raise StateError(f"{path} was saved from a model in {header.dtype}, and this one is in {architecture.dtype}")
@@ -65,14 +73,18 @@ def load(model: Any, path: files.FilePath) -> TieredCache:
     try:
         allotment = Allotment.restore(header.allotment, architecture.shapes) if header.allotment else None
         cache = TieredCache(architecture, specs.parse(header.spec), allotment)
-        _require_room(model, cache)
+        _require_room(device, cache)
         cache.memory.restore(header.tokens_seen, header.rows, tensors)
     except SpecError as error:
         raise StateError(f"{path} cannot be opened: {error}") from error
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
-    _install(model, architecture)
     return cache
+
+
+def read(model: Any, ids: list[int], cache: TieredCache) -> None:
+    """Take one row's `ids` into `cache`, and predict nothing."""
+    decoder_of(model)(torch.tensor([ids], device=input_device(model)), **cache_argument(model, cache))
 
 
 def detach(model: Any) -> None:
@@ -80,6 +92,7 @@ def detach(model: Any) -> None:
     forward.Forward.remove(decoder_of(model))
     for module in model.modules():
         Generate.remove(module)
+        KeepCache.remove(module)
 
 
 def _install(model: Any, architecture: Architecture) -> None:
@@ -88,11 +101,13 @@ def _install(model: Any, architecture: Architecture) -> None:
     generators = [module for module in model.modules() if hasattr(type(module), "prepare_inputs_for_generation")]
     if generators:
         Generate.install(generators[-1])
+        if model.config.model_type == "phi3":
+            KeepCache.install(generators[-1])
 
 
-def _require_room(model: Any, cache: TieredCache) -> None:
+def _require_room(device: torch.device, cache: TieredCache) -> None:
     """A GPU reports a failed allocation, but the system kills a process that outgrows main memory."""
-    if model.device.type == "cpu" and hasattr(os, "sysconf"):
+    if device.type == "cpu" and hasattr(os, "sysconf"):
         needed = cache.memory.row_bytes
         present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > present:

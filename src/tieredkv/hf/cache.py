@@ -12,6 +12,7 @@ from transformers import Cache
 from tieredkv import spec
 from tieredkv.errors import InputError, SpecError, StateError, UnsupportedError
 from tieredkv.hf.families import Architecture
+from tieredkv.machine.joined import Joined
 from tieredkv.machine.memory import Memory
 from tieredkv.memory import files
 from tieredkv.policies.allotment import Allotment
@@ -69,6 +70,13 @@ class TieredCache(Cache):
         """A new cache with the same memory, which has read nothing."""
         return TieredCache(self.architecture, self.memory.policy, self.memory.allotment)
 
+    @staticmethod
+    def joined(caches: list["TieredCache"]) -> "TieredCache":
+        """A batch through which `caches`, of one row each, read together. If a pass fails they must be dropped."""
+        batch = copy(caches[0])
+        batch.memory = Joined([cache.memory for cache in caches])
+        return batch
+
     def pin(self, tokens: int) -> None:
         """Have an empty cache keep at least its first `tokens` tokens exact for good."""
         if not isinstance(tokens, int) or tokens < 0:
@@ -90,7 +98,7 @@ class TieredCache(Cache):
         model, policy = self.architecture, spec.in_full(self.memory.policy)
         allotment = asdict(self.memory.allotment) if self.memory.allotment else None
         described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
-        files.write(path, files.Header(*described, notes or {}, allotment), tensors)
+        files.write(path, files.Header(*described, notes or {}, allotment, model.shapes[0].trained_length), tensors)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

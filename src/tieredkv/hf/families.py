@@ -31,6 +31,7 @@ FAMILIES = {
     "mistral": Family(slides=True),
     "olmo2": Family(),
     "phi": Family(),
+    "phi3": Family(slides=True),
     "qwen2": Family(slides=True),
     "qwen3": Family(slides=True),
     "smollm3": Family(slides=True),
@@ -118,6 +119,15 @@ def _fingerprint(decoder: Any, shapes: tuple[LayerShape, ...]) -> str:
         if weight.is_meta:  # accelerate has put it on disk or in main memory
             owner, _, own_name = name.rpartition(".")
             weight = offloaded[owner][own_name].to(weight.dtype)
-        flat = weight.detach().flatten()
-        parts.append(flat[:: max(1, len(flat) // 61)].cpu().contiguous().view(torch.uint8).numpy().tobytes())
+        parts += _samples(weight)
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:32]
+
+
+def _samples(weight: Any) -> list[bytes]:
+    if hasattr(weight, "__tensor_flatten__"):  # a quantised tensor, which wraps its codes and scales
+        return [part for name in weight.__tensor_flatten__()[0] for part in _samples(getattr(weight, name))]
+    if getattr(weight, "quant_state", None):  # bitsandbytes reorders 4-bit codes when it first uses them
+        return [b"4 bits"]
+    flat = weight.detach().flatten()
+    sample = flat[:: max(1, len(flat) // 61)].cpu().clone(memory_format=torch.contiguous_format)
+    return [sample.view(torch.uint8).numpy().tobytes()]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import GenerationMixin
 
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.hf.cache import NO_ROLLBACK, TieredCache
@@ -54,6 +55,17 @@ class Generate(Wrapper):
         finally:
             if cache.tokens_seen == seen:
                 cache.memory.rows = cache.memory.rows[::copies]
+
+
+class KeepCache(Wrapper):
+    """Phi-3 drops its cache at its short length, to read everything again with other phases."""
+
+    method = "prepare_inputs_for_generation"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, TieredCache) for each in kwargs.values()):
+            return GenerationMixin.prepare_inputs_for_generation(self.module, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) -> Tensor | None:

@@ -70,8 +70,11 @@ class Memory:
 
     def __getstate__(self) -> dict[str, Any]:
         """Launches hold addresses. A copy has others, and sending it to another process moves the original's too."""
-        self._repeats, self._repeated_rows = {}, []
+        self.forget_launches()
         return vars(self) | {"_repeats": {}, "_repeated_rows": []}
+
+    def forget_launches(self) -> None:
+        self._repeats, self._repeated_rows = {}, []
 
     @property
     def nbytes(self) -> int:

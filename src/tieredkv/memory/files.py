@@ -33,6 +33,7 @@ class Header:
     rows: list[dict[str, int]]
     notes: dict[str, str]
     allotment: dict[str, Any] | None = None
+    trained_length: int | None = None  # for those who look at a state without its model
 
 
 def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:

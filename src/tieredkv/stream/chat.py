@@ -1,90 +1,100 @@
 """A conversation on a stream, framed by the model's chat template."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
-from jinja2 import TemplateError
-
-from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.stream.sampling import token_list
+from tieredkv.errors import InputError
 from tieredkv.stream.stream import Stream
+from tieredkv.stream.template import BREAK, MARK, SYSTEM, USER, Template
 
-# The template is rendered around these marks, so a message never passes through it and can be of any length.
-_MARK = "\ue000message\ue001"
-_SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("system", "user", "assistant"))
+SPEAKER_NOTE = "speaker"  # where a state file keeps it
+PARAGRAPH = "\n\n"
 
 
 class Chat:
-    """Writes the template's markup between the messages, which stay plain text.
+    """Writes the template's markup between the messages, which stay plain text and can be of any length.
 
-    `speaker` is whose turn is open: "user", "assistant", or "" before the first. It is all the state there is.
+    `speaker` is whose turn is open: "user", "assistant", "ready" if the user's is open and still empty, or "" before
+    the first. It is all the state there is.
     """
 
     def __init__(self, stream: Stream, speaker: str = "") -> None:
         self.stream = stream
         self.speaker = speaker
-        try:
-            self._before_first, self._before_answer = self._frames(_USER)
-            self._after_answer = self._frames(_USER, _ASSISTANT, _USER)[2]
-        except TemplateError as error:
-            raise UnsupportedError(f"the model's chat template cannot be used: {error}") from None
+        self._template = Template(stream.model, stream.tokenizer)
 
-        tokenizer = stream.tokenizer
-        self._specials = {
-            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-        # Not every generation config lists the token that ends a turn.
-        closers = [index for index, name in self._specials.items() if self._after_answer.lstrip().startswith(name)]
-        configured = token_list(stream.model.generation_config.eos_token_id) + token_list(tokenizer.eos_token_id)
-        self._stops = sorted({*closers, *configured})
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin.stream = self.stream.fork()
+        return twin
 
-    def instruct(self, instructions: str) -> None:
-        """Open with a pinned system message or, if the template has none, with a pinned start of the first message."""
-        try:
-            before, after, _ = self._frames(_SYSTEM, _USER)
-        except TemplateError:
-            before, after = self._before_first, "\n\n"
+    def instruct(self, instructions: str | None) -> None:
+        """Open with a pinned system message or, if the template has none, with a pinned start of the first message.
+
+        With None it pins the template's own opening, which often holds a default system message.
+        """
+        template = self._template
+        before, after = template.before_first, PARAGRAPH if instructions else ""
+        if instructions and template.has_system:
+            before, after, _ = template.frames(SYSTEM, USER)
+            instructions = self._as_written(SYSTEM, instructions, USER)
         self.stream.feed(before, pin=True, markup=True)
-        self.stream.feed(instructions, pin=True)
+        self.stream.feed(instructions or "", pin=True)
         self.stream.feed(after, pin=True, markup=True)
-        self.speaker = "user"
+        self.speaker = "ready"
 
     def say(self, text: str | Iterable[str]) -> None:
         """Add to the user's message, which begins here unless it is open."""
-        if self.speaker != "user":
-            self.stream.feed(self._rest_of_turn() if self.speaker else self._before_first, markup=True)
-            self.speaker = "user"
+        if self.speaker in ("", "assistant"):
+            self.stream.feed(self._rest_of_turn() if self.speaker else self._template.before_first, markup=True)
+        self.speaker = "user"
         self.stream.feed(text)
+
+    def add(self, text: str | Iterable[str]) -> None:
+        """As `say`, in a paragraph of its own."""
+        if self.speaker == "user":
+            self.stream.feed(PARAGRAPH)
+        self.say(text)
+
+    def ask(self, message: str) -> None:
+        """Add the last paragraph of the user's message, as the template would write it. Many trim it."""
+        self.add(self._as_written(USER, message))
 
     def end_message(self) -> None:
         """Hand the turn to the assistant."""
-        self.stream.feed(self._before_answer, markup=True)
+        self.stream.feed(self._template.before_answer, markup=True)
         self.speaker = "assistant"
+
+    def read_answer(self, answer: str) -> None:
+        """End the user's message, and read `answer` as the template writes a past turn."""
+        between = self._template.frames(USER, {"role": "assistant", "content": answer.replace(MARK, "")}, USER)[1]
+        self.stream.feed(between.split(BREAK), markup=True)
+        self.speaker = "ready"
 
     def generate(self, max_new_tokens: int, **options: Any) -> Iterator[str]:
         """Go on with the open turn. The assistant may end its own; the user's stays open for a question."""
-        if self.speaker == "user":
-            return self.stream.generate(max_new_tokens, suppress_tokens=[*self._specials, *self._stops], **options)
+        stops = self._template.stops
+        if self.speaker in ("user", "ready"):
+            self.speaker = "user"
+            return self.stream.generate(max_new_tokens, suppress_tokens=[*self._template.specials, *stops], **options)
         if self.answered:
             raise InputError("the last answer is complete, so there is nothing to continue: give a prompt or a file")
-        return self.stream.generate(max_new_tokens, eos_token_id=self._stops, **options)
+        return self.stream.generate(max_new_tokens, eos_token_id=stops, **options)
 
     @property
     def answered(self) -> bool:
         """Whether the assistant has ended its turn."""
-        return self.speaker == "assistant" and self.stream.last_token in self._stops
+        return self.speaker == "assistant" and self.stream.last_token in self._template.stops
+
+    def _as_written(self, message: dict[str, str], text: str, *later: dict[str, str]) -> str:
+        before, after = self._template.render([message, *later]).split(MARK, 1)
+        written = self._template.render([message | {"content": text}, *later])
+        is_framed_alike = written.startswith(before) and written.endswith(after)
+        return written.removeprefix(before).removesuffix(after).replace(BREAK, "") if is_framed_alike else text
 
     def _rest_of_turn(self) -> str:
         """The markup up to the next user message, less the end token if the model wrote it."""
+        after = self._template.after_answer
         written = self.stream.tokenizer.convert_ids_to_tokens(self.stream.last_token) if self.answered else None
-        if written and self._after_answer.lstrip().startswith(written):
-            return self._after_answer.lstrip().removeprefix(written)
-        return self._after_answer
-
-    def _frames(self, *messages: dict[str, str]) -> list[str]:
-        """What the template writes before, between and after the messages."""
-        text = self.stream.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        frames = text.split(_MARK)
-        if len(frames) != len(messages) + 1:
-            raise TemplateError("it does not write each message once")
-        return frames
+        return after.lstrip().removeprefix(written) if written and after.lstrip().startswith(written) else after

@@ -52,7 +52,7 @@ class Encoder:
 
     def push(self, text: str, markup: bool = False) -> Iterator[list[int]]:
         """Takes more text, and yields tokens whenever a window is full. Only `markup` can spell special tokens."""
-        for part in self._split_markup(text) if markup else [text]:
+        for part in self.split_markup(text) if markup else [text]:
             if isinstance(part, int):
                 yield [*self.finish(), part]
                 self.follow(part)
@@ -118,7 +118,7 @@ class Encoder:
                     break
         return cuts
 
-    def _split_markup(self, text: str) -> list[str | int]:
+    def split_markup(self, text: str) -> list[str | int]:
         """Plain text and the ids of special tokens, in turn."""
         if not self._specials:
             return [text]

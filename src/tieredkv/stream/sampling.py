@@ -70,7 +70,10 @@ def token_list(ids: int | Sequence[int] | None) -> list[int]:
 class Sampler:
     """An option that is left out comes from the model's generation config, except `do_sample`; None turns one off."""
 
-    def __init__(self, generation_config: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, generation_config: Any, options: dict[str, Any], generator: torch.Generator | None = None
+    ) -> None:
+        self._generator = generator
         if unknown := sorted(options.keys() - _OPTIONS.keys()):
             raise InputError(f"generate has no option {unknown[0]}; it takes max_new_tokens, {', '.join(_OPTIONS)}")
         self._samples = bool(options.get("do_sample"))
@@ -105,7 +108,9 @@ class Sampler:
         if banned := [token for token in banned if token < scores.shape[1]]:
             scores[:, banned] = -math.inf
         if self._processors:
-            ids = torch.tensor([list(recent)], device=scores.device)
+            ids = torch.tensor([list(recent)], dtype=torch.long, device=scores.device)
             for processor in self._processors:
                 scores = processor(ids, scores)
-        return int(torch.multinomial(scores.softmax(-1), 1) if self._samples else scores.argmax())
+        if not self._samples:
+            return int(scores.argmax())
+        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))

@@ -57,6 +57,14 @@ class Stream:
         ids = self._encoder.peek() or self._unread
         return ids[-1] if ids else None
 
+    def fork(self) -> Self:
+        """An independent copy."""
+        twin = copy.copy(self)
+        twin.cache, twin._unread, twin._recent = self.cache.fork(), list(self._unread), self._recent.copy()
+        twin._encoder, twin._decoder = copy.copy(self._encoder), copy.copy(self._decoder)
+        twin._decoder.held = list(self._decoder.held)
+        return twin
+
     def warm_up(self) -> None:
         """Compile now rather than in the middle of an answer. The stream does not change."""
         if self._step:

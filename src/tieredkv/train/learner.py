@@ -18,7 +18,8 @@ from tieredkv.train.settings import Settings
 
 WARM_UP = 0.1  # of the steps
 BETAS = (0.9, 0.98)
-LORA_RATE, ALL_WEIGHTS_RATE = 1e-3, 3e-5
+LORA_RATE, ALL_WEIGHTS_RATE = 6e-4, 2e-5
+LARGE_KL = 0.2
 
 
 class Learner:
@@ -38,9 +39,9 @@ class Learner:
         self._prepared, self._optimiser = accelerator.prepare(self.model, optimiser)
 
     def peak_rate(self, before: dict[str, float]) -> float:
-        """Adam's own noise adds a KL that goes as the square of the rate, so a faithful memory needs a lower one."""
+        """Adam's own noise adds to the KL, so the more faithful the memory, the lower the rate must be."""
         usual = ALL_WEIGHTS_RATE if self.settings.all_weights else LORA_RATE
-        return self.settings.learning_rate or usual * math.sqrt(min(1, max(0, before.get("kl", 1))))
+        return self.settings.learning_rate or usual * min(1, max(0, before.get("kl", 1)) / LARGE_KL)
 
     def step(self, number: int, sequences: Tensor, peak_rate: float) -> float:
         """Take step `number`, counted from 0, and return the loss over all processes."""

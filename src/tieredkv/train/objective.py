@@ -15,6 +15,8 @@ from transformers import DynamicCache
 from tieredkv.hf import TieredCache, cache_argument
 from tieredkv.hf.checkpointing import training_without_dropout
 
+# The weight of distilling the first chunk with ordinary attention too. Without it short contexts get worse.
+ANCHOR = 0.5
 SHORT = 128  # tokens in a short context
 SHORT_PASSAGES = 32
 
@@ -30,6 +32,9 @@ class Objective:
         """Add up the gradients of the mean loss, and return that. `prepared` is the model as Accelerate wraps it."""
         cache, total = self.empty.emptied(), torch.zeros((), device=sequences.device)
         for ids, following, taught in self._chunks(sequences):
+            if taught is not None and not cache.tokens_seen:
+                with accelerator.no_sync(prepared), training_without_dropout(self.model):
+                    accelerator.backward(ANCHOR * _divergence(taught, _predict(prepared, ids, {})) / ids.numel())
             is_last = cache.tokens_seen + ids.shape[1] == sequences.shape[1] - 1
             with nullcontext() if is_last else accelerator.no_sync(prepared), training_without_dropout(self.model):
                 predicted = _predict(prepared, ids, cache_argument(self.model, cache))

@@ -153,7 +153,7 @@ def store_totals(typing: Any, array: Any, index: Any, a: Any, b: Any, c: Any, d:
             masks = (ir.Constant(kind, [lane + shift for lane in low]) for shift in (0, run // 2))
             return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
 
-        sums = add_halves(add_halves(*args[2:4], LANES), add_halves(*args[4:6], LANES), LANES // 2)
+        sums = add_halves(add_halves(args[2], args[3], LANES), add_halves(args[4], args[5], LANES), LANES // 2)
         while sums.type.count > 4:
             sums = add_halves(sums, sums, sums.type.count // 4)
         target = builder.bitcast(_element(context, builder, signature, args), sums.type.as_pointer())

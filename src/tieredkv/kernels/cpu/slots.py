@@ -1,6 +1,6 @@
 """The slots that a read sees, in the order pinned, ring, span, bank, and how they are widened a tile at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ PINNED, RING, SPAN, BANK = range(4)
 class Tiers(NamedTuple):
     """Each tuple has an item for each tier. A slot is visible to token t while 0 <= age + t < reach."""
 
-    starts: tuple[int, ...]
+    starts: tuple[Any, ...]
     ends: tuple[int, ...]
     keys: tuple[Vectors, ...]
     values: tuple[Vectors, ...]

@@ -1,0 +1,150 @@
+"""`tieredkv serve`: the wait for a first token late in a long chat, the gain from batching, and its memory over time.
+
+The client is plain HTTP, since the `openai` package itself takes longer the more messages it is given.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+import httpx
+from common import make_parser, print_machine, verdict
+
+from tieredkv.cli.inputs import read_text
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MESSAGE = 300  # characters
+TIMED, RESTARTS, CLIENTS = 5, 3, 8
+
+
+class Server:
+    def __init__(self, url, pid):
+        self.client, self.pid = httpx.Client(base_url=url, timeout=600, trust_env=False), pid
+
+    def ask(self, messages, tokens):
+        """The answer, the seconds to its first piece, and the usage."""
+        body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        started, wait, text = time.perf_counter(), None, ""
+        with self.client.stream("POST", "/chat/completions", json=body) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    for choice in chunk["choices"]:
+                        text += choice["delta"].get("content", "")
+                        if wait is None and (text or choice["finish_reason"]):
+                            wait = time.perf_counter() - started
+        return text, wait, chunk["usage"]
+
+    def resident_bytes(self):
+        return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.pid)]))
+
+
+@contextmanager
+def serving(args, folder):
+    """It ends as by kill -9."""
+    line = [sys.executable, "-m", "tieredkv", "serve", "--port", "0", "--state-dir", folder, "--max-disk", "512"]
+    line += ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            for said in child.stderr:
+                if found := re.search(r"at (http://\S+)", said):
+                    yield Server(found[1], child.pid)
+                    return
+                print(said, end="", file=sys.stderr)
+            raise SystemExit("the server did not start")
+        finally:
+            child.kill()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def long_chat(args, texts):
+    """Between the timed turns the history grows by turns whose answers are taken from the text too."""
+    messages = []
+
+    def turn(server):
+        messages.append(user(next(texts)))
+        text, wait, usage = server.ask(messages, 16)
+        messages.append({"role": "assistant", "content": text})
+        time.sleep(0.5)  # a reader's pause, in which the server saves
+        return wait, usage["prompt_tokens"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        with serving(args, folder) as server:
+            early, tokens = [turn(server)[0] for _ in range(1 + TIMED)][1:], 0
+            while tokens < args.tokens:
+                messages += [{"role": role, "content": next(texts)} for role in 10 * ["user", "assistant"]]
+                tokens = turn(server)[1]
+            late, restarted = [turn(server)[0] for _ in range(TIMED)], []
+        for _ in range(RESTARTS):
+            with serving(args, folder) as server:
+                restarted.append(turn(server)[0])
+    early, late, restarted = map(median, (early, late, restarted))
+    print(f"First token: {early:.3f} s in turns 2 to {1 + TIMED}, {late:.3f} s after {tokens:,} tokens in")
+    print(f"{len(messages):,} messages, and {restarted:.3f} s as the first request after a kill")
+    return [
+        verdict("late / early", late / early, at_most=1.5),
+        verdict("restarted / early", restarted / early, at_most=1.5),
+    ]
+
+
+def clients(args, texts):
+    """Each way has a new server, so that no prompt has been read before."""
+    requests, speeds, answers = [[user(f"Go on with this story.\n\n{next(texts)}")] for _ in range(CLIENTS)], [], []
+    for many in (1, CLIENTS):
+        with tempfile.TemporaryDirectory() as folder, serving(args, folder) as server, ThreadPoolExecutor(many) as pool:
+            started = time.perf_counter()
+            replies = list(pool.map(lambda messages, server=server: server.ask(messages, args.answer), requests))
+            speeds.append(sum(usage["completion_tokens"] for *_, usage in replies) / (time.perf_counter() - started))
+        answers.append([text for text, *_ in replies])
+    print(f"Tokens written a second, reading included: {speeds[0]:.1f} for one client, {speeds[1]:.1f} for {CLIENTS}")
+    same = sum(alone == together for alone, together in zip(*answers, strict=True))
+    return [
+        verdict("together / alone", speeds[1] / speeds[0], at_least=2.5),
+        verdict("the same answers", same, at_least=CLIENTS),
+    ]
+
+
+def conversations(args, texts):
+    sizes, few = [], args.conversations // 10
+    with tempfile.TemporaryDirectory() as folder, serving(args, folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        for more in (few, args.conversations - few):
+            list(pool.map(lambda text: server.ask([user(text[:100])], 4), [next(texts) for _ in range(more)]))
+            sizes.append(server.resident_bytes())
+    print(
+        f"Resident: {sizes[0] / 2**20:,.0f} MiB after {few:,} conversations, {sizes[1] / 2**20:,.0f} after {10 * few:,}"
+    )
+    return [verdict("later / earlier", sizes[1] / sizes[0], at_most=1.1)]
+
+
+def main(arguments=None):
+    parts = {part.__name__: part for part in (long_chat, clients, conversations)}
+    parser = make_parser(__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=MODEL, help="a name or a folder")
+    parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
+    parser.add_argument("--tokens", type=int, default=50_000, help="of the long chat")
+    parser.add_argument("--answer", type=int, default=128, help="the most tokens that each of several clients gets")
+    parser.add_argument("--conversations", type=int, default=1000)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args(arguments)
+    print_machine(args.device)
+
+    text = read_text(args.text)[args.skip :]
+    texts = (text[start % (len(text) - MESSAGE) :][:MESSAGE] for start in count(0, MESSAGE))
+    return all([met for name in args.only for met in parts[name](args, texts)])
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,34 @@
+"""`tieredkv inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tieredkv.cli.plots import check_plot, save_plot
+from tieredkv.cli.progress import printable
+
+
+def inspect(
+    state: Annotated[Path, typer.Argument(metavar="STATE", help="A saved state.")],
+    plot: Annotated[
+        Path | None, typer.Option("--plot", metavar="PNG", help="Also draw it as a picture (PNG, SVG or PDF).")
+    ] = None,
+    row: Annotated[int, typer.Option(metavar="N", help="Which sequence, if the state holds a batch.")] = 0,
+) -> None:
+    """Show what a state remembers. It needs no model.
+
+    Bytes and slots by layer and head, the slots' weight by age, and which stretches of the text are exact, folded or
+    faded.
+    """
+    if plot is not None:
+        check_plot(plot)
+
+    from tieredkv.evaluate import inspection, inspection_report
+
+    found = inspection.inspect(state, row)
+    print(printable(inspection_report.render(found)))
+    if plot is not None:
+        from tieredkv.evaluate.inspection_plot import draw
+
+        save_plot(draw(found), plot)

@@ -1,0 +1,98 @@
+"""`tieredkv serve`."""
+
+import ipaddress
+import logging
+import socket
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tieredkv.cli import options
+from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
+from tieredkv.cli.progress import compile_notice, tell
+from tieredkv.errors import InputError, StateError
+
+MIB = 1 << 20
+LAST_SECONDS = 5  # that open requests get when the server is stopped
+
+
+def serve(
+    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="TIEREDKV_API_KEY", help="Require this bearer token.")
+    ] = None,
+    state_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep more states here. They outlast a restart.")
+    ] = None,
+    max_states: Annotated[int, typer.Option(metavar="N", min=1, help="States kept in memory.")] = 32,
+    max_disk: Annotated[int, typer.Option(metavar="MIB", min=1, help="The size of the states in --state-dir.")] = 4096,
+    max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Answers decoded together.")] = 8,
+    max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 64,
+    max_request: Annotated[int, typer.Option(metavar="MIB", min=1, help="A larger request gets 413.")] = 8,
+    model: options.Model = None,
+    memory: options.Memory = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    compile: options.Compile = False,
+) -> None:
+    """Serve the model with OpenAI's API. A conversation never fills, and only its new part is read."""
+    if api_key == "":
+        raise InputError("--api-key is empty")
+    if state_dir:
+        _make_folder(state_dir)
+    with _bound(host, port) as listener:
+        if compile:
+            keep_compiled_code()
+        memory = chosen_memory(memory, model)
+
+        from tieredkv import hf
+        from tieredkv.server import app
+        from tieredkv.server.engine import Engine
+        from tieredkv.server.service import Service
+        from tieredkv.server.store import Store
+
+        import uvicorn  # isort: skip (tieredkv.server says what to install if it is missing)
+
+        loaded, tokenizer = load_model(model, device, dtype)
+        logging.basicConfig(format="tieredkv: %(message)s")
+        with compile_notice():
+            empty, vocabulary = hf.attach(loaded, memory), tokenizer.backend_tokenizer.to_str()
+            store = Store(empty, vocabulary, max_states, state_dir, max_disk * MIB)
+            service = Service(model or options.DEFAULT_MODEL, loaded, tokenizer, store)
+            engine = Engine(loaded, store, max_batch, compile)
+            if compile:
+                tell("compiling the step; the first time for a model this takes minutes")
+            engine.start()
+
+        application = app.create(service, engine, app.Limits(max_queue, max_request * MIB, api_key))
+        config = uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=LAST_SECONDS)
+        listener.listen()
+        address, port = listener.getsockname()[:2]
+        if not (api_key or ipaddress.ip_address(address).is_loopback):
+            tell(f"anyone who can reach {address} can use the model: consider --api-key")
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        tell(f"serving {service.name} with {memory} at {url}")
+        uvicorn.Server(config).run([listener])
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StateError(f"cannot keep states in {folder}: {error.strerror}") from None
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once. Clients are refused until it listens."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}") from None
+    return listener

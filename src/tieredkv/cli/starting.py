@@ -1,0 +1,105 @@
+"""How `run` and `chat` get their stream, new or from a state file."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
+from tieredkv.cli.progress import compile_notice, tell
+from tieredkv.errors import InputError, StateError
+
+if TYPE_CHECKING:
+    from tieredkv.stream import Stream
+
+_MEMORY_NOTE = "memory"  # the spec as it was asked for, since pinning changes the cache's
+Opened = tuple["Stream", dict[str, str]]  # with the notes to save beside it
+
+
+def open_stream(
+    resumed: Path | None, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
+) -> Opened:
+    if compile:
+        keep_compiled_code()
+    chosen = (model, memory, device, dtype, compile)
+    return _resume(resumed, *chosen) if resumed else _begin(*chosen)
+
+
+def warm_up(stream: "Stream") -> None:
+    tell("compiling the step; the first time for a model this takes minutes")
+    with compile_notice():
+        stream.warm_up()
+
+
+def seed(given: int | None) -> None:
+    import torch
+
+    if given is None:
+        torch.seed()
+    else:
+        torch.manual_seed(given % 2**64)
+
+
+def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool) -> Opened:
+    memory = chosen_memory(memory, model)
+    loaded = load_model(model, device, dtype)
+
+    from tieredkv.stream import Stream
+
+    with compile_notice():  # a first use calibrates
+        return Stream(*loaded, memory, compile=compile), {_MEMORY_NOTE: memory}
+
+
+def _resume(
+    path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
+) -> Opened:
+    from tieredkv import spec
+    from tieredkv.memory.files import read_header
+
+    header = read_header(path)
+    if memory is not None:
+        memory, saved = str(spec.parse(memory)), str(spec.parse(header.spec))
+        if memory not in (saved, header.notes.get(_MEMORY_NOTE)):
+            raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
+    if dtype not in (None, header.dtype):
+        raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")
+    if not (model or header.model):
+        raise StateError(f"{path} does not name its model: give --model")
+    loaded = load_model(model or header.model, device, header.dtype)
+
+    from tieredkv.stream import Stream
+
+    return Stream.load(*loaded, path, compile=compile), header.notes
+
+
+def sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise InputError(f"--temperature must be 0 or more, not {temperature}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")
+    given = {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
+    return {"do_sample": True, **given} if given and temperature != 0 else {}
+
+
+def check_text(option: str, text: str | None) -> None:
+    if text == "":
+        raise InputError(f"{option} is empty")
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{option} is not valid text in this terminal's encoding") from None
+
+
+def state_to_resume(source: Path | None, state: Path | None) -> Path | None:
+    """Also makes sure that the state can be saved, before the work that would be lost."""
+    if state:
+        try:
+            tempfile.TemporaryFile(dir=state.resolve().parent).close()
+            exists = state.exists()
+        except OSError as error:
+            raise StateError(f"cannot save {state} in {state.parent}: {error.strerror}") from None
+        if exists and source and source.resolve() != state.resolve():
+            raise StateError(f"--from {source} would replace {state}, which exists; give one of them, or a new name")
+        if exists:
+            return state
+    return source

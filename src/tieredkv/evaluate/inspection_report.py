@@ -1,0 +1,59 @@
+"""An inspection as text."""
+
+import math
+
+import torch
+
+from tieredkv import spec
+from tieredkv.evaluate.inspection import Inspection
+
+STRETCHES, BAR = 16, 30
+MARKS = "#+."  # for exact, folded and faded; any terminal has them
+
+
+def title(inspection: Inspection) -> str:
+    header = inspection.header
+    return f"{header.model}, {header.dtype}, {spec.parse(header.spec)}"
+
+
+def render(inspection: Inspection) -> str:
+    total = sum(head.nbytes for head in inspection.heads)
+    summary = f"{title(inspection)}\n{inspection.length:,} tokens in {total:,} bytes"
+    return "\n\n".join(filter(None, [summary, _heads(inspection), _weights(inspection), _stretches(inspection)]))
+
+
+def _heads(inspection: Inspection) -> str:
+    rows = [
+        [x.layer, x.index, x.kind, x.pinned, x.recent, len(x.ages), x.capacity, x.bits, x.nbytes]
+        for x in inspection.heads
+    ]
+    return _table(["layer", "head", "kind", "pinned", "recent", "slots used", "slots", "bits", "bytes"], rows)
+
+
+def _weights(inspection: Inspection) -> str:
+    ages, weights = (torch.cat([getattr(head, name) for head in inspection.heads]) for name in ("ages", "weights"))
+    octaves, rows = ages.clamp(min=1).log2().long(), []
+    for octave in octaves.unique().tolist():
+        own = weights[octaves == octave]
+        rows.append([f"{2**octave:,} to {2 ** (octave + 1) - 1:,}", len(own), f"{own.mean():.2f}", f"{own.max():.2f}"])
+    return _table(["age", "slots", "mean weight", "most"], rows) if rows else ""
+
+
+def _stretches(inspection: Inspection) -> str:
+    edges, rows = inspection.edges(STRETCHES).long().tolist(), []
+    for start, stop, shares in zip(edges, edges[1:], inspection.fates(STRETCHES).mean(0), strict=False):
+        widths = (BAR * shares.cumsum(0)).round().long().diff(prepend=torch.zeros(1, dtype=torch.long)).tolist()
+        bar = "".join(mark * width for mark, width in zip(MARKS, widths, strict=True))
+        rows.append([f"{start + 1:,} to {stop:,}", *(f"{abs(share):.0%}" for share in shares.tolist()), bar])
+    table = _table(["tokens", "# exact", "+ folded", ". faded", "over all heads"], rows)
+    if inspection.age_cap == math.inf:
+        return table
+    return (
+        f"{table}\nSlots older than {inspection.age_cap:,} do not know their place, and are spread evenly before that."
+    )
+
+
+def _table(titles: list[str], rows: list[list]) -> str:
+    cells = [titles, *([f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)

@@ -1,0 +1,83 @@
+"""lm-evaluation-harness through a memory. Importing this registers the model type `tieredkv`.
+
+The harness finds no outside model types by itself, so `python -m tieredkv.harness` is its command with this one added.
+"""
+
+from tieredkv.errors import require_extra
+
+require_extra("eval", "lm_eval", "accelerate")
+
+from typing import Any  # noqa: E402
+
+import torch  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models.huggingface import HFLM  # noqa: E402
+from tqdm import tqdm  # noqa: E402
+
+from tieredkv import hf, spec, tuned  # noqa: E402
+from tieredkv.stream.stream import CHUNK  # noqa: E402
+
+Request = tuple[tuple[str, str] | None, list[int], list[int]]
+
+
+@register_model("tieredkv")
+class TieredLM(HFLM):
+    """Takes the arguments of the harness's `hf`, and `memory`. No text is cut to fit, unless `max_length` is given."""
+
+    def __init__(self, pretrained: Any, memory: str | None = None, **options: Any) -> None:
+        record = tuned.read(pretrained) if isinstance(pretrained, str) else None
+        # The harness splits its arguments at commas, so there a spec is written with semicolons.
+        memory = str(spec.parse(str(memory or (record.memory if record else spec.DEFAULT)).replace(";", ",")))
+        super().__init__(pretrained, **options)
+        self._empty = hf.attach_calibrated(self.model, memory, record.calibration if record else None)
+
+    @property
+    def max_length(self) -> int:
+        return self._max_length or self._empty.architecture.limit
+
+    def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
+        """The harness would try a batch of `max_length` tokens, which has no bound here."""
+        return min(8, self.max_batch_size or 8)
+
+    def _model_generate(self, context: torch.Tensor, max_length: int, stop: list[str], **options: Any) -> torch.Tensor:
+        cache = hf.cache_argument(self.model, self._empty.emptied())
+        return super()._model_generate(context, max_length, stop, **options, **cache)
+
+    @torch.no_grad()
+    def _loglikelihood_tokens(
+        self, requests: list[Request], disable_tqdm: bool = False, override_bs: int | None = None
+    ) -> list[tuple[float, bool]]:
+        """The harness would pass no cache, and hold every logit. Choices that share a context read it once."""
+        results, shared, cache = {}, None, self._empty
+        in_order = sorted(enumerate(requests), key=lambda each: each[1][1])
+        dtype = self.mixed_precision_dtype
+        for index, (texts, context, continuation) in tqdm(
+            in_order, "Likelihoods", disable=disable_tqdm or self.rank > 0
+        ):
+            ids = (context + continuation)[-(self.max_length + 1) :]
+            start = max(0, len(ids) - len(continuation) - 1)
+            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                if ids[:start] != shared:
+                    shared, cache = ids[:start], self._empty.emptied()
+                    for at in range(0, start, CHUNK):
+                        hf.read(self.model, shared[at : at + CHUNK], cache)
+                results[index] = self._score(torch.tensor([ids[start:]], device=self.device), cache.fork())
+            if texts is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def _score(self, ids: torch.Tensor, cache: hf.TieredCache) -> tuple[float, bool]:
+        """The log-probability of all `ids` but the first, and whether each was the likeliest."""
+        total, is_greedy = 0.0, True
+        for start in range(0, ids.shape[1] - 1, CHUNK):
+            piece = ids[:, start : start + CHUNK + 1]
+            logits = self.model(piece[:, :-1], **hf.cache_argument(self.model, cache)).logits
+            total += logits.log_softmax(-1, dtype=torch.float32).gather(2, piece[:, 1:, None]).sum().item()
+            is_greedy = is_greedy and bool((logits.argmax(-1) == piece[:, 1:]).all())
+        return total, is_greedy
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

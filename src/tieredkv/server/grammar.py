@@ -1,0 +1,74 @@
+"""Holding an answer to a JSON schema, with llguidance."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance.hf
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from tieredkv.errors import InputError
+
+# One way to space JSON, or a small model can write blanks for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """The state of one answer within a grammar."""
+
+    def __init__(self, vocabulary: Any, lark: str) -> None:
+        self._vocabulary, self._matcher = vocabulary, LLMatcher(vocabulary, lark, log_level=0)
+        if self._matcher.is_error():
+            raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def forbidden(self) -> Tensor:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._require_sound()
+        return torch.from_numpy(allowed == 0)
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._require_sound()
+
+    def take_text(self, text: str) -> bool:
+        """Whether it can begin so. If not, it is as it was."""
+        tokens = self._vocabulary.tokenize_str(text)
+        return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+
+    def _require_sound(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, size: int, stops: list[int]) -> None:
+        self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), stops or None)
+
+    def of_schema(self, schema: dict[str, Any]) -> Grammar:
+        return Grammar(self._vocabulary, f"start: {_rule(schema, lenient=False)}")
+
+    def of_call(self, functions: Sequence[dict[str, Any]], arguments: str, opening: str = "") -> Grammar:
+        """A call of one of `functions`, after whatever the pattern `opening` matches."""
+        calls, rules = [], []
+        for index, function in enumerate(functions):
+            schema = {"type": "object"} | function.get("parameters", {})
+            if schema.keys() <= {"type", "properties", "required", "title", "description", "$defs"}:
+                # It allows other fields only by saying nothing, and a small model would invent some.
+                schema = schema | {
+                    "additionalProperties": not set(schema.get("required", [])) <= set(schema.get("properties", []))
+                }
+            head = f'{{"name": "{function["name"]}", "{arguments}": '
+            calls.append(f"{json.dumps(head)} arguments{index}")
+            rules.append(f"arguments{index}: {_rule(schema, lenient=not function.get('strict'))}")
+        return Grammar(self._vocabulary, "\n".join([f'start: {opening} ({" | ".join(calls)}) "}}"', *rules]))
+
+
+def _rule(schema: dict[str, Any], lenient: bool) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})

@@ -1,0 +1,91 @@
+"""The engine's events as OpenAI's objects, whole or as a stream."""
+
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from tieredkv.errors import InputError, TieredKVError
+from tieredkv.server.answer import ToolCall
+from tieredkv.server.engine import End, Event
+from tieredkv.server.schema import ApiError, ChatRequest, Generation
+
+Events = AsyncIterator[tuple[int, Event]]  # each with the index of its choice
+
+
+class Reply:
+    def __init__(self, request: Generation, model: str, choices: int) -> None:
+        self._request, self._choices, self._is_chat = request, choices, isinstance(request, ChatRequest)
+        identity = ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12)
+        self._head = {"id": identity, "created": int(time.time()), "model": model}
+        self._ends: dict[int, End] = {}
+
+    async def whole(self, events: Events) -> dict[str, Any]:
+        parts: list[list[str | ToolCall]] = [[] for _ in range(self._choices)]
+        async for index, event in events:
+            if isinstance(event, Exception):
+                raise _public(event)
+            if isinstance(event, End):
+                self._ends[index] = event
+            else:
+                parts[index].append(event)
+        choices = []
+        for index, end in sorted(self._ends.items()):
+            text = "".join(part for part in parts[index] if isinstance(part, str))
+            calls = [_call(part) for part in parts[index] if isinstance(part, ToolCall)]
+            message = {"role": "assistant", "content": text, "refusal": None}
+            message |= {"content": text or None, "tool_calls": calls} if calls else {}  # type: ignore[dict-item]
+            choices.append(_choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+
+    async def stream(self, events: Events) -> AsyncIterator[str]:
+        for index in range(self._choices if self._is_chat else 0):
+            yield self._chunk([_choice(index, {"delta": {"role": "assistant", "content": ""}})])
+        async for index, event in events:
+            if isinstance(event, Exception):
+                yield _data(_public(event).body)
+                return
+            text, delta, reason = "", {}, None
+            if isinstance(event, End):
+                self._ends[index], reason = event, event.reason
+            elif isinstance(event, ToolCall):
+                delta = {"tool_calls": [{"index": event.number} | _call(event)]}
+            else:
+                text, delta = event, {"content": event}  # type: ignore[dict-item]
+            yield self._chunk([_choice(index, {"delta": delta} if self._is_chat else {"text": text}, reason)])
+        if self._request.stream_options.include_usage:
+            yield self._chunk([], self._usage())
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
+        body = {"object": "chat.completion.chunk" if self._is_chat else "text_completion", "choices": choices}
+        return _data(self._head | body | ({"usage": usage} if self._request.stream_options.include_usage else {}))
+
+    def _usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        firsts = [end for index, end in self._ends.items() if index % self._request.n == 0]
+        read, written = sum(end.prompt_tokens for end in firsts), sum(x.completion_tokens for x in self._ends.values())
+        details = {"cached_tokens": sum(end.cached_tokens for end in firsts)}
+        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return counts | {"prompt_tokens_details": details}
+
+
+def _choice(index: int, body: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
+    return {"index": index, **body, "logprobs": None, "finish_reason": reason}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _data(body: dict[str, Any]) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def _public(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    message = str(error) if isinstance(error, TieredKVError) else "the server failed; its log says why"
+    return ApiError(message, status=400 if isinstance(error, InputError) else 500)

@@ -1,0 +1,154 @@
+"""The states that are kept between requests: the latest in memory, and more in a folder."""
+
+import hashlib
+import logging
+import os
+import re
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from tieredkv import hf, spec
+from tieredkv.atomic import DRAFT
+from tieredkv.errors import StateError
+from tieredkv.server.prompt import Key, Prompt, Trail, digest_of
+
+_NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
+_log = logging.getLogger(__name__)
+
+
+class Store:
+    """Any thread may call `longest`; the rest is for one. The least recently used state goes first."""
+
+    def __init__(
+        self, empty: hf.TieredCache, vocabulary: str, states: int, folder: Path | None, disk_bytes: int
+    ) -> None:
+        self.empty, self._most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
+        root = (empty.architecture.fingerprint, spec.in_full(empty.memory.policy), empty.memory.allotment, vocabulary)
+        self._root = hashlib.sha256(repr(root).encode()).hexdigest()
+        self.in_memory: OrderedDict[Key, hf.TieredCache] = OrderedDict()
+        self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
+        self.disk_bytes = 0
+        self._unsaved: dict[Key, None] = {}
+        self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
+        if folder:
+            self._index(folder)
+
+    def longest(self, prompt: Prompt) -> tuple[Key | None, Trail]:
+        """The longest kept prefix that leaves a token to read, and the prompt's tokens from there."""
+        anchors = prompt.anchors(self._root)
+        for index in reversed(range(len(anchors))):
+            if keys := self._by_anchor.get(anchors[index]):
+                tokens = prompt.tokens_from(index)
+                for key in sorted(keys, key=lambda key: -key.tokens):
+                    count = key.tokens - key.before
+                    if count < len(tokens) and digest_of(tokens[:count]) == key.rest:
+                        return key, Trail(prompt, anchors, index, key.before)
+        return None, Trail(prompt, anchors, 0, 0)
+
+    def resume(self, prompt: Prompt) -> tuple[hf.TieredCache, Trail]:
+        """A cache of the caller's own, which has read the longest kept prefix."""
+        while True:
+            key, trail = self.longest(prompt)
+            if key is None:
+                return self.pinned(prompt.pins), trail
+            if cache := self._open(key):
+                return cache, trail
+
+    def pinned(self, pins: int) -> hf.TieredCache:
+        """Raises SpecError if so many pinned tokens do not fit."""
+        cache = self.empty.emptied()
+        cache.pin(pins)
+        return cache
+
+    def keep(self, key: Key, cache: hf.TieredCache) -> None:
+        """`cache` must not read any more."""
+        self.in_memory[key] = cache
+        self.in_memory.move_to_end(key)
+        self._list(key)
+        if self._folder and key not in self.on_disk:
+            self._unsaved[key] = None
+        while len(self.in_memory) > self._most_states:
+            oldest = next(iter(self.in_memory))
+            if oldest in self._unsaved:
+                self._save(oldest)
+            del self.in_memory[oldest]
+            self._list(oldest)
+
+    def save_one(self, newest: bool = True) -> bool:
+        """Write a state that is only in memory, if there is one."""
+        if found := bool(self._unsaved):
+            self._save(next(reversed(self._unsaved) if newest else iter(self._unsaved)))
+        return found
+
+    def _open(self, key: Key) -> hf.TieredCache | None:
+        if key in self.on_disk:
+            self.on_disk.move_to_end(key)
+            with suppress(OSError):
+                os.utime(self._path(key))  # the order outlives a restart
+        cache = self.in_memory.get(key)
+        if cache is None:
+            try:
+                cache = hf.load_for(self.empty.architecture, self._path(key), torch.device("cpu"))
+                if (cache.batch_size, cache.tokens_seen) != (1, key.tokens):
+                    raise StateError(f"{self._path(key)} is not the state that its name says")
+            except StateError as error:
+                _log.warning("%s; it is dropped", error)
+                self._delete(key)
+                return None
+        self.keep(key, cache)
+        return cache.fork()
+
+    def _save(self, key: Key) -> None:
+        del self._unsaved[key]
+        cache = self.in_memory[key]
+        if cache.nbytes > self._most_bytes:
+            return
+        self._make_room(cache.nbytes)
+        try:
+            cache.save(self._path(key))
+            self._found(key, self._path(key).stat().st_size)
+        except (OSError, StateError) as error:  # a full disk costs a longer read, and no more
+            _log.warning("%s", error)
+        self._make_room(0)
+
+    def _index(self, folder: Path) -> None:
+        """Files of other names are left alone. Those of other models are never found, and go when they are oldest."""
+        try:
+            for draft in folder.glob(f".*{DRAFT}"):
+                draft.unlink()
+            files = [(path.stat(), match) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))]
+        except OSError as error:
+            raise StateError(f"cannot keep states in {folder}: {error.strerror}") from None
+        for stat, match in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            self._found(Key(match[1], int(match[2]), int(match[3]), match[4]), stat.st_size)
+        self._make_room(0)
+
+    def _found(self, key: Key, size: int) -> None:
+        self.on_disk[key] = size
+        self.disk_bytes += size
+        self._list(key)
+
+    def _make_room(self, size: int) -> None:
+        while self.on_disk and self.disk_bytes + size > self._most_bytes:
+            self._delete(next(iter(self.on_disk)))
+
+    def _delete(self, key: Key) -> None:
+        self.disk_bytes -= self.on_disk.pop(key)
+        self._list(key)
+        with suppress(OSError):
+            self._path(key).unlink()
+
+    def _list(self, key: Key) -> None:
+        """Bring the index up to date with whether `key` is kept."""
+        others = self._by_anchor.get(key.anchor, frozenset()) - {key}
+        if keys := others | {key} if key in self.in_memory or key in self.on_disk else others:
+            self._by_anchor[key.anchor] = keys
+        else:
+            self._by_anchor.pop(key.anchor, None)
+
+    def _path(self, key: Key) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{'-'.join(map(str, key))}.tkv"

@@ -1,0 +1,69 @@
+"""A model's chat template, rendered so that a special token's name inside a message stays text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.stream.sampling import token_list
+
+# A lone surrogate, which no valid text holds. It cuts the name of a special token, and is dropped in tokenising.
+BREAK = "\ud800"
+# Stands in for a message, to find where the template puts it.
+MARK = "\ue000message\ue001"
+SYSTEM, USER, ASSISTANT = ({"role": role, "content": MARK} for role in ("system", "user", "assistant"))
+
+Message = Mapping[str, Any]
+
+
+class Template:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise UnsupportedError(f"{model.name_or_path} has no chat template: choose an instruction-tuned model")
+        self._tokenizer = tokenizer
+        self.specials = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        names = "|".join(map(re.escape, self.specials.values())) or "(?!)"
+        self._names, self._name_starts = re.compile(names), re.compile(f"(?={names}).", re.DOTALL)
+        try:
+            self.before_first, self.before_answer = self.frames(USER)
+            self.after_answer = self.frames(USER, ASSISTANT, USER)[2]
+        except InputError as error:
+            raise UnsupportedError(f"the model's chat template cannot be used: {error.__cause__ or error}") from None
+
+        # Not every generation config lists the token that ends a turn.
+        closers = [index for index, name in self.specials.items() if self.after_answer.lstrip().startswith(name)]
+        configured = token_list(model.generation_config.eos_token_id) + token_list(tokenizer.eos_token_id)
+        self.stops = sorted({*closers, *configured})
+
+    @property
+    def has_system(self) -> bool:
+        try:
+            return bool(self.frames(SYSTEM, USER))
+        except InputError:
+            return False
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> str:
+        """Up to where the assistant answers. Every special token that it spells without a BREAK is the template's."""
+        messages, tools = self._cut(messages), self._cut(tools) or None
+        try:
+            return self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
+        except (TemplateError, LookupError, TypeError, ValueError) as error:  # a template is a program
+            raise InputError(f"the model's chat template refuses these messages: {error}") from error
+
+    def frames(self, *messages: Message) -> list[str]:
+        """What the template writes before, between and after the messages that are a MARK."""
+        frames = self.render(messages).split(MARK)
+        if len(frames) != 1 + sum(MARK in message["content"] for message in messages):
+            raise InputError("it does not write each message once")
+        return frames
+
+    def _cut(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._name_starts.sub(rf"\g<0>{BREAK}", value) if self._names.search(value) else value
+        if isinstance(value, dict):
+            return {self._cut(key): self._cut(each) for key, each in value.items()}
+        return [self._cut(each) for each in value] if isinstance(value, list | tuple) else value

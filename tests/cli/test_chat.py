@@ -1,0 +1,85 @@
+import os
+import sys
+
+import pexpect
+import pytest
+
+from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
+from tieredkv.memory.files import read_header
+
+UP, START_OF_LINE = "\x1b[A", "\x01"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("model"), TEMPLATE)
+    return ["--model", str(folder), "--memory", "adaptive:budget=128"]
+
+
+def test_a_conversation_on_a_terminal(model, command, tmp_path):
+    (tmp_path / "a file.txt").write_text(PROSE[:3000], encoding="utf-16")
+    assert command("chat", *model, "--state", "s", "--max-new-tokens", 3, stdin=b"Remembered\n").code == 0
+    line = ["-m", "tieredkv", "chat", "--state", "s", "--max-new-tokens", "1000000"]
+    environment = os.environ | {"TERM": "xterm", "OMP_NUM_THREADS": "1"}
+    child = pexpect.spawn(sys.executable, line, env=environment, encoding="utf-8", codec_errors="replace", timeout=120)
+
+    def enter(keys, expected):
+        child.sendline(keys)
+        child.expect(expected)
+        found = child.match
+        child.expect_exact("> ")
+        return found
+
+    def tokens(keys="/stats"):
+        return int(enter(keys, r"([\d,]+) tokens; ")[1].replace(",", ""))
+
+    try:
+        child.expect(r"resumed after \d+ tokens.*> ")
+        child.send(UP)
+        child.expect("Remembered")  # the history came with the state
+        child.sendintr()  # drops the line, and no more
+        child.expect_exact("> ")
+        before = tokens(f"stats{START_OF_LINE}/")
+        assert tokens(UP) == before
+
+        enter("/read 'a file.txt'", r"read [\d,]+ tokens")
+        with_file = tokens()
+        child.sendline("Go on")
+        child.expect(r"(?s)Go on.{60}")  # it streams
+        child.sendintr()
+        child.expect(r"stopped.*> ")
+        assert tokens() > with_file + 10 > before + 500
+        assert read_header(tmp_path / "s").tokens_seen > with_file
+
+        enter("/undo", "taken back")
+        assert tokens() == with_file
+        enter("/read absent.txt", "error: cannot read absent.txt")
+        enter("/nonsense", "no command /nonsense")
+        child.sendeof()
+        child.expect(pexpect.EOF)
+        assert child.wait() == 0 and read_header(tmp_path / "s").tokens_seen <= with_file
+    finally:
+        child.close(force=True)
+
+
+def test_a_resumed_conversation_goes_on_as_an_unbroken_one(model, command):
+    options = [*model, "--max-new-tokens", 12, "--system", "Be brief."]
+    first, second = PROSE[:700].replace("\n", "\\\n").encode() + b"\n", b"//and?\n"
+    whole = command("chat", *options, stdin=first + second)
+    parts = [command("chat", *options, "--state", "s", stdin=lines) for lines in (first, second)]
+    assert whole.out == parts[0].out + parts[1].out and parts[1].out and "cut short" in whole.err
+    assert "has begun already" in command("chat", "--state", "s", "--system", "Other.").err
+
+
+def test_chat_and_run_open_each_others_states(model, command, tmp_path):
+    (tmp_path / "book.txt").write_text(PROSE[:1500])
+    assert command("run", "book.txt", *model, "--state", "s").code == 0
+    asked = command("run", "--from", "s", "--prompt", "Why?", "--max-new-tokens", 6).out
+    assert command("chat", "--state", "s", "--max-new-tokens", 6, stdin=b"Why?\n").out == asked
+    again = command("chat", "--from", "s", "--max-new-tokens", 6, stdin=b"How?\n").out
+    assert command("run", "--from", "s", "--prompt", "How?", "--max-new-tokens", 6).out == again
+
+
+def test_what_cannot_chat_is_named(model, command, tmp_path):
+    assert "system message is pinned, and does not fit" in command("chat", *model, "--system", PROSE[:900]).err
+    assert "no chat template" in command("chat", "--model", save_model(tmp_path / "base"), "--memory", "sink").err

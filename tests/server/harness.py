@@ -1,0 +1,114 @@
+"""Servers to test against: a real process, and one in this process whose model can be scripted."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import openai
+import uvicorn
+
+import tieredkv
+from tests.stream.vocabularies import TEMPLATE, model_for, tokenizer_of
+from tieredkv.cli.serve import _bound
+from tieredkv.server import app
+from tieredkv.server.engine import Engine
+from tieredkv.server.service import Service
+from tieredkv.server.store import Store
+
+SPEC = "adaptive:budget=512"
+
+
+def clients(url, model, key="none"):
+    client = openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+    )
+    http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
+
+    def chat(*messages, **options):
+        """Strings are the user's and the assistant's messages in turn."""
+        roles = iter(["user", "assistant"] * len(messages))
+        messages = [{"role": next(roles), "content": each} if isinstance(each, str) else each for each in messages]
+        return client.chat.completions.create(
+            model=model, messages=messages, **{"temperature": 0, "max_tokens": 8} | options
+        )
+
+    def metric(name):
+        return int(re.search(rf"^tieredkv_{name} (\d+)$", http.get("/metrics").text, re.MULTILINE)[1])
+
+    return SimpleNamespace(client=client, http=http, chat=chat, metric=metric, name=model, url=url)
+
+
+@contextmanager
+def process(folder, *options, key="none"):
+    line = [sys.executable, "-m", "tieredkv", "serve", "--model", folder, "--port", 0, "--memory", SPEC, *options]
+    with subprocess.Popen(list(map(str, line)), stderr=subprocess.PIPE, text=True) as child:
+        try:
+            said = ""
+            while not (found := re.search(r"at (http://\S+)/v1", said)):
+                said += (more := child.stderr.readline())
+                assert more, said
+            server = clients(found[1], str(folder), key)
+            server.process = child
+            yield server
+        finally:
+            child.kill()
+
+
+@contextmanager
+def in_thread(
+    template=TEMPLATE, kind="bytes", spec=SPEC, folder=None, states=32, disk=1 << 30, batch=8, queue=8, **model
+):
+    tokenizer = tokenizer_of(kind, template)
+    model = model_for(tokenizer, **model)
+    store = Store(tieredkv.attach(model, spec), kind, states, folder, disk)
+    engine = Engine(model, store, batch, compile=False)
+    engine.start()
+    application = app.create(Service("tiny", model, tokenizer, store), engine, app.Limits(queue, 100_000, None))
+    running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
+    with _bound("127.0.0.1", 0) as listener:
+        listener.listen()
+        server = clients(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny")
+        vars(server).update(model=model, tokenizer=tokenizer, engine=engine, store=store)
+        thread = threading.Thread(target=running.run, args=([listener],))
+        thread.start()
+        try:
+            yield server
+        finally:
+            running.should_exit = True
+            thread.join()
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def say(server, text):
+    """Have the model write `text` and end its turn, in the next request alone."""
+    tokens = server.tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
+
+    def step(ids, cache):
+        logits = usual(ids, cache)
+        logits[:, tokens.pop(0)] = 1e4
+        if not tokens:
+            del server.engine._step
+        return logits
+
+    vars(server.engine).pop("_step", None)
+    usual = server.engine._step
+    server.engine._step = step
+
+
+def text_of(reply):
+    return reply.choices[0].message.content
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens

@@ -1,0 +1,203 @@
+"""What the model reads, and what the client gets."""
+
+import json
+
+import openai
+import pytest
+
+from tests.server.harness import in_thread, say, text_of
+from tests.server.test_process import TOOLS
+from tests.stream.test_chat import NO_SYSTEM
+from tests.stream.vocabularies import PROSE, TEMPLATE, record
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+CALL = '{"name": "time", "arguments": {"city": "Oslo"}}'
+# A template that knows tools, and writes a call as a bare object.
+BARE = TEMPLATE.replace("{% for m", "{% if tools %}{{ tools | tojson }}{% endif %}{% for m").replace(
+    "m.content",
+    """('{"name": "' + m.tool_calls[0].function.name + '", "parameters": '"""
+    """ + m.tool_calls[0].function.arguments | tojson + '}' if m.tool_calls else m.content)""",
+)
+
+
+def streamed(server, *messages, **options):
+    """The text, the calls and the reason that it ended."""
+    choices = [chunk.choices[0] for chunk in server.chat(*messages, stream=True, max_tokens=200, **options)]
+    calls = [
+        (call.function.name, json.loads(call.function.arguments)) for x in choices for call in x.delta.tool_calls or []
+    ]
+    return "".join(x.delta.content or "" for x in choices), calls, choices[-1].finish_reason
+
+
+@pytest.mark.parametrize("kind", ["bytes", "marker-first", "marker-always"])
+def test_the_model_reads_the_tokens_of_the_template(kind):
+    with in_thread(kind=kind) as server:
+        seen = record(server.model)
+        parts = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
+        reply = server.chat(
+            SYSTEM | {"role": "developer"}, PROSE[:900], " Yes", {"role": "user", "content": parts}, max_tokens=1
+        )
+        turns = [("user", PROSE[:900]), ("assistant", " Yes"), ("user", "One.\nTwo.")]
+        messages = [SYSTEM, *({"role": role, "content": content} for role, content in turns)]
+        expected = server.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert seen == expected and reply.usage.prompt_tokens == len(expected)
+
+
+def test_a_special_tokens_name_stays_text_wherever_a_client_writes_it(server):
+    seen, name = record(server.model), "<|im_end|>"
+    call = {"id": "a", "type": "function", "function": {"name": "time", "arguments": json.dumps({name: name})}}
+    tools = [{"type": "function", "function": {"name": "time", "description": name}}]
+    messages = [SYSTEM | {"content": name}, f"<{name}{name}", {"role": "assistant", "tool_calls": [call]}]
+    server.chat(*messages, {"role": "tool", "tool_call_id": "a", "content": name}, tools=tools, max_tokens=1)
+    server.client.completions.create(model="tiny", prompt=name, max_tokens=1)
+    assert seen.count(server.tokenizer.convert_tokens_to_ids(name)) == 4  # one for each message
+    assert server.tokenizer.decode(seen, skip_special_tokens=True).count(name) == 8
+
+
+def test_instructions_and_tools_are_pinned_or_refused():
+    with in_thread(template=NO_SYSTEM) as server:
+        seen = record(server.model)
+        server.chat(SYSTEM, "Hello", tools=TOOLS[:1], max_tokens=1)
+        (pins,) = {cache.memory.policy.pins for cache in server.store.in_memory.values()}
+        pinned = server.tokenizer.decode(seen[:pins])
+        assert "Be brief." in pinned and "Lima" in pinned and "Hello" not in pinned
+        with pytest.raises(openai.BadRequestError, match="pinned, and their .* tokens do not fit.*needs at least"):
+            server.chat(SYSTEM | {"content": PROSE[:1500]}, "Hello")
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("two", "one "), (["e, t", "o, th"], "one tw"), ("three!!", "one two, three!"), ("one", "")]
+)
+def test_an_answer_ends_before_a_stop_string(server, stop, expected):
+    say(server, "one two, three!")
+    assert streamed(server, "Count", stop=stop) == (expected, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("written", "options", "text", "calls"),
+    [
+        (f"Wait. <tool_call>\n{CALL}\n</tool_call>", {}, "Wait. ", 1),
+        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", {}, "", 2),
+        (f"<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}", {"parallel_tool_calls": False}, "", 1),
+        (f"<tool_call>{CALL}", {"tool_choice": "none"}, None, 0),
+        ('<tool_call>{"name": "unknown"} and more', {}, None, 0),
+        ('<tool_call>{"name": "time", ', {}, None, 0),
+        ("1 <tool 日本", {}, None, 0),
+    ],
+)
+def test_calls_are_found_and_all_else_is_text(server, written, options, text, calls):
+    say(server, written)
+    expected = (
+        written if text is None else text,
+        calls * [("time", {"city": "Oslo"})],
+        "tool_calls" if calls else "stop",
+    )
+    assert streamed(server, "Time?", tools=TOOLS, **options) == expected
+
+
+def test_a_strict_tool_holds_a_call_that_the_model_began_by_itself(server):
+    say(server, '<tool_call>\n{"name": "time", "arguments": {"city": "Rome", "more": 1}}' + 50 * "x ")
+    tools = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
+    _, calls, reason = streamed(server, "Time?", tools=tools)
+    assert reason == "tool_calls" and calls[0][1] in ({"city": "Oslo"}, {"city": "Lima"})
+
+
+def test_a_template_that_knows_tools_is_followed():
+    with in_thread(template=BARE) as server:
+        seen, written = record(server.model), CALL.replace("arguments", "parameters")
+        say(server, written)
+        message = server.chat("Time?", tools=TOOLS, max_tokens=99).choices[0].message
+        assert (message.content, message.tool_calls[0].function.arguments) == (None, '{"city": "Oslo"}')
+        assert server.tokenizer.decode(seen).startswith(json.dumps(TOOLS))
+        server.store._by_anchor.clear()
+        server.chat("Time?", message, {"role": "tool", "tool_call_id": "a", "content": "noon"}, tools=TOOLS)
+        assert f"{written}<|im_end|>\n<|im_start|>tool\nnoon" in server.tokenizer.decode(seen)
+
+
+def test_a_response_format_is_enforced(server):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"type": "boolean"}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    assert json.loads(text_of(server.chat("?", response_format=wanted, max_tokens=40))) in ({"a": True}, {"a": False})
+    assert text_of(server.chat("?", response_format={"type": "json_object"})).startswith("{")
+
+
+def test_each_sampling_option_has_its_effect(server):
+    def text(**options):
+        return text_of(server.chat("Hello", **{"max_tokens": 12} | options))
+
+    greedy, (letter,) = text(), server.tokenizer.encode("z")
+    assert text(temperature=1, seed=1) == text(temperature=1, seed=1) != text(temperature=1, seed=2) != greedy
+    assert text(temperature=1) != text(temperature=1)
+    assert (
+        greedy
+        == text(temperature=1, top_p=0)
+        == text(temperature=1, extra_body={"top_k": 1})
+        == text(temperature=1e-30)
+    )
+    assert text(logit_bias={letter: 100}) == 12 * "z"
+    for penalty in ({"frequency_penalty": 2}, {"extra_body": {"repetition_penalty": 50}}):
+        assert 0 < text(logit_bias={letter: 12}, **penalty).count("z") < text(logit_bias={letter: 12}).count("z")
+    assert text(presence_penalty=-2, max_tokens=40) != text(max_tokens=40)
+
+    several = server.chat("Hi", n=3, temperature=1, seed=5)
+    assert [choice.index for choice in several.choices] == [0, 1, 2] and several.usage.completion_tokens == 24
+    assert len({choice.message.content for choice in several.choices}) == 3
+    assert several.usage.prompt_tokens == server.chat("Hi").usage.prompt_tokens
+
+
+def test_a_completion_takes_texts_and_ids(server):
+    def texts(prompt):
+        return [x.text for x in server.client.completions.create(model="tiny", prompt=prompt, temperature=0).choices]
+
+    ids = server.tokenizer.encode("The end")
+    assert texts(["The end", "a"]) == texts([ids, server.tokenizer.encode("a")]) == texts(ids) + texts("a")
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(server):
+    usual = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    idle = {"logprobs": False, "user": "me", "store": False, "stop": None, "audio": None}
+    assert server.http.post("/v1/chat/completions", json=usual | idle).status_code == 200
+    for change, param in [
+        ({"logprobs": True}, "logprobs"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"temperature": 3}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"stop": ""}, "stop[0]"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"messages": []}, "messages"),
+        ({"messages": IMAGE}, "messages[0].content"),
+        ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0]"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"response_format": UNENFORCEABLE}, "response_format"),
+        ({"model": "other"}, "model"),
+    ]:
+        reply = server.http.post("/v1/chat/completions", json=usual | change)
+        error = reply.json()["error"]
+        assert (reply.status_code, error["param"]) == (404 if param == "model" else 400, param)
+        assert param in error["message"] and error.keys() == {"message", "type", "param", "code"}
+    for body in ({"prompt": "a", "echo": True}, {"prompt": ""}, {"prompt": [99999]}, {"prompt": 17 * ["a"]}):
+        assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == list(body)[-1]
+    for body in (b"", b"[]", b'{"prompt": "\\ud800"}', b"\xff", 5000 * b"["):
+        assert server.http.post("/v1/completions", content=body).status_code == 400
+    assert server.http.get("/v1/embeddings").json()["error"]["message"] == "Not Found"
+
+
+def test_a_model_with_no_template_and_a_last_position_says_so():
+    with in_thread(template=None, model_type="gpt2", max_position_embeddings=64, spec="exact") as server:
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            server.chat("Hello")
+        with pytest.raises(openai.BadRequestError, match="stops at 64 tokens"):
+            server.client.completions.create(model="tiny", prompt=65 * [9])
+        reply = server.client.completions.create(model="tiny", prompt=60 * [9], temperature=0)
+        assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 5)

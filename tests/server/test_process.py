@@ -1,0 +1,99 @@
+"""The official client, against `tieredkv serve` as a user starts it."""
+
+import json
+import signal
+import socket
+
+import openai
+import pytest
+
+from tests.server.harness import cached, clients, process, text_of, until
+from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
+
+PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("weather", "time")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), TEMPLATE)
+
+
+def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_path):
+    states = tmp_path / "states"
+    with process(folder, "--api-key", "sesame", "--state-dir", states, key="sesame") as server:
+        assert server.url.startswith("http://127.0.0.1:")
+        _keys_are_checked(server)
+        _plain_and_streamed_agree(server)
+        for stream in (False, True):
+            _tool_loop(server, stream)
+        first = server.chat(PROSE[:3000])
+        until(lambda: server.metric("states_on_disk") >= 1 and server.metric("running") == 0)
+        until(lambda: any(f"-{first.usage.prompt_tokens - 1}-" in path.name for path in states.iterdir()))
+    (states / ".0123.tieredkv-draft").write_bytes(b"half a state")
+    (states / "notes.txt").write_text("mine")
+
+    with process(folder, "--state-dir", states) as server:
+        again = server.chat(PROSE[:3000])
+        assert text_of(again) == text_of(first) and cached(again) == first.usage.prompt_tokens - 1
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait(30)
+        assert "Traceback" not in server.process.stderr.read()
+    assert [path.name for path in states.iterdir() if path.suffix != ".tkv"] == ["notes.txt"]
+
+
+def _keys_are_checked(server):
+    stranger = clients(server.url, server.name, "wrong")
+    with pytest.raises(openai.AuthenticationError) as refusal:
+        stranger.chat("Hello")
+    assert refusal.value.code == "invalid_api_key"
+    assert [stranger.http.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+    assert [model.id for model in server.client.models.list()] == [server.name]
+    assert server.client.models.retrieve(server.name).id == server.name
+
+
+def _plain_and_streamed_agree(server):
+    whole = server.chat("Hello", max_tokens=20)
+    *chunks, last = server.chat("Hello", max_tokens=20, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text_of(whole) != ""
+    assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices[0].finish_reason == "length"
+    assert not last.choices and last.usage.total_tokens == whole.usage.prompt_tokens + 20
+
+    options = {"model": server.name, "prompt": "The", "temperature": 0}
+    whole = server.client.completions.create(**options)
+    streamed = "".join(chunk.choices[0].text for chunk in server.client.completions.create(**options, stream=True))
+    assert streamed == whole.choices[0].text and whole.usage.completion_tokens == 16
+
+
+def _tool_loop(server, stream):
+    """The model is random, so each call is forced. Its result goes back, and then it answers."""
+    messages = [{"role": "user", "content": f"Weather and time? {stream}"}]
+    for choice in ({"type": "function", "function": {"name": "time"}}, "required", "none"):
+        options = {"model": server.name, "messages": messages, "tools": TOOLS, "tool_choice": choice, "seed": 0}
+        options["max_completion_tokens"] = 5 if choice == "none" else 80
+        if stream:
+            with server.client.chat.completions.stream(**options, stream_options={"include_usage": True}) as events:
+                events.until_done()
+                reply = events.current_completion_snapshot
+        else:
+            reply = server.client.chat.completions.create(**options)
+        message = reply.choices[0].message
+        if choice != "none":
+            (call,) = message.tool_calls
+            assert reply.choices[0].finish_reason == "tool_calls" and not message.content
+            assert call.function.name in (["weather", "time"] if choice == "required" else ["time"])
+            assert json.loads(call.function.arguments)["city"] in ("Oslo", "Lima")
+            messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "12"}]
+    assert message.content and not message.tool_calls and cached(reply) > reply.usage.prompt_tokens / 2
+
+
+def test_what_would_stop_a_server_is_found_before_the_model_loads(command, tmp_path):
+    (tmp_path / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for options, message in [
+            (["--port", taken.getsockname()[1]], "in use"),
+            (["--state-dir", "file"], "cannot keep states"),
+            (["--api-key", ""], "is empty"),
+        ]:
+            done = command("serve", "--model", "not a model", *options)
+            assert done.code == 1 and message in done.err

@@ -1,0 +1,84 @@
+"""Which prefix is found, and where states are kept."""
+
+import pytest
+
+from tests.server.harness import cached, in_thread, say, text_of, until
+from tests.stream.vocabularies import PROSE, record
+
+SYSTEM = {"role": "system", "content": "Be brief, and be kind."}
+FIRST, SECOND = PROSE[:2500], PROSE[3000:3300]
+
+
+def read_by(server, *messages):
+    """How many tokens of the prompt went through the model, which the usage must agree with."""
+    seen = record(server.model)
+    reply = server.chat(*messages, max_tokens=1)
+    assert len(seen) == reply.usage.prompt_tokens - cached(reply)
+    return len(seen)
+
+
+def test_only_what_is_new_is_read(server):
+    def tokens(text):
+        return len(server.tokenizer.encode(text))
+
+    say(server, "The value of the object is none.")
+    first = server.chat(SYSTEM, FIRST, max_tokens=50)
+    history = (SYSTEM, FIRST, text_of(first))
+    assert cached(first) == 0 and first.usage.prompt_tokens > 512
+    frame = tokens("<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n")
+    assert read_by(server, *history, SECOND) == tokens(SECOND) + frame
+    assert read_by(server, *history, SECOND) == 1  # regenerated
+    assert read_by(server, *history, "Edited") <= tokens("Edited") + frame
+    assert read_by(server, SYSTEM, FIRST + " Why?") < 280  # a new question after the same document
+    assert read_by(server, SYSTEM, "Another conversation") < tokens("Another conversation") + frame
+    assert cached(server.chat(SYSTEM | {"content": "Be long."}, FIRST)) == 0
+
+
+def test_a_last_message_can_be_edited_in_a_history_that_came_whole(server):
+    server.chat(FIRST, "Yes.", SECOND)
+    assert read_by(server, FIRST, "Yes.", "Edited") < 30
+
+
+@pytest.mark.parametrize("spec", ["exact", "sink:4,60"])
+def test_a_kept_state_gives_what_reading_it_all_gives(spec):
+    messages = [SYSTEM]
+    with in_thread(spec=spec) as server:
+        for turn in range(3):
+            messages.append(PROSE[200 * turn : 200 * (turn + 1)])
+            reply = server.chat(*messages)
+            messages.append(text_of(reply))
+    with in_thread(spec=spec) as server:
+        fresh = server.chat(*messages[:-1])
+    assert text_of(fresh) == text_of(reply) and cached(fresh) == 0 < cached(reply)
+    assert fresh.usage.prompt_tokens == reply.usage.prompt_tokens
+
+
+def test_memory_and_the_folder_are_bounded_and_the_oldest_go(tmp_path):
+    with in_thread(folder=tmp_path, states=2, disk=2_000_000) as server:
+        for index in range(8):
+            server.chat(f"Conversation {index}")
+        until(lambda: not server.store._unsaved and not server.engine.running)
+        assert len(server.store.in_memory) == 2 < len(server.store.on_disk) < 16
+        assert read_by(server, "Conversation 6") == 1 < read_by(server, "Conversation 0")
+    assert 1_500_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2_000_000
+    with in_thread(folder=tmp_path, disk=600_000):
+        assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 600_000
+
+
+def test_a_file_that_is_damaged_or_another_models_is_not_used(tmp_path):
+    with in_thread(folder=tmp_path) as server:
+        expected = text_of(server.chat(SECOND))
+    with in_thread(folder=tmp_path, seed=1) as server:
+        assert cached(server.chat(SECOND)) == 0
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-100])
+    with in_thread(folder=tmp_path) as server:
+        reply = server.chat(SECOND)
+        assert (text_of(reply), cached(reply)) == (expected, 0)
+
+
+def test_a_folder_that_fails_costs_no_answer(tmp_path):
+    (folder := tmp_path / "states").mkdir()
+    with in_thread(folder=folder, states=1) as server:
+        folder.rmdir()
+        assert text_of(server.chat("One")) and text_of(server.chat("Two"))

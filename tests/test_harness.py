@@ -1,0 +1,62 @@
+"""lm-evaluation-harness, on tasks in local files."""
+
+import json
+import runpy
+
+import pytest
+
+from tests.stream.vocabularies import PROSE, save_model
+
+DOCUMENTS = [{"text": PROSE[900 * n :][:700].strip(), "choices": ["the object", "a"], "label": n % 2} for n in range(3)]
+TASKS = {
+    "choice": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+    },
+    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
+    "writing": {
+        "output_type": "generate_until",
+        "doc_to_text": "text",
+        "doc_to_target": "text",
+        "generation_kwargs": {"until": ["zzz"], "max_gen_toks": 8, "do_sample": False},
+    },
+}
+
+
+def test_tasks_run_through_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")  # or it reports each load to the hub
+    model, data = save_model(tmp_path / "model"), tmp_path / "data.jsonl"
+    data.write_text("\n".join(map(json.dumps, DOCUMENTS)))
+    source = {"dataset_path": "json", "test_split": "test"}
+    source["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path / "cache")}
+    for name, task in TASKS.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | source | task))
+
+    # The module's own command registers the model type.
+    monkeypatch.setattr("sys.argv", ["harness", "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_module("tieredkv.harness", run_name="__main__")
+
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    def responses(kind, more=""):
+        manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+        options = {
+            "tasks": list(TASKS),
+            "task_manager": manager,
+            "device": "cpu",
+            "batch_size": 2,
+            "bootstrap_iters": 0,
+        }
+        samples = lm_eval.simple_evaluate(kind, f"pretrained={model}{more}", **options)["samples"]
+        got = {name: [each for sample in samples[name] for each in sample["filtered_resps"]] for name in TASKS}
+        return [each[0] for each in got["choice"]], got["rolling"], got["writing"]
+
+    stock, exact = responses("hf"), responses("tieredkv", ",memory=exact")
+    small = responses("tieredkv", ",memory=sink:4;20")
+    assert exact[2] == stock[2] != small[2]
+    for kind in (0, 1):
+        assert exact[kind] == pytest.approx(stock[kind], abs=1e-2) != small[kind]
