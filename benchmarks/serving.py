@@ -143,7 +143,8 @@ def main(arguments=None):
 
     text = read_text(args.text)[args.skip :]
     texts = (text[start % (len(text) - MESSAGE) :][:MESSAGE] for start in count(0, MESSAGE))
-    return all([met for name in args.only for met in parts[name](args, texts)])
+    met = [each for name in args.only for each in parts[name](args, texts)]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """lm-evaluation-harness, on tasks in local files."""
 
 import json
-import runpy
+from importlib import import_module
 
 import pytest
 
+import tieredkv
 from tests.stream.vocabularies import PROSE, save_model
+from tieredkv.cli.loading import load_model
 
 DOCUMENTS = [{"text": PROSE[900 * n :][:700].strip(), "choices": ["the object", "a"], "label": n % 2} for n in range(3)]
 TASKS = {
@@ -25,6 +27,13 @@ TASKS = {
 }
 
 
+def test_a_tuned_adapter_brings_its_memory(tmp_path):
+    model = load_model(str(save_model(tmp_path / "model")))
+    tieredkv.tune(*model, PROSE[:2000], tmp_path / "tuned", "sink:4,20", steps=1, length=64)
+    harness = import_module("tieredkv.harness").TieredLM(str(tmp_path / "tuned"), device="cpu")
+    assert harness._empty.spec == "sink:4,20" and harness.model.peft_config
+
+
 def test_tasks_run_through_the_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")  # or it reports each load to the hub
     model, data = save_model(tmp_path / "model"), tmp_path / "data.jsonl"
@@ -34,10 +43,7 @@ def test_tasks_run_through_the_memory(tmp_path, monkeypatch):
     for name, task in TASKS.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | source | task))
 
-    # The module's own command registers the model type.
-    monkeypatch.setattr("sys.argv", ["harness", "--help"])
-    with pytest.raises(SystemExit):
-        runpy.run_module("tieredkv.harness", run_name="__main__")
+    import_module("tieredkv.harness")
 
     import lm_eval
     from lm_eval.tasks import TaskManager

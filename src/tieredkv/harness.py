@@ -3,19 +3,21 @@
 The harness finds no outside model types by itself, so `python -m tieredkv.harness` is its command with this one added.
 """
 
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tieredkv import hf, spec, tuned
 from tieredkv.errors import require_extra
+from tieredkv.stream.stream import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")
 
-from typing import Any  # noqa: E402
-
-import torch  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.huggingface import HFLM  # noqa: E402
 from tqdm import tqdm  # noqa: E402
-
-from tieredkv import hf, spec, tuned  # noqa: E402
-from tieredkv.stream.stream import CHUNK  # noqa: E402
 
 Request = tuple[tuple[str, str] | None, list[int], list[int]]
 
@@ -25,7 +27,10 @@ class TieredLM(HFLM):
     """Takes the arguments of the harness's `hf`, and `memory`. No text is cut to fit, unless `max_length` is given."""
 
     def __init__(self, pretrained: Any, memory: str | None = None, **options: Any) -> None:
-        record = tuned.read(pretrained) if isinstance(pretrained, str) else None
+        if isinstance(pretrained, str) and (adapter := Path(pretrained, tuned.ADAPTER_CONFIG)).is_file():
+            options["peft"], pretrained = pretrained, json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        folder = options.get("peft") or pretrained
+        record = tuned.read(folder) if isinstance(folder, str) else None
         # The harness splits its arguments at commas, so there a spec is written with semicolons.
         memory = str(spec.parse(str(memory or (record.memory if record else spec.DEFAULT)).replace(";", ",")))
         super().__init__(pretrained, **options)

@@ -9,6 +9,7 @@ from tieredkv.errors import StateError
 
 FILE = "tieredkv.json"
 FORMAT_VERSION = 1
+ADAPTER_CONFIG = "adapter_config.json"  # peft's
 
 
 @dataclass(frozen=True)

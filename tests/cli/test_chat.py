@@ -76,6 +76,7 @@ def test_chat_and_run_open_each_others_states(model, command, tmp_path):
     assert command("run", "book.txt", *model, "--state", "s").code == 0
     asked = command("run", "--from", "s", "--prompt", "Why?", "--max-new-tokens", 6).out
     assert command("chat", "--state", "s", "--max-new-tokens", 6, stdin=b"Why?\n").out == asked
+    assert "nothing to continue" in command("run", "--state", "s").err
     again = command("chat", "--from", "s", "--max-new-tokens", 6, stdin=b"How?\n").out
     assert command("run", "--from", "s", "--prompt", "How?", "--max-new-tokens", 6).out == again
 

@@ -32,7 +32,7 @@ def loads(monkeypatch):
             hook(model)
         return model, tokenizer
 
-    monkeypatch.setattr(sys.modules["tieredkv.cli.run"], "load_model", load)
+    monkeypatch.setattr(sys.modules["tieredkv.cli.starting"], "load_model", load)
     return hooks
 
 

@@ -8,7 +8,9 @@ import pytest
 from tests.server.harness import in_thread, say, text_of
 from tests.server.test_process import TOOLS
 from tests.stream.test_chat import NO_SYSTEM
-from tests.stream.vocabularies import PROSE, TEMPLATE, record
+from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, record, tokenizer_of
+from tieredkv.server.tools import Syntax
+from tieredkv.stream.template import Template
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CALL = '{"name": "time", "arguments": {"city": "Oslo"}}'
@@ -83,6 +85,10 @@ def test_an_answer_ends_before_a_stop_string(server, stop, expected):
         ('<tool_call>{"name": "unknown"} and more', {}, None, 0),
         ('<tool_call>{"name": "time", ', {}, None, 0),
         ("1 <tool 日本", {}, None, 0),
+        (f'<tool_call>{CALL}</tool_call><tool_response>{{"name": "time"}}', {}, "", 1),
+        ("Use <tool_call> tags. END more", {"stop": "END"}, "Use <tool_call> tags. ", 0),
+        (f"<think><tool_call>{CALL}</think>Noon.", {}, None, 0),
+        (f"<think></think><tool_call>{CALL}</tool_call>\n<tool_call>{CALL}", {}, "<think></think>", 2),
     ],
 )
 def test_calls_are_found_and_all_else_is_text(server, written, options, text, calls):
@@ -112,6 +118,25 @@ def test_a_template_that_knows_tools_is_followed():
         server.store._by_anchor.clear()
         server.chat("Time?", message, {"role": "tool", "tool_call_id": "a", "content": "noon"}, tools=TOOLS)
         assert f"{written}<|im_end|>\n<|im_start|>tool\nnoon" in server.tokenizer.decode(seen)
+
+
+def test_a_generation_prompt_that_opens_a_tag_is_no_part_of_a_call():
+    thinking = BARE.replace("('{", "('<tool_call>{").replace("assistant\\n' }}", "assistant\\n<think>' }}")
+    tokenizer = tokenizer_of("bytes", thinking)
+    template = Template(model_for(tokenizer), tokenizer)
+    assert template.before_answer.endswith("<think>") and Syntax.of(template) == Syntax(
+        "<tool_call>", "parameters", True
+    )
+
+
+def test_a_system_message_that_the_template_would_move_is_pinned_at_the_start():
+    order = "messages[1:-1] + [messages[0], messages[-1]] if messages[0].role == 'system' else messages"
+    moving = TEMPLATE.replace("in messages", f"in ({order})")
+    with in_thread(template=moving) as server:
+        seen = record(server.model)
+        server.chat(SYSTEM, "One", "Yes", "Two", max_tokens=1)
+        (pins,) = {cache.memory.policy.pins for cache in server.store.in_memory.values()}
+        assert server.tokenizer.decode(seen[:pins]) == "<|im_start|>user\nBe brief.\n\n"
 
 
 def test_a_response_format_is_enforced(server):
@@ -159,6 +184,7 @@ def test_a_completion_takes_texts_and_ids(server):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+MALFORMED = {"type": "function", "function": {"name": "a", "parameters": {"required": True}}}
 UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}
 
 
@@ -179,6 +205,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server):
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0]"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tool_choice": "required", "tools": [MALFORMED]}, "tools"),
         ({"response_format": UNENFORCEABLE}, "response_format"),
         ({"model": "other"}, "model"),
     ]:

@@ -8,6 +8,10 @@ from tieredkv.stream.conversation import Conversation
 
 # Like Qwen3's: it trims, and drops the reasoning of a past answer.
 REWRITING = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1] | trim")
+# Like SmolLM3's: the system message sets a mode, which shows in every turn.
+MOODY = TEMPLATE.replace("m.role +", "m.role + ('!' if 'brief' in messages[0].content else '') +").replace(
+    "assistant\\n' }}", "assistant\\n' + ('!' if 'brief' in messages[0].content else '') }}"
+)
 
 
 def begin(template=TEMPLATE, kind="bytes"):
@@ -38,7 +42,7 @@ def tokens_at_next_answer(conversation, message):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "marker-first"])
-@pytest.mark.parametrize("template", [TEMPLATE, REWRITING], ids=["plain", "rewriting"])
+@pytest.mark.parametrize("template", [TEMPLATE, REWRITING, MOODY], ids=["plain", "rewriting", "moody"])
 def test_the_tokens_are_the_templates_however_an_answer_was_written_or_stopped(template, kind):
     conversation, tokenizer = begin(template, kind)
     first = answer(conversation, " One? ", "hm</think> the object ")

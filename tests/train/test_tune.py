@@ -96,14 +96,15 @@ def test_a_stopped_run_resumes_to_the_same_result(saved, tmp_path, monkeypatch, 
     monkeypatch.setattr(learner.Learner, "step", stop_at_the_third)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(folder, "publish", stop_half_way)
-        tune(saved, tmp_path / "cut")
+        tieredkv.tune(*(loaded := load_model(saved[0])), PROSE[:6000], tmp_path / "cut", SPEC, **SMALL)
     (tmp_path / "cut" / ".0.tieredkv-draft").write_text("half a checkpoint")
     left = contents(tmp_path / "cut")
     with pytest.raises(tieredkv.StateError, match="differs in its seed and text"):
         tune(saved, tmp_path / "cut", text=PROSE[:7000], seed=1)
     assert contents(tmp_path / "cut") == left
 
-    tune(saved, tmp_path / "cut")
+    loaded = loaded if stopped_in == "step" else load_model(saved[0])  # as in a notebook, or in a new process
+    tieredkv.tune(*loaded, PROSE[:6000], tmp_path / "cut", SPEC, **SMALL)
     assert taken == ([0, 1, 2, 2, 3] if stopped_in == "step" else [0, 1, 2, 3])
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
@@ -129,6 +130,7 @@ def test_held_out_text_is_never_learnt_from():
         ({"loss": "mse"}, "distill or next-token"),
         ({"epochs": 2}, "no option epochs"),
         ({"text": [b"bytes"]}, "as strings"),
+        ({"text": None}, "as strings"),
     ],
 )
 def test_bad_input_is_named_and_makes_no_folder(saved, tmp_path, options, message):

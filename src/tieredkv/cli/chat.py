@@ -33,12 +33,14 @@ def chat(
     starting.check_text("--system", system)
     resumed = starting.state_to_resume(source, state)
     stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
-    if system and resumed and system != notes.get("system"):
+
+    from tieredkv.cli.terminal import Terminal
+    from tieredkv.stream.chat import SYSTEM_NOTE
+
+    if system and resumed and system != notes.get(SYSTEM_NOTE):
         raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
     starting.seed(seed)
 
-    from tieredkv.cli.terminal import Terminal
-
     if compile:
         starting.warm_up(stream)
-    Terminal(stream, notes | ({"system": system} if system else {}), state, max_new_tokens, sampling).run()
+    Terminal(stream, notes | ({SYSTEM_NOTE: system} if system else {}), state, max_new_tokens, sampling).run()

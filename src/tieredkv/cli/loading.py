@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 AUTO = "auto"  # accelerate spreads the layers over the GPUs, and then main memory
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_model(
@@ -67,7 +66,7 @@ def keep_compiled_code() -> None:
 def _load_folder(
     folder: Path, device: str | None, dtype: str | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    if (folder / ADAPTER_CONFIG).is_file():
+    if (folder / tuned.ADAPTER_CONFIG).is_file():
         model, tokenizer = _load_adapter(folder, device, dtype)
     elif (folder / "config.json").is_file():
         model, tokenizer = _load(str(folder), _device(device), dtype, local=True)
@@ -90,7 +89,7 @@ def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> tuple[
         base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
         if not (folder / "adapter_model.safetensors").is_file():  # peft would unpickle a .bin
             raise InputError("it has no adapter_model.safetensors")
-        if not base or Path(base, ADAPTER_CONFIG).is_file():
+        if not base or Path(base, tuned.ADAPTER_CONFIG).is_file():
             raise InputError("it names no base model, or one that is an adapter too")
         model, tokenizer = load_model(base, device, dtype)
         adapted: Any = peft.PeftModel.from_pretrained(model, folder)

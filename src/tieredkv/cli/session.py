@@ -10,7 +10,7 @@ from typing import Any
 from tieredkv.cli.progress import printable, tell
 from tieredkv.progress import progress_bar
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import PARAGRAPH, SPEAKER_NOTE, Chat
+from tieredkv.stream.chat import PARAGRAPH, SPEAKER_NOTE, SYSTEM_NOTE, Chat
 
 _STEP = 1024  # characters between updates of the progress bar
 
@@ -21,7 +21,8 @@ class Session:
     def __init__(self, stream: Stream, notes: dict[str, str]) -> None:
         self.stream = stream
         self._notes = notes
-        self.chat = Chat(stream, notes.get(SPEAKER_NOTE, "")) if stream.tokenizer.chat_template else None
+        speaker, system = notes.get(SPEAKER_NOTE, ""), notes.get(SYSTEM_NOTE)
+        self.chat = Chat(stream, speaker, system) if stream.tokenizer.chat_template else None
         self._report: list[str] = []
 
     def save(self, path: Path) -> None:
@@ -31,6 +32,7 @@ class Session:
         start = self._mark()
         if instructions and self.chat:
             self.chat.instruct(instructions)
+            self._notes = self._notes | {SYSTEM_NOTE: instructions}
         elif instructions:
             self.stream.feed(instructions + PARAGRAPH, pin=True)
         if texts:

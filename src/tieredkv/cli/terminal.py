@@ -15,7 +15,7 @@ from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.cli.session import show, with_progress
 from tieredkv.errors import InputError, SpecError, TieredKVError
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import SPEAKER_NOTE, Chat
+from tieredkv.stream.chat import SPEAKER_NOTE, SYSTEM_NOTE, Chat
 from tieredkv.stream.conversation import Conversation
 
 readline: Any = None
@@ -39,10 +39,10 @@ class Terminal:
         self._history: list[str] = json.loads(notes.get(HISTORY_NOTE, "[]"))
         self._speed: float | None = None
         self._unsaved = False
-        chat = Chat(stream, notes.get(SPEAKER_NOTE, ""))
+        chat = Chat(stream, notes.get(SPEAKER_NOTE, ""), notes.get(SYSTEM_NOTE))
         if not stream.tokens:
             try:
-                chat.instruct(notes.get("system"))
+                chat.instruct(notes.get(SYSTEM_NOTE))
             except SpecError as error:
                 raise SpecError(f"the system message is pinned, and does not fit: {error}") from None
         self._conversation = Conversation(chat)

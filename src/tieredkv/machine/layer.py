@@ -1,7 +1,8 @@
 """One layer's step for a batch: on the kernels where there are any, else on the reference."""
 
-from contextlib import nullcontext
-from functools import cache
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tieredkv.errors import UnsupportedError
 from tieredkv.kernels.rules import ClusterRule
 from tieredkv.machine import reference
+from tieredkv.machine.gradients import Refused, Replay, Replayed
 from tieredkv.machine.repack import repack
 from tieredkv.memory.call import Call, Projections, Span
 from tieredkv.memory.state import State
@@ -61,20 +62,27 @@ def step(
     if call.is_padded:
         out.zero_()
     fast = use_kernels and {first.shape.dtype, *(each.dtype for each in inputs[:3])} <= KERNEL_DTYPES
-    kernels = kernels_for(out.device.type) if fast and not differentiable else None
+    if differentiable and torch.is_grad_enabled():
+        replays: list[Replay] = [
+            partial(_replay, plan, state.copy(), row, call, inputs[3:], phases, fast)
+            for row, parts in enumerate(states)
+            for plan, state in zip(plans, parts, strict=True)
+        ]
+        with torch.no_grad():
+            step(plans, states, call, inputs, phases, out, use_kernels, False)
+        return Replayed.apply(out, replays, *inputs[:3]), None
+
+    kernels = kernels_for(out.device.type) if fast else None
     if kernels and all(kernels.serves(plan.rule, plan.shape, plan.layout) for plan in plans):
         launch = _on_kernels(kernels, plans, states, call, inputs, phases, out)
         repeats = launch and not first.layout.grows and all(t.stride(-1) == 1 for t in inputs[:3])
         repeat = Repeat(launch, inputs.form) if repeats else None
-        return _WithoutGradient.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out, repeat
+        return Refused.apply(out, *inputs[:3]) if torch.is_grad_enabled() else out, repeat
 
-    device = out.device.type
-    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+    with _without_autocast(out.device.type):
         for row, parts in enumerate(states):
             for index, plan in enumerate(plans):
-                unrolls = fast and differentiable and isinstance(plan.rule, ClusterRule)
-                path = _unrolled if unrolls else _on_reference
-                parts[index] = path(plan, parts[index], row, call, inputs, phases, out)
+                parts[index] = _on_reference(plan, parts[index], row, call, inputs, phases, out)
     return out, None
 
 
@@ -150,26 +158,28 @@ def _on_reference(
     return state
 
 
-def _unrolled(
-    plan: Plan, state: State, row: int, call: Call, inputs: Projections, phases: Phases, out: Tensor
-) -> State:
-    from tieredkv.machine import unrolled  # Numba is slow to import
+def _replay(
+    plan: Plan,
+    found: State,
+    row: int,
+    call: Call,
+    scaling: tuple[float, float],
+    phases: Phases,
+    fast: bool,
+    tensors: Sequence[Tensor],
+    out: Tensor,
+) -> None:
+    """One part of one row again, from the state that it `found`, with gradients."""
+    with _without_autocast(out.device.type):
+        if not (fast and isinstance(plan.rule, ClusterRule)):
+            _on_reference(plan, found.copy(), row, call, Projections._make([*tensors, *scaling]), phases, out)
+        elif columns := call.columns[row, : call.counts[row]].tolist():
+            from tieredkv.machine import unrolled  # Numba is slow to import
 
-    if columns := call.columns[row, : call.counts[row]].tolist():
-        queries, keys, values = (each[row][:, columns] for each in inputs[:3])
-        real = inputs._replace(queries=queries, keys=keys, values=values)
-        read, state = unrolled.step(plan, state, call.starts[row], real, phases[0][row, : len(columns)])
-        out[row, columns] = read.transpose(0, 1).to(out.dtype)
-    return state
+            real = Projections._make([*(each[row][:, columns] for each in tensors), *scaling])
+            read = unrolled.step(plan, found, call.starts[row], real, phases[0][row, : len(columns)])
+            out[row, columns] = read.transpose(0, 1).to(out.dtype)
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Lets a forward run on the kernels without `no_grad`, and keeps a backward from being wrong in silence."""
-
-    @staticmethod
-    def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> None:
-        raise UnsupportedError("the CPU kernels give no gradients: call model.train() before the forward pass")
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()

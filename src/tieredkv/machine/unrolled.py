@@ -22,11 +22,11 @@ from tieredkv.policies.base import Plan
 SPAN = 128  # the work for each token grows with it
 
 
-def step(plan: Plan, state: State, start: int, inputs: Projections, phases: Tensor) -> tuple[Tensor, State]:
-    """As `reference.step`. Returns the kernel's output, with the gradient of the read, and the state to go on with."""
-    shape, device = plan.shape, inputs.keys.device
+def step(plan: Plan, state: State, start: int, inputs: Projections, phases: Tensor) -> Tensor:
+    """As `reference.step`, but `state` is left as it is."""
+    shape = plan.shape
     tiers = state.unpack(shape, plan.layout)  # only its keys and values are kept up, for their gradients
-    state = state if state.keys.is_cpu else state.copy(torch.device("cpu"))
+    state = state.copy(torch.device("cpu"))
     outputs, done, total = [], 0, inputs.keys.shape[1]
     while done < total:
         position = start + done
@@ -34,19 +34,18 @@ def step(plan: Plan, state: State, start: int, inputs: Projections, phases: Tens
         queries, keys, values = (each[:, span] for each in inputs[:3])
         found = state.bank_stats.to(torch.float64, copy=True)
         given = Projections(queries, keys, values, inputs.scale, inputs.softcap)
-        out, journal = _choose(plan, state, position, given, phases[span])
+        journal = _choose(plan, state, position, given, phases[span])
 
         queries = queries.to(shape.precise_dtype).unflatten(0, (shape.heads, shape.group)) * inputs.scale
         queries, keys = (shape.rotary.turn(each.to(shape.precise_dtype), phases[span]) for each in (queries, keys))
         fresh = Projections(queries, keys, values.to(shape.precise_dtype), 1.0, inputs.softcap)
-        read = _read(plan, tiers, position, fresh, journal, found).flatten(0, 1)
+        outputs.append(_read(plan, tiers, position, fresh, journal, found).flatten(0, 1))
         reference.write(tiers, position, fresh)
-        outputs.append(out.to(device) + (read - read.detach()))
         done += keys.shape[1]
-    return torch.cat(outputs, 1), state if device.type == "cpu" else state.copy(device)
+    return torch.cat(outputs, 1)
 
 
-def _choose(plan: Plan, state: State, position: int, inputs: Projections, phases: Tensor) -> tuple[Tensor, Journal]:
+def _choose(plan: Plan, state: State, position: int, inputs: Projections, phases: Tensor) -> Journal:
     queries, keys, values = (each.detach().cpu()[None] for each in inputs[:3])
     tokens, phases = keys.shape[2], phases[None].contiguous()
     journal = Journal(plan.shape.heads, plan.layout, position, tokens)
@@ -54,7 +53,7 @@ def _choose(plan: Plan, state: State, position: int, inputs: Projections, phases
     out = queries.new_empty(queries.transpose(1, 2).shape)
     given = Projections(queries, keys, values, inputs.scale, inputs.softcap)
     launch([span], Call.unpadded([position], tokens), given, (phases, phases), out)
-    return out[0].transpose(0, 1), journal
+    return journal
 
 
 def _read(plan: Plan, tiers: Tiers, position: int, fresh: Projections, journal: Journal, found: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From logits to what a client is sent: text up to a stop string, and calls of tools."""
 
 import json
+import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ from tieredkv.server.choosing import Chooser
 from tieredkv.server.grammar import Grammar
 from tieredkv.server.tools import NAME_FIELD, Syntax
 from tieredkv.stream.decoder import Decoder
+
+THINK, END_OF_THINKING = "<think>", "</think>"  # a call between them is only considered
+LONGEST_LITERAL = 12  # JSON that fails this near its end may just be unfinished
 
 
 class ToolCall(NamedTuple):
@@ -31,6 +35,7 @@ class Calling:
     is_forced: bool  # the prompt ends with the opener
     at_most_one: bool
     grammar: Grammar | None
+    opens_thinking: bool  # the prompt ends with THINK
 
 
 @dataclass
@@ -45,6 +50,7 @@ class Answer:
     tokens: int = 0
     finish_reason: str | None = None
     _held: str = ""  # may yet turn out to be a stop string or a call
+    _sent: str = ""
     _in_call: bool = False
     _calls: list[ToolCall] = field(default_factory=list)
 
@@ -62,7 +68,7 @@ class Answer:
             if self.grammar:
                 self.grammar.take(token)
             self._held += self.decoder.push(token) + (self.calling.markers.get(token, "") if self.calling else "")
-            ready = [*self._text(), *self._completed_calls()]
+            ready = [*self._text(), *self._completed_calls(), *self._text()]
             if self.grammar and self.grammar.is_complete:
                 self.finish_reason = "stop"
         if self.tokens >= self.most_tokens:
@@ -74,14 +80,13 @@ class Answer:
         return token, [each for each in ready if each]
 
     def _text(self) -> Iterator[str]:
-        if self._in_call:
+        if self._in_call or self.finish_reason:
             return
-        trigger = self.calling.syntax.trigger if self.calling else None
+        trigger = self.calling.syntax.trigger if self.calling and not self._is_thinking() else None
         signs = [*self.stop_strings, *filter(None, [trigger])]
         found = [(at, sign) for sign in signs if (at := self._held.find(sign)) >= 0]
         at, sign = min(found, default=(_start_of_unfinished(self._held, signs), None))
-        yield self._held[:at]
-        self._held = self._held[at:]
+        yield self._release(at)
         if sign in self.stop_strings:
             self._held, self.finish_reason = "", "stop"
         elif sign and self.calling:
@@ -89,26 +94,53 @@ class Answer:
             if grammar and grammar.take_text(self._held if sign == NAME_FIELD else self._held[len(sign) :]):
                 self.grammar = grammar
 
+    def _is_thinking(self) -> bool:
+        text = THINK * bool(self.calling and self.calling.opens_thinking) + self._sent + self._held
+        return text.rfind(THINK) > text.rfind(END_OF_THINKING)
+
+    def _release(self, characters: int) -> str:
+        text, self._held = self._held[:characters], self._held[characters:]
+        self._sent += text
+        return text
+
     def _completed_calls(self) -> Iterator[str | ToolCall]:
-        """After a call only more calls count. What looked like a first call, and is none, is text."""
+        """What looked like a first call, and is none, is text. After a call, anything but another ends the answer."""
         while self.calling and self._in_call and not self.finish_reason:
             try:
-                call, end = json.JSONDecoder(strict=False).raw_decode(self._held, self._held.index("{"))
+                if (found := _next_call(self._held, self.calling)) is None:
+                    return
             except (ValueError, RecursionError):
+                if self._calls:
+                    self.finish_reason = "stop"
+                else:
+                    self._in_call, self.grammar = False, None
+                    yield self._release(1)
                 return
-            text, self._held = self._held[:end], self._held[end:]
-            name, arguments = call.get("name"), call.get(self.calling.syntax.arguments, call.get("arguments", {}))
-            if isinstance(name, str) and name in self.calling.names and isinstance(arguments, dict):
-                # Mistral's template wants an id of just nine letters or digits.
-                identity = secrets.token_hex(5)[:9]
-                self._calls.append(
-                    ToolCall(len(self._calls), identity, name, json.dumps(arguments, ensure_ascii=False))
-                )
-                yield self._calls[-1]
-                self.finish_reason = "stop" if self.calling.at_most_one else None
-            elif not self._calls:
-                self._in_call = False
-                yield text
+            name, arguments, self._held = found
+            # Mistral's template wants an id of just nine letters or digits.
+            self._calls.append(ToolCall(len(self._calls), secrets.token_hex(5)[:9], name, arguments))
+            yield self._calls[-1]
+            self.finish_reason = "stop" if self.calling.at_most_one else None
+
+
+def _next_call(text: str, calling: Calling) -> tuple[str, str, str] | None:
+    """Its name, its arguments and the text after it; None while it is unfinished, and ValueError if it is no call."""
+    gap, brace, rest = text.partition("{")
+    trigger = calling.syntax.trigger
+    stray = re.sub(rf"^(?:{re.escape(trigger)}|</\w+>|[\s,\[\]])*", "", gap)
+    if stray and (brace or not (trigger.startswith(stray) or re.fullmatch(r"<(/\w*)?", stray))):
+        raise ValueError(stray)
+    try:
+        call, end = json.JSONDecoder(strict=False).raw_decode(text := brace + rest)
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Unterminated") or len(text) - error.pos <= LONGEST_LITERAL:
+            return None
+        raise
+    name, arguments = call.get("name"), call.get(calling.syntax.arguments, call.get("arguments", {}))
+    if not (isinstance(name, str) and name in calling.names and isinstance(arguments, dict)):
+        raise ValueError(name)
+    # Encoding refuses half a character, which an escape can spell.
+    return name, json.dumps(arguments, ensure_ascii=False).encode().decode(), text[end:]
 
 
 def _start_of_unfinished(text: str, signs: Sequence[str]) -> int:

@@ -132,7 +132,8 @@ class Engine:
             self.running.remove(each)
             self._joined = None
             if each.cache.tokens_seen > each.cached_tokens:
-                self.store.keep(each.trail.key(each.cache.tokens_seen), each.cache)
+                with self._failing([]):
+                    self.store.keep(each.trail.key(each.cache.tokens_seen), each.cache)
 
     def _read(self, running: _Running) -> None:
         cache, start = running.cache, running.cache.tokens_seen

@@ -51,23 +51,28 @@ class Grammars:
     def __init__(self, tokenizer: Any, size: int, stops: list[int]) -> None:
         self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), stops or None)
 
-    def of_schema(self, schema: dict[str, Any]) -> Grammar:
-        return Grammar(self._vocabulary, f"start: {_rule(schema, lenient=False)}")
+    def of_schema(self, schema: dict[str, Any], strict: bool) -> Grammar:
+        """Unless `strict`, a keyword that cannot be enforced is passed over."""
+        return Grammar(self._vocabulary, f"start: {_rule(schema, lenient=not strict)}")
 
     def of_call(self, functions: Sequence[dict[str, Any]], arguments: str, opening: str = "") -> Grammar:
         """A call of one of `functions`, after whatever the pattern `opening` matches."""
         calls, rules = [], []
         for index, function in enumerate(functions):
-            schema = {"type": "object"} | function.get("parameters", {})
-            if schema.keys() <= {"type", "properties", "required", "title", "description", "$defs"}:
-                # It allows other fields only by saying nothing, and a small model would invent some.
-                schema = schema | {
-                    "additionalProperties": not set(schema.get("required", [])) <= set(schema.get("properties", []))
-                }
+            schema = _closed({"type": "object"} | function.get("parameters", {}))
             head = f'{{"name": "{function["name"]}", "{arguments}": '
             calls.append(f"{json.dumps(head)} arguments{index}")
             rules.append(f"arguments{index}: {_rule(schema, lenient=not function.get('strict'))}")
         return Grammar(self._vocabulary, "\n".join([f'start: {opening} ({" | ".join(calls)}) "}}"', *rules]))
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """If it allows other fields only by saying nothing, it allows none: a small model would invent some."""
+    required, properties = schema.get("required", []), schema.get("properties", {})
+    if not (isinstance(properties, dict) and isinstance(required, list) and all(isinstance(x, str) for x in required)):
+        raise InputError("in a schema, properties must be an object and required a list of names")
+    is_plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs"}
+    return schema | {"additionalProperties": False} if is_plain and set(required) <= properties.keys() else schema
 
 
 def _rule(schema: dict[str, Any], lenient: bool) -> str:

@@ -77,7 +77,7 @@ class Generation(_Strict):
         if not isinstance(given, dict):
             return given
         idle = [*cls._IGNORED]
-        idle += [name for name, values in cls._NEUTRAL.items() if given.get(name) in values]
+        idle += [name for name, values in cls._NEUTRAL.items() if any(_same(given.get(name), x) for x in values)]
         return {name: value for name, value in given.items() if name not in idle}
 
     @field_validator("stop", mode="before")
@@ -87,7 +87,7 @@ class Generation(_Strict):
 
 
 class CompletionRequest(Generation):
-    _NEUTRAL: ClassVar = {"echo": [False], "best_of": [1], "suffix": [""]}
+    _NEUTRAL: ClassVar = {"echo": [False], "best_of": [1], "suffix": [""], "logprobs": [False]}
 
     prompt: list[str] | list[list[Annotated[int, Field(ge=0, strict=True)]]] = Field(min_length=1)
 
@@ -170,6 +170,8 @@ class ChatRequest(Generation):
         "logprobs": [False],
         "top_logprobs": [0],
         "store": [False],
+        "functions": [[]],
+        "function_call": ["none"],
         "modalities": [["text"]],
         "service_tier": ["auto", "default"],
     }
@@ -180,3 +182,8 @@ class ChatRequest(Generation):
     tools: list[Tool] = Field([], max_length=128)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+
+
+def _same(left: Any, right: Any) -> bool:
+    """`logprobs: 0` asks for something, and `false` does not."""
+    return type(left) is type(right) and left == right

@@ -7,7 +7,7 @@ from typing import Any
 
 from tieredkv.errors import InputError, SpecError, UnsupportedError
 from tieredkv.server import schema
-from tieredkv.server.answer import Answer, Calling
+from tieredkv.server.answer import THINK, Answer, Calling
 from tieredkv.server.choosing import Chooser
 from tieredkv.server.engine import Job
 from tieredkv.server.grammar import Grammar, Grammars
@@ -83,15 +83,17 @@ class Service:
         tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
         messages, offered = self._syntax.presented(_messages(request), tools)
 
-        def render(messages: list[Message]) -> str:
+        def render(messages: list[Message], offered: Any = offered) -> str:
             if messages[0]["role"] == "system" and not self._has_system:
                 first = messages[1] if messages[1:] else {"role": "user", "content": ""}
                 messages = [{**first, "content": f"{messages[0]['content']}\n\n{first['content']}"}, *messages[2:]]
             return template.render(messages, offered)
 
         instructions = messages[:1] if messages[0]["role"] == "system" else []
-        opening = Prompt.of_markup(self._encoder, render([*instructions, USER]).rpartition(MARK)[0])
         text = render(messages) + self._syntax.opener * is_forced
+        # A template may put the tools before the last message, where nothing can be pinned.
+        openings = (render([*instructions, USER], each).rpartition(MARK)[0] for each in (offered, None))
+        opening = Prompt.of_markup(self._encoder, next(filter(text.startswith, openings), ""))
         prompt = Prompt.of_markup(self._encoder, text, pins=len(opening.tokens_from(0)))
         before_last = render([*messages[:-1], {**messages[-1], "content": MARK}]).rpartition(MARK)[0]
         prompt.last_message = len(self._encoder.split_markup(before_last)) // 2
@@ -134,16 +136,18 @@ class Service:
                 described = [function.model_dump() for function in functions]
                 grammar = self._grammars.of_call(described, syntax.arguments, "" if is_forced else r"/[ \n\[]{0,3}/")
         markers = {index: name for index, name in template.specials.items() if name in syntax.trigger}
+        thinks = template.before_answer.rstrip().endswith(THINK)
         names = {function.name for function in functions}
-        return Calling(syntax, names, markers, is_forced, not request.parallel_tool_calls, grammar)
+        return Calling(syntax, names, markers, is_forced, not request.parallel_tool_calls, grammar, thinks)
 
     def _format(self, request: ChatRequest) -> Grammar | None:
         wanted = request.response_format
         if wanted.type == "json_schema" and not wanted.json_schema:
             raise ApiError("a response_format of json_schema needs a json_schema", "response_format")
+        given = wanted.json_schema or schema.Schema()
         with _blaming("response_format"):
-            body = wanted.json_schema.body if wanted.json_schema else None
-            return None if wanted.type == "text" else self._grammars.of_schema(body or {"type": "object"})
+            body = given.body or {"type": "object"}
+            return None if wanted.type == "text" else self._grammars.of_schema(body, given.strict)
 
 
 def _messages(request: ChatRequest) -> list[Message]:

@@ -110,8 +110,8 @@ class Store:
         try:
             cache.save(self._path(key))
             self._found(key, self._path(key).stat().st_size)
-        except (OSError, StateError) as error:  # a full disk costs a longer read, and no more
-            _log.warning("%s", error)
+        except Exception as error:  # whatever stops a save, such as a full disk, costs a longer read and no more
+            _log.warning("a state was not saved: %s", error or type(error).__name__)
         self._make_room(0)
 
     def _index(self, folder: Path) -> None:

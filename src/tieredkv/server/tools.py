@@ -47,7 +47,7 @@ class Syntax:
             (arguments,) = (key for key, value in written.items() if value == {"a": 1})
         except (InputError, IndexError, ValueError):
             return cls()
-        opener = turn[len(commonprefix([turn[:start], template.before_answer])) : start]
+        opener = turn[len(commonprefix([turn[:start], template.frames(USER, ASSISTANT, USER)[1]])) : start]
         return cls(opener, arguments, True) if "sample_tool" in asked else cls()
 
     @property
@@ -67,12 +67,12 @@ class Syntax:
             messages = messages[len(own) :]
         for before, message in zip([USER, *messages], messages, strict=False):
             if message["role"] == "tool":
-                results = [plain.pop()["content"]] if before["role"] == "tool" else []
-                results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-                message = {"role": "user", "content": "\n".join(results)}
+                message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
             elif calls := message.get("tool_calls"):
                 written = [f"{self.opener}{_dumped(call['function'])}\n</tool_call>" for call in calls]
                 message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *written]))}
+            if before["role"] == "tool" and message["role"] == "user":  # some templates want the roles to alternate
+                message = {"role": "user", "content": f"{plain.pop()['content']}\n{message['content']}"}
             plain.append(message)
         return plain, []
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from tieredkv.errors import InputError
 from tieredkv.stream.stream import Stream
-from tieredkv.stream.template import BREAK, MARK, SYSTEM, USER, Template
+from tieredkv.stream.template import BREAK, MARK, USER, Template
 
-SPEAKER_NOTE = "speaker"  # where a state file keeps it
+SPEAKER_NOTE, SYSTEM_NOTE = "speaker", "system"  # where a state file keeps them
 PARAGRAPH = "\n\n"
 
 
@@ -16,13 +16,13 @@ class Chat:
     """Writes the template's markup between the messages, which stay plain text and can be of any length.
 
     `speaker` is whose turn is open: "user", "assistant", "ready" if the user's is open and still empty, or "" before
-    the first. It is all the state there is.
+    the first. With the `system` message that the stream began with, it is all the state there is.
     """
 
-    def __init__(self, stream: Stream, speaker: str = "") -> None:
+    def __init__(self, stream: Stream, speaker: str = "", system: str | None = None) -> None:
         self.stream = stream
         self.speaker = speaker
-        self._template = Template(stream.model, stream.tokenizer)
+        self._template = Template(stream.model, stream.tokenizer, system)
 
     def fork(self) -> Self:
         twin = copy(self)
@@ -34,14 +34,10 @@ class Chat:
 
         With None it pins the template's own opening, which often holds a default system message.
         """
-        template = self._template
-        before, after = template.before_first, PARAGRAPH if instructions else ""
-        if instructions and template.has_system:
-            before, after, _ = template.frames(SYSTEM, USER)
-            instructions = self._as_written(SYSTEM, instructions, USER)
-        self.stream.feed(before, pin=True, markup=True)
-        self.stream.feed(instructions or "", pin=True)
-        self.stream.feed(after, pin=True, markup=True)
+        self._template = template = Template(self.stream.model, self.stream.tokenizer, instructions)
+        self.stream.feed(template.before_first.split(BREAK), pin=True, markup=True)
+        if instructions and not template.system:
+            self.stream.feed(instructions + PARAGRAPH, pin=True)
         self.speaker = "ready"
 
     def say(self, text: str | Iterable[str]) -> None:
@@ -59,7 +55,7 @@ class Chat:
 
     def ask(self, message: str) -> None:
         """Add the last paragraph of the user's message, as the template would write it. Many trim it."""
-        self.add(self._as_written(USER, message))
+        self.add(self._as_written(message))
 
     def end_message(self) -> None:
         """Hand the turn to the assistant."""
@@ -75,10 +71,9 @@ class Chat:
     def generate(self, max_new_tokens: int, **options: Any) -> Iterator[str]:
         """Go on with the open turn. The assistant may end its own; the user's stays open for a question."""
         stops = self._template.stops
-        if self.speaker in ("user", "ready"):
-            self.speaker = "user"
+        if self.speaker == "user":
             return self.stream.generate(max_new_tokens, suppress_tokens=[*self._template.specials, *stops], **options)
-        if self.answered:
+        if self.answered or self.speaker == "ready":
             raise InputError("the last answer is complete, so there is nothing to continue: give a prompt or a file")
         return self.stream.generate(max_new_tokens, eos_token_id=stops, **options)
 
@@ -87,9 +82,10 @@ class Chat:
         """Whether the assistant has ended its turn."""
         return self.speaker == "assistant" and self.stream.last_token in self._template.stops
 
-    def _as_written(self, message: dict[str, str], text: str, *later: dict[str, str]) -> str:
-        before, after = self._template.render([message, *later]).split(MARK, 1)
-        written = self._template.render([message | {"content": text}, *later])
+    def _as_written(self, text: str) -> str:
+        template = self._template
+        before, after = template.before_first, template.before_answer
+        written = template.render([*template.system, USER | {"content": text}])
         is_framed_alike = written.startswith(before) and written.endswith(after)
         return written.removeprefix(before).removesuffix(after).replace(BREAK, "") if is_framed_alike else text
 

@@ -57,6 +57,10 @@ class Stream:
         ids = self._encoder.peek() or self._unread
         return ids[-1] if ids else None
 
+    @property
+    def compiles(self) -> bool:
+        return self._step is not None
+
     def fork(self) -> Self:
         """An independent copy."""
         twin = copy.copy(self)

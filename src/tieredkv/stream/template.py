@@ -12,14 +12,15 @@ from tieredkv.stream.sampling import token_list
 # A lone surrogate, which no valid text holds. It cuts the name of a special token, and is dropped in tokenising.
 BREAK = "\ud800"
 # Stands in for a message, to find where the template puts it.
-MARK = "\ue000message\ue001"
-SYSTEM, USER, ASSISTANT = ({"role": role, "content": MARK} for role in ("system", "user", "assistant"))
+MARK, OTHER_MARK = "\ue000message\ue001", "\ue000other\ue001"
+USER, ASSISTANT = ({"role": role, "content": MARK} for role in ("user", "assistant"))
 
 Message = Mapping[str, Any]
 
 
 class Template:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
+        """The markup between messages can depend on the `system` message, so `frames` puts that first."""
         if not tokenizer.chat_template:
             raise UnsupportedError(f"{model.name_or_path} has no chat template: choose an instruction-tuned model")
         self._tokenizer = tokenizer
@@ -28,6 +29,7 @@ class Template:
         }
         names = "|".join(map(re.escape, self.specials.values())) or "(?!)"
         self._names, self._name_starts = re.compile(names), re.compile(f"(?={names}).", re.DOTALL)
+        self.system = [{"role": "system", "content": system.replace(MARK, "")}] if system and self.has_system else []
         try:
             self.before_first, self.before_answer = self.frames(USER)
             self.after_answer = self.frames(USER, ASSISTANT, USER)[2]
@@ -41,10 +43,12 @@ class Template:
 
     @property
     def has_system(self) -> bool:
+        """Whether it takes a system message, and leaves it at the start as the turns go by."""
         try:
-            return bool(self.frames(SYSTEM, USER))
+            text = self.render([{"role": "system", "content": OTHER_MARK}, USER, ASSISTANT, USER])
         except InputError:
             return False
+        return text.count(OTHER_MARK) == 1 and OTHER_MARK in text.partition(MARK)[0]
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> str:
         """Up to where the assistant answers. Every special token that it spells without a BREAK is the template's."""
@@ -56,7 +60,7 @@ class Template:
 
     def frames(self, *messages: Message) -> list[str]:
         """What the template writes before, between and after the messages that are a MARK."""
-        frames = self.render(messages).split(MARK)
+        frames = self.render([*self.system, *messages]).split(MARK)
         if len(frames) != 1 + sum(MARK in message["content"] for message in messages):
             raise InputError("it does not write each message once")
         return frames

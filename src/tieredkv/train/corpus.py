@@ -19,7 +19,9 @@ MOST_HELD_OUT = 4  # sequences
 def tokenise(tokenizer: Any, texts: str | Iterable[str]) -> Tensor:
     """As a Stream reads them, with a blank line between two texts."""
     encoder, ids = Encoder(tokenizer), array("q")
-    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+    for index, text in enumerate(
+        texts if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
+    ):
         if not isinstance(text, str):
             raise InputError(f"tune takes a text or several, as strings, not {type(text).__name__}")
         for settled in encoder.push("\n\n" * bool(index) + text):

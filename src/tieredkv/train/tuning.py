@@ -54,7 +54,9 @@ def tune(
         raise InputError(f"tune has no option {unknown[0]}; it takes {', '.join(x.name for x in fields(Settings))}")
     settings, out = Settings(**options), Path(out)
     accelerator = _accelerator(model, settings)
-    model.to(accelerator.device).eval()
+    model.eval()
+    if accelerator.num_processes > 1 and model.device != accelerator.device:
+        model.to(accelerator.device)
     empty = hf.attach(model, memory)
     ids = tokenise(tokenizer, texts)
     settings = settings.fitted(empty, len(ids))
@@ -72,7 +74,13 @@ def tune(
     if gradient_checkpointing:
         enable_checkpointing(model)
     learner = Learner(model, empty, settings, accelerator)
-    after = _train(learner, corpus, checkpoint, out)
+    try:
+        after = _train(learner, corpus, checkpoint, out)
+    except BaseException:
+        if not settings.all_weights:  # so that the same call can resume
+            learner.model.unload()
+            vars(model).pop("peft_config", None)
+        raise
     model = accelerator.unwrap_model(learner.model, keep_fp32_wrapper=False)
     record = tuned.Record(run["memory"], checkpoint.calibration, run, checkpoint.before, after, checkpoint.losses)
 
@@ -92,11 +100,15 @@ def tune(
 def _accelerator(model: Any, settings: Settings) -> Accelerator:
     """Also refuses what cannot be tuned."""
     is_adapter = hasattr(model, "peft_config")
-    if is_adapter or (not settings.all_weights and Path(model.name_or_path, "adapter_config.json").is_file()):
+    if is_adapter or (not settings.all_weights and Path(model.name_or_path, tuned.ADAPTER_CONFIG).is_file()):
         raise UnsupportedError("this model is an adapter: tune its base model, or merge it and save that first")
     if settings.all_weights and model.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError(f"tuning all weights needs float32: small steps would be lost in {model.dtype}")
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available() or model.device.type == "cpu")
+    if settings.all_weights and getattr(model, "is_quantized", False):
+        raise UnsupportedError("quantised weights cannot be tuned: tune an adapter instead")
+    if len({each.device for each in model.parameters()}) > 1:
+        raise UnsupportedError("tune needs the whole model on one device: name one, and not auto")
+    accelerator = Accelerator(cpu=model.device.type == "cpu", device_placement=False)
     kind = accelerator.distributed_type
     if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
         raise UnsupportedError(f"tune spreads its batch over processes, and does not run under {kind.value}")
@@ -108,7 +120,7 @@ def _accelerator(model: Any, settings: Settings) -> Accelerator:
 def _train(learner: Learner, corpus: Corpus, checkpoint: folder.Checkpoint, out: Path) -> dict[str, float]:
     """Takes `checkpoint` to the last step, and returns the held-out figures."""
     settings, accelerator = learner.settings, learner.accelerator
-    held_out, next_save = corpus.held_out.to(accelerator.device), 0.0
+    held_out, next_save = corpus.held_out.to(learner.model.device), 0.0
 
     def save() -> float:
         started = time.monotonic()
@@ -136,7 +148,7 @@ def _train(learner: Learner, corpus: Corpus, checkpoint: folder.Checkpoint, out:
             last = f", loss {checkpoint.losses[-1]:.4f}" if step else ""
             bar.update(task, description=f"Step {step + 1} of {settings.steps}{last}", completed=step)
             rows = corpus.batch(settings.seed, step, checkpoint.run["batch"]).split(settings.batch)
-            mine = rows[accelerator.process_index].to(accelerator.device)
+            mine = rows[accelerator.process_index].to(held_out.device)
             checkpoint.losses.append(learner.step(step, mine, learner.peak_rate(checkpoint.before)))
         save()
         return evaluate()
