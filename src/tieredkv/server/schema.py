@@ -157,7 +157,7 @@ class Schema(_Strict):
     name: str = ""
     description: str = ""
     strict: bool = False
-    body: dict[str, Any] = Field({}, alias="schema")
+    body: dict[str, Any] = Field(default={}, alias="schema")
 
 
 class ResponseFormat(_Strict):
