@@ -45,7 +45,8 @@ def test_bytes_do_not_grow_and_are_all_counted(model, spec):
     early = cache.nbytes
     logits_of(model, random_ids(20_000), cache)
     assert folded(cache) and cache.tokens_seen == 22_000
-    assert 0 < reachable_bytes(cache) <= cache.nbytes == early
+    assert cache.handle.tolist() == [id(cache)]  # its address, which remembers nothing
+    assert 0 < reachable_bytes(cache) - cache.handle.nbytes <= cache.nbytes == early
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

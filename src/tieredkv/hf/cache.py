@@ -47,7 +47,7 @@ class TieredCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of every tensor that it holds now, in all rows. They are made by the first forward pass."""
+        """The bytes of every tensor in its memory now, in all rows. They are made by the first forward pass."""
         return self.memory.nbytes
 
     @property
