@@ -1,5 +1,7 @@
 import os
+import signal
 import sys
+import time
 
 import pexpect
 import pytest
@@ -21,7 +23,11 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
     assert command("chat", *model, "--state", "s", "--max-new-tokens", 3, stdin=b"Remembered\n").code == 0
     line = ["-m", "tieredkv", "chat", "--state", "s", "--max-new-tokens", "1000000"]
     environment = os.environ | {"TERM": "xterm", "OMP_NUM_THREADS": "1"}
-    child = pexpect.spawn(sys.executable, line, env=environment, encoding="utf-8", codec_errors="replace", timeout=120)
+    options = {"env": environment, "encoding": "utf-8", "codec_errors": "replace", "timeout": 120}
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    child = pexpect.spawn(
+        sys.executable, line, **options, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
 
     def enter(keys, expected):
         child.sendline(keys)
@@ -37,6 +43,7 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
         child.expect(r"resumed after \d+ tokens.*> ")
         child.send(UP)
         child.expect("Remembered")  # the history came with the state
+        time.sleep(1)  # Python's readline misses a signal that comes before it is back to waiting for a key
         child.sendintr()  # drops the line, and no more
         child.expect_exact("> ")
         before = tokens(f"stats{START_OF_LINE}/")
