@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test setup lint test-oldest test-quantised test-install
 
 demo: $(READY)

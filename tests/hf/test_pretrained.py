@@ -37,6 +37,14 @@ def test_gpt_neox_weights_in_uneven_pieces_equal_the_stock_model():
     torch.testing.assert_close(got, precise, atol=1e-3, rtol=0)
 
 
+def test_gpt2_weights_are_exact_and_then_closer_to_the_full_cache_than_a_window():
+    model, ids = pretrained("distilbert/distilgpt2", 640)
+    full = logits_of(model, ids)
+    adaptive, window = (logits_of(model, ids, tieredkv.attach(model, spec)) for spec in ("budget=128", "sink:4,124"))
+    torch.testing.assert_close(adaptive[:, :96], full[:, :96], atol=1e-3, rtol=0)
+    assert 0 < divergence(full, adaptive) < 0.25 * divergence(full, window)
+
+
 def test_adaptive_is_closer_to_the_full_cache_than_a_window():
     model, ids = pretrained(PYTHIA, 1024)
     full = logits_of(model, ids)

@@ -273,3 +273,8 @@ def test_a_pin_too_large_is_refused_and_changes_nothing(model, tokenizer, large)
     for stream in streams:
         stream.feed(TEXT)
     assert written(streams[0]) == written(streams[1])
+
+
+def test_a_model_without_a_head_is_refused(model, tokenizer):
+    with pytest.raises(tieredkv.UnsupportedError, match="language-model head, and LlamaModel has none"):
+        Stream(model.model, tokenizer)

@@ -1,9 +1,10 @@
 """The seam with transformers: the only code that knows its internals."""
 
-from tieredkv.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load, load_for, read
+from tieredkv.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load, load_for
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.compiled import CompiledStep
 from tieredkv.hf.families import trained_length
+from tieredkv.hf.reading import predict, read
 from tieredkv.hf.versions import cache_argument, input_device
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "input_device",
     "load",
     "load_for",
+    "predict",
     "read",
     "trained_length",
 ]

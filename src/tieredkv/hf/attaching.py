@@ -13,7 +13,7 @@ from tieredkv.hf import calibration, forward
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture, describe
 from tieredkv.hf.generate import Generate, KeepCache
-from tieredkv.hf.versions import cache_argument, decoder_of, input_device, require_supported
+from tieredkv.hf.versions import decoder_of, require_supported
 from tieredkv.memory import files
 from tieredkv.policies.allotment import Allotment
 
@@ -80,11 +80,6 @@ def load_for(architecture: Architecture, path: files.FilePath, device: torch.dev
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
     return cache
-
-
-def read(model: Any, ids: list[int], cache: TieredCache) -> None:
-    """Take one row's `ids` into `cache`, and predict nothing."""
-    decoder_of(model)(torch.tensor([ids], device=input_device(model)), **cache_argument(model, cache))
 
 
 def detach(model: Any) -> None:

@@ -12,7 +12,6 @@ import torch
 
 from tieredkv import hf
 from tieredkv.errors import TieredKVError
-from tieredkv.hf.products import fastest_products, linear_layers
 from tieredkv.server.answer import Answer, ToolCall
 from tieredkv.server.prompt import Prompt, Trail
 from tieredkv.server.store import Store
@@ -60,7 +59,7 @@ class Engine:
         self.waiting: list[Job] = []
         self.running: list[_Running] = []
         self.totals: Counter[str] = Counter()
-        self._model, self._head = model, linear_layers(model.get_output_embeddings())
+        self._model = model
         self._compiled = hf.CompiledStep(model) if compile else None
         self._joined: tuple[list[_Running], hf.TieredCache] | None = None
         self._changed, self._stopping = threading.Condition(), False
@@ -160,13 +159,8 @@ class Engine:
                     job.send(End(answer.finish_reason, each.prompt_tokens, each.cached_tokens, answer.tokens))
 
     def _step(self, ids: list[list[int]], cache: hf.TieredCache) -> torch.Tensor:
-        model = self._model
-        inputs = torch.tensor(ids, device=hf.input_device(model))
-        if self._compiled:
-            return self._compiled(inputs, cache)
-        # With our product in the head as well, a row's logits do not depend on the size of its batch.
-        with fastest_products(self._head, model.dtype, inputs.device, len(ids)):
-            return model(inputs, use_cache=True, **hf.cache_argument(model, cache)).logits[:, -1]
+        inputs = torch.tensor(ids, device=hf.input_device(self._model))
+        return self._compiled(inputs, cache) if self._compiled else hf.predict(self._model, inputs, cache)
 
     @contextmanager
     def _failing(self, jobs: list[Job]) -> Iterator[None]:

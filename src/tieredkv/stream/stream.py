@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from tieredkv import hf
-from tieredkv.errors import InputError, StateError
+from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.memory.files import read_header
 from tieredkv.spec import DEFAULT
 from tieredkv.stream.decoder import Decoder
@@ -37,6 +37,8 @@ class Stream:
         self.cache = hf.attach(model, spec)
 
     def _set_up(self, model: Any, tokenizer: Any, compile: bool) -> None:
+        if model.get_output_embeddings() is None:
+            raise UnsupportedError(f"a Stream needs a language-model head, and {type(model).__name__} has none")
         self.model = model
         self.tokenizer = tokenizer
         self._encoder = Encoder(tokenizer)
@@ -192,8 +194,7 @@ class Stream:
             inputs = torch.tensor([ids], device=hf.input_device(self.model))
             if self._step and generating and count == 1:
                 return self._step(inputs, self.cache)
-            cache = hf.cache_argument(self.model, self.cache)
-            return self.model(inputs, use_cache=True, logits_to_keep=1, **cache).logits[:, -1]
+            return hf.predict(self.model, inputs, self.cache)
         finally:
             # Go by the cache: Ctrl-C can come after the last layer has taken the tokens.
             if self.cache.tokens_seen > seen:

@@ -1,0 +1,26 @@
+"""Passes over an attached model that are not compiled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tieredkv.hf.cache import TieredCache
+from tieredkv.hf.forward import ONE_AT_A_TIME
+from tieredkv.hf.products import fastest_products, linear_layers
+from tieredkv.hf.versions import cache_argument, decoder_of, input_device
+
+
+def read(model: Any, ids: list[int], cache: TieredCache) -> None:
+    """Take one row's `ids` into `cache`, and predict nothing."""
+    decoder_of(model)(torch.tensor([ids], device=input_device(model)), **cache_argument(model, cache))
+
+
+def predict(model: Any, ids: Tensor, cache: TieredCache) -> Tensor:
+    """Take ids [rows, tokens] into `cache` -> the next token's logits [rows, vocabulary].
+
+    The head gets our product too. That is faster, and a row's logits then do not depend on the size of its batch.
+    """
+    head = linear_layers(model.get_output_embeddings())
+    with ONE_AT_A_TIME, fastest_products(head, cache.architecture.shapes[0].dtype, ids.device, len(ids)):
+        return model(ids, use_cache=True, logits_to_keep=1, **cache_argument(model, cache)).logits[:, -1]
