@@ -1,8 +1,11 @@
 """The official client, against `tieredkv serve` as a user starts it."""
 
+import http.client
 import json
 import signal
 import socket
+import time
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
@@ -23,10 +26,11 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
     states = tmp_path / "states"
     with process(folder, "--api-key", "sesame", "--state-dir", states, key="sesame") as server:
         assert server.url.startswith("http://127.0.0.1:")
-        _keys_are_checked(server)
-        _plain_and_streamed_agree(server)
-        for stream in (False, True):
-            _tool_loop(server, stream)
+        with _idle_connection_stays_open(server):
+            _keys_are_checked(server)
+            _plain_and_streamed_agree(server)
+            for stream in (False, True):
+                _tool_loop(server, stream)
         first = server.chat(PROSE[:3000])
         until(lambda: server.metric("states_on_disk") >= 1 and server.metric("running") == 0)
         until(lambda: any(f"-{first.usage.prompt_tokens - 1}-" in path.name for path in states.iterdir()))
@@ -40,6 +44,19 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
         server.process.wait(30)
         assert "Traceback" not in server.process.stderr.read()
     assert [path.name for path in states.iterdir() if path.suffix != ".tkv"] == ["notes.txt"]
+
+
+@contextmanager
+def _idle_connection_stays_open(server):
+    """For longer than the official client would use it again."""
+    with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+        later = time.monotonic() + openai.DEFAULT_CONNECTION_LIMITS.keepalive_expiry + 1
+        yield
+        until(lambda: time.monotonic() > later)
+        connection.request("GET", "/health")
+        assert connection.getresponse().status == 200
 
 
 def _keys_are_checked(server):

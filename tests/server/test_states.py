@@ -65,6 +65,19 @@ def test_memory_and_the_folder_are_bounded_and_the_oldest_go(tmp_path):
         assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 600_000
 
 
+def test_the_latest_states_are_opened_at_the_start(tmp_path):
+    with in_thread(folder=tmp_path, states=1) as server:
+        for index in range(4):
+            server.chat(f"Conversation {index}")
+            until(lambda: not server.store._unsaved and not server.engine.running)
+    with in_thread(folder=tmp_path, seed=1) as server:
+        assert not server.store.in_memory and len(server.store.on_disk) >= 8
+    with in_thread(folder=tmp_path, states=3) as server:
+        for path in tmp_path.iterdir():
+            path.unlink()
+        assert read_by(server, "Conversation 3") == 1 < read_by(server, "Conversation 0")
+
+
 def test_a_file_that_is_damaged_or_another_models_is_not_used(tmp_path):
     with in_thread(folder=tmp_path) as server:
         expected = text_of(server.chat(SECOND))

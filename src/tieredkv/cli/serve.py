@@ -1,5 +1,6 @@
 """`tieredkv serve`."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -16,6 +17,8 @@ from tieredkv.errors import InputError, StateError
 
 MIB = 1 << 20
 LAST_SECONDS = 5  # that open requests get when the server is stopped
+# Clients must give up an idle connection first, or a request can meet its closing. httpx and uvicorn both wait 5.
+IDLE_SECONDS = 120
 
 
 def serve(
@@ -68,7 +71,11 @@ def serve(
             engine.start()
 
         application = app.create(service, engine, app.Limits(max_queue, max_request * MIB, api_key))
-        config = uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=LAST_SECONDS)
+        config = uvicorn.Config(
+            application, log_level="warning", timeout_keep_alive=IDLE_SECONDS, timeout_graceful_shutdown=LAST_SECONDS
+        )
+        gc.collect()
+        gc.freeze()  # or a full collection would stall every answer while it walks torch and transformers
         listener.listen()
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):

@@ -15,6 +15,7 @@ from tieredkv.atomic import DRAFT
 from tieredkv.errors import StateError
 from tieredkv.server.prompt import Key, Prompt, Trail, digest_of
 
+PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,9 @@ class Store:
         self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
         if folder:
             self._index(folder)
+            for key in list(self.on_disk)[-min(PRELOADED, states) :]:
+                with suppress(StateError):  # it may be another model's, which is left alone
+                    self.in_memory[key] = self._load(key)
 
     def longest(self, prompt: Prompt) -> tuple[Key | None, Trail]:
         """The longest kept prefix that leaves a token to read, and the prompt's tokens from there."""
@@ -91,15 +95,19 @@ class Store:
         cache = self.in_memory.get(key)
         if cache is None:
             try:
-                cache = hf.load_for(self.empty.architecture, self._path(key), torch.device("cpu"))
-                if (cache.batch_size, cache.tokens_seen) != (1, key.tokens):
-                    raise StateError(f"{self._path(key)} is not the state that its name says")
+                cache = self._load(key)
             except StateError as error:
                 _log.warning("%s; it is dropped", error)
                 self._delete(key)
                 return None
         self.keep(key, cache)
         return cache.fork()
+
+    def _load(self, key: Key) -> hf.TieredCache:
+        cache = hf.load_for(self.empty.architecture, self._path(key), torch.device("cpu"))
+        if (cache.batch_size, cache.tokens_seen) != (1, key.tokens):
+            raise StateError(f"{self._path(key)} is not the state that its name says")
+        return cache
 
     def _save(self, key: Key) -> None:
         del self._unsaved[key]
