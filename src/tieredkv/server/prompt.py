@@ -26,6 +26,7 @@ class Prompt:
     def __init__(self, encoder: Encoder, parts: Sequence[str | int | list[int]], pins: int = 0) -> None:
         """`parts` are texts, or lists of ids, with a special token's id between each two."""
         self.pins = pins
+        self.last_anchor = len(parts) // 2
         self.last_message = 0  # the anchor before the last message
         self._encoder, self._parts = encoder, parts
         self._tokens: dict[int, list[int]] = {}
@@ -44,7 +45,7 @@ class Prompt:
         return anchors
 
     def tokens_from(self, anchor: int) -> list[int]:
-        return [token for index in range(anchor, len(self._parts) // 2 + 1) for token in self.stretch(index)]
+        return [token for index in range(anchor, self.last_anchor + 1) for token in self.stretch(index)]
 
     def stretch(self, index: int) -> list[int]:
         """The tokens from one anchor to the next."""

@@ -90,13 +90,17 @@ class Service:
             return template.render(messages, offered)
 
         instructions = messages[:1] if messages[0]["role"] == "system" else []
-        text = render(messages) + self._syntax.opener * is_forced
+        opener = self._syntax.opener * is_forced
+        text = render(messages) + opener
         # A template may put the tools before the last message, where nothing can be pinned.
         openings = (render([*instructions, USER], each).rpartition(MARK)[0] for each in (offered, None))
         opening = Prompt.of_markup(self._encoder, next(filter(text.startswith, openings), ""))
         prompt = Prompt.of_markup(self._encoder, text, pins=len(opening.tokens_from(0)))
-        before_last = render([*messages[:-1], {**messages[-1], "content": MARK}]).rpartition(MARK)[0]
-        prompt.last_message = len(self._encoder.split_markup(before_last)) // 2
+        # The last message is found from the end, in the last turn alone: a long history is slow to render again.
+        turn = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=len(instructions))
+        *earlier, last = *instructions, *messages[turn:]
+        after_last = render([*earlier, {**last, "content": MARK}]).rpartition(MARK)[2] + opener
+        prompt.last_message = prompt.last_anchor - Prompt.of_markup(self._encoder, after_last).last_anchor
         return prompt
 
     def _room(self, prompt: Prompt, wanted: int, param: str) -> int:
