@@ -39,6 +39,23 @@ def test_each_of_a_batch_gets_what_it_would_get_alone():
         assert server.metric("completion_tokens_total") > 4 * server.metric("decode_steps_total")
 
 
+def test_short_prompts_go_first_but_cannot_keep_a_long_one_waiting():
+    def ask(length, token):
+        return server.client.completions.create(model=server.name, prompt=[token] * length, max_tokens=1)
+
+    with in_thread(batch=2, queue=30) as server, ThreadPoolExecutor(31) as pool:
+        gate, admit, read, lengths = threading.Event(), server.engine._admit, server.engine._read, []
+        server.engine._admit = lambda: gate.wait() and admit()
+        server.engine._read = lambda running: lengths.append(running.prompt_tokens) or read(running)
+        replies = [pool.submit(ask, 300, 40)]
+        until(lambda: server.engine.waiting)
+        replies += [pool.submit(ask, 5, token) for token in range(50, 80)]
+        until(lambda: len(server.engine.waiting) == 31)
+        gate.set()
+        assert [each.result().usage.completion_tokens for each in replies] == [1] * 31
+    assert [index for index, length in enumerate(lengths) if length == 300] == [8, 17]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_server_refuses_at_once_and_a_client_that_leaves_frees_its_place(stream):
     with in_thread(batch=1, queue=1) as server:

@@ -18,6 +18,7 @@ from tieredkv.server.store import Store
 from tieredkv.stream.stream import CHUNK
 
 NEAR = 32  # tokens that are quicker to read again than to stop for
+PATIENCE = 8  # rounds for which a prompt gives way to shorter ones
 _log = logging.getLogger(__name__)
 
 
@@ -51,6 +52,7 @@ class _Running:
     prompt_tokens: int
     cached_tokens: int
     stops: deque[int] = field(default_factory=deque)  # the positions, still to come, at which a state is kept
+    passed_over: int = 0  # rounds since it was last read
 
 
 class Engine:
@@ -95,10 +97,9 @@ class Engine:
             self._release()
             self._admit()
             if reading := [each for each in self.running if each.stops and not each.job.is_over]:
-                # The shortest goes first, so that a long document holds up no chat.
-                shortest = min(reading, key=lambda each: each.prompt_tokens - each.cache.tokens_seen)
-                with self._failing([shortest.job]):
-                    self._read(shortest)
+                chosen = _take_turn(reading)
+                with self._failing([chosen.job]):
+                    self._read(chosen)
             if decoding := [each for each in self.running if not each.stops and not each.job.is_over]:
                 with self._failing([each.job for each in decoding]):
                     self._decode(sorted(decoding, key=lambda each: each.job.prompt.pins))
@@ -174,6 +175,16 @@ class Engine:
             for job in jobs:
                 job.is_over = True
                 job.send(error)
+
+
+def _take_turn(reading: list[_Running]) -> _Running:
+    """The shortest, so that a document holds up no chat; but a stream of chats must not hold up a document for ever."""
+    chosen = max(reading, key=lambda each: each.passed_over)
+    if chosen.passed_over < PATIENCE:
+        chosen = min(reading, key=lambda each: each.prompt_tokens - each.cache.tokens_seen)
+    for each in reading:
+        each.passed_over = 0 if each is chosen else each.passed_over + 1
+    return chosen
 
 
 def _stops(prompt: Prompt, trail: Trail, start: int) -> deque[int]:
