@@ -2,12 +2,21 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 DRAFT = ".tieredkv-draft"  # ends the name of what is not yet whole
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Whatever happens, `path` is either the old file or the whole new one. Links and permissions are kept."""
     target = Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}{DRAFT}")
@@ -15,7 +24,7 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)

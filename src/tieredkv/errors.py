@@ -23,6 +23,10 @@ class StateError(TieredKVError):
     """A cache or a state file cannot be used, saved or opened."""
 
 
+class ArchiveFullWarning(UserWarning):
+    """An archive has begun to drop its oldest passages."""
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Name what to install, where an import would end in a traceback."""
     if missing := [module for module in modules if find_spec(module) is None]:

@@ -15,8 +15,9 @@ from tieredkv.memory.slots import Slots
 from tieredkv.memory.state import Tiers
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.base import Plan, Policy
-from tieredkv.policies.options import MOST_SLOTS, Size, number, tokens_or_size
+from tieredkv.policies.options import MOST_SLOTS, number, tokens_or_size
 from tieredkv.policies.sink import own_window
+from tieredkv.sizes import Size
 
 RING = BLOCK = 32
 

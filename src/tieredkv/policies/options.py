@@ -1,30 +1,12 @@
 """The options of a policy: dataclass fields that know their valid range."""
 
 import math
-import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from tieredkv.sizes import Size
+
 MOST_SLOTS = 1 << 20
-UNITS = {"TiB": 1 << 40, "TB": 10**12, "GiB": 1 << 30, "GB": 10**9, "MiB": 1 << 20, "MB": 10**6}
-UNITS |= {"KiB": 1 << 10, "kB": 10**3, "B": 1}
-
-
-@dataclass(frozen=True)
-class Size:
-    """A number of bytes, as opposed to a number of tokens."""
-
-    nbytes: int
-
-    def __str__(self) -> str:
-        unit = next(unit for unit, size in UNITS.items() if self.nbytes % size == 0)
-        return f"{self.nbytes // UNITS[unit]}{unit}"
-
-    @classmethod
-    def parse(cls, text: str) -> "Size | None":
-        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]+)", text)
-        unit = match and {unit.lower(): size for unit, size in UNITS.items()}.get(match[2])
-        return cls(int(float(match[1]) * unit)) if match and unit else None
 
 
 def number(default: float, low: float, high: float = math.inf) -> Any:

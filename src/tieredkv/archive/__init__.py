@@ -1,0 +1,1 @@
+"""The third tier: the text itself, searched when a question comes."""

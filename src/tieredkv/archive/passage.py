@@ -1,0 +1,40 @@
+"""A stretch of text, with where it came from."""
+
+from typing import NamedTuple
+
+USER, ASSISTANT, TOOL = "user", "assistant", "tool"
+SPEAKERS = ("", USER, ASSISTANT, TOOL)  # a document has none
+CONVERSATION, UNNAMED = "conversation", "text"  # the sources of messages, and of text that was given no name
+
+
+class Passage(NamedTuple):
+    """`start` (in characters, from 0) and `line` (from 1) count within the source, or within a message."""
+
+    text: str
+    source: str = UNNAMED
+    start: int = 0
+    line: int = 1
+    page: int | None = None
+    speaker: str = ""
+    turn: int | None = None
+    skimmed: bool = False  # the model has not read it
+
+    @property
+    def place(self) -> str:
+        """Such as "report.pdf, page 3", "notes.md, lines 10-14" or "turn 7, user"."""
+        if self.speaker:
+            return f"turn {self.turn}, {self.speaker}"
+        if self.page:
+            return f"{self.source}, page {self.page}"
+        first = self.line + self.text[: len(self.text) - len(self.text.lstrip())].count("\n")
+        last = first + self.text.strip().count("\n")
+        return f"{self.source}, lines {first}-{last}" if last > first else f"{self.source}, line {first}"
+
+    def following(self, text: str) -> "Passage":
+        """The passage of `text` that comes right after this one."""
+        return Passage(text, self.source, self.start + len(self.text), self.line + self.text.count("\n"), *self[4:])
+
+    def leads_to(self, other: "Passage") -> bool:
+        """Whether `other` goes on where this ends, though perhaps on the next page."""
+        ours = (self.source, self.speaker, self.turn, self.start + len(self.text))
+        return ours == (other.source, other.speaker, other.turn, other.start)

@@ -1,0 +1,261 @@
+"""Text as the index takes it, and a question as search terms.
+
+SQLite's tokenizer folds case and accents, splits at punctuation and stems English. What it lacks is done here: scripts
+without spaces are split into characters and searched by pairs, and `camelCase` is also indexed by its parts.
+"""
+
+import re
+import unicodedata
+from itertools import pairwise
+from typing import NamedTuple
+
+TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* Co M*'"
+MOST_TERMS = 64  # of a long message, the last ones
+
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul. Korean has spaces, but joins particles to its nouns.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff"
+)
+_UNSPACED_RUN = re.compile(f"([{_UNSPACED}]+)")
+_HIRAGANA = re.compile("[\u3041-\u309f]+")
+_HUMP = re.compile(r"[a-z0-9][A-Z]|[A-Z][A-Z][a-z]{2}")
+_HUMPS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
+_JOINED_WORDS = re.compile(r"\w+(?:[-./:@]\w+)*")
+_WORD = re.compile(r"[^\W_]+")
+_INVISIBLE = re.compile("[\xad\u200c\u200d\u2060\ufe00-\ufe0f\ufeff]")
+_SENTENCE = re.compile(r"[^\n]+?(?:[.!?]+(?=\s)|[。！？]|$)", re.MULTILINE)
+_REQUEST = re.compile(
+    r"[?？؟]\W*$|^\W*(?:(?:please|now|and|so|ok|okay|again)\W+)*(?:what|which|who|whose|why|how|can you|could you|"
+    r"tell|remind|give|repeat|say|show|explain|describe|list|name the|state|summari[sz]e|write|find)\b",
+    re.IGNORECASE,
+)
+
+STOP_WORDS = frozenset(
+    [
+        "a",
+        "about",
+        "again",
+        "all",
+        "also",
+        "am",
+        "an",
+        "and",
+        "any",
+        "are",
+        "as",
+        "at",
+        "be",
+        "been",
+        "being",
+        "but",
+        "by",
+        "can",
+        "could",
+        "d",
+        "did",
+        "didn",
+        "do",
+        "does",
+        "doesn",
+        "doing",
+        "don",
+        "for",
+        "from",
+        "had",
+        "has",
+        "have",
+        "having",
+        "he",
+        "her",
+        "here",
+        "hers",
+        "him",
+        "his",
+        "how",
+        "i",
+        "if",
+        "in",
+        "into",
+        "is",
+        "isn",
+        "it",
+        "its",
+        "just",
+        "ll",
+        "m",
+        "me",
+        "my",
+        "no",
+        "not",
+        "of",
+        "on",
+        "or",
+        "our",
+        "ours",
+        "please",
+        "re",
+        "s",
+        "she",
+        "should",
+        "so",
+        "some",
+        "t",
+        "than",
+        "that",
+        "the",
+        "their",
+        "theirs",
+        "them",
+        "then",
+        "there",
+        "these",
+        "they",
+        "this",
+        "those",
+        "to",
+        "too",
+        "up",
+        "us",
+        "ve",
+        "very",
+        "was",
+        "wasn",
+        "we",
+        "were",
+        "what",
+        "when",
+        "where",
+        "which",
+        "while",
+        "who",
+        "whom",
+        "whose",
+        "why",
+        "will",
+        "with",
+        "would",
+        "you",
+        "your",
+        "yours",
+        "according",
+        "hello",
+        "hey",
+        "hi",
+        "ok",
+        "okay",
+        "recall",
+        "remember",
+        "remind",
+        "tell",
+        "thank",
+        "thanks",
+        "yes",
+        "的",
+        "了",
+        "是",
+        "在",
+        "我",
+        "你",
+        "他",
+        "她",
+        "它",
+        "们",
+        "吗",
+        "呢",
+        "吧",
+        "啊",
+        "和",
+        "有",
+        "这",
+        "那",
+        "个",
+        "么",
+        "什",
+        "哪",
+        "谁",
+        "请",
+        "什么",
+        "多少",
+        "怎么",
+        "哪里",
+        "何",
+    ]
+)
+
+
+class Term(NamedTuple):
+    words: str  # as the index takes them, to be found side by side
+    share: float = 1.0  # of a word's weight
+    is_name: bool = False  # written as a name or an identifier is
+    is_bonus: bool = False  # it repeats other terms, so a passage lacks nothing without it
+
+
+def indexed(text: str) -> str:
+    text = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", _plain(text)) if not text.isascii() else text
+    if _HUMP.search(text):
+        text += " " + " ".join(_HUMPS.sub(" ", word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word))
+    return text
+
+
+def told_and_asked(message: str) -> tuple[str, str]:
+    """The sentences that state something, and those that only ask."""
+    told, asked = [], []
+    for sentence in _SENTENCE.findall(message):
+        (asked if _REQUEST.search(sentence) else told).append(sentence)
+    return " ".join(told), " ".join(asked)
+
+
+def terms(question: str) -> list[Term]:
+    found: list[Term] = []
+    for sentence in _SENTENCE.findall(_plain(question)):
+        for number, run in enumerate(_UNSPACED_RUN.split(sentence)):
+            found += _unspaced_terms(run) if number % 2 else _spaced_terms(run)
+    unique = {term.words.casefold(): term for term in found}
+    return list(unique.values())[-MOST_TERMS:]
+
+
+def words_of(text: str) -> list[str]:
+    """Stop words too."""
+    return [word.casefold() for word in _words(indexed(text), _WORD)]
+
+
+def _spaced_terms(sentence: str) -> list[Term]:
+    found, before = [], ""
+    for number, joined in enumerate(_words(sentence, _JOINED_WORDS)):
+        words = _words(joined, _WORD)
+        if len(words) > 1:  # such as max_new_tokens or INV-2041
+            found.append(Term(" ".join(words), is_bonus=True))
+        for word in words:
+            is_name = not word.islower() and not word.isdigit() and (number > 0 or not word.istitle())
+            if word.casefold() in STOP_WORDS and not (is_name and word.isupper() and len(word) > 1):
+                before = ""
+                continue
+            found.append(Term(word, is_name=is_name and word != word.lower()))
+            if _HUMP.search(word):
+                found.append(Term(_HUMPS.sub(" ", word), is_bonus=True))
+            if before:
+                found.append(Term(f"{before} {word}", share=0.3, is_bonus=True))
+            before = word
+    return found
+
+
+def _unspaced_terms(run: str) -> list[Term]:
+    """Most words are two characters or more. Hiragana mostly spells grammar."""
+    pairs = [pair for pair in pairwise(run) if "".join(pair) not in STOP_WORDS]
+    found = [Term(" ".join(pair), 0.1 if any(map(_is_grammar, pair)) else 0.6) for pair in pairs]
+    return found + [Term(each, 0.25 if len(run) > 1 else 1.0) for each in run if not _is_grammar(each)]
+
+
+def _is_grammar(character: str) -> bool:
+    return character in STOP_WORDS or bool(_HIRAGANA.match(character))
+
+
+def _words(text: str, pattern: re.Pattern[str]) -> list[str]:
+    """`\\w` leaves out combining marks, which would break up the words of Indic scripts."""
+    masked = text if text.isascii() else "".join("a" if unicodedata.category(c)[0] == "M" else c for c in text)
+    return [text[match.start() : match.end()] for match in pattern.finditer(masked)]
+
+
+def _plain(text: str) -> str:
+    return _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
