@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.inputs import read_text
+from tieredkv.cli.inputs import Encoding, Opening
 from tieredkv.cli.loading import chosen_memory, load_model
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
@@ -15,11 +15,12 @@ from tieredkv.cli.progress import compile_notice, printable, tell
 def calibrate(
     file: Annotated[
         str | None,
-        typer.Argument(metavar="FILE", help="A text to use instead of random tokens, or - for standard input."),
+        typer.Argument(metavar="FILE", help="A text or document to use, not random tokens; - is standard input."),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="PNG", help="Also draw the map as a picture (PNG, SVG or PDF).")
     ] = None,
+    encoding: Encoding = None,
     model_name: options.Model = None,
     memory: options.Memory = None,
     device: options.Device = None,
@@ -32,7 +33,7 @@ def calibrate(
     """
     if plot is not None:
         check_plot(plot)
-    text = None if file is None else read_text(file)
+    opening = None if file is None else Opening(file, encoding)
 
     from tieredkv import spec
 
@@ -44,7 +45,8 @@ def calibrate(
     from tieredkv.hf.calibration import tokens_wanted
 
     model, tokenizer = load_model(model_name, device, dtype)
-    ids = None if text is None else first_tokens(tokenizer, text, tokens_wanted(hf.trained_length(model)))
+    count = tokens_wanted(hf.trained_length(model))
+    ids = None if opening is None else first_tokens(tokenizer, opening.text(tokenizer, count), count)
     hf.TieredCache(hf.attach(model, "exact").architecture, policy)  # refuses a bad budget while nothing is replaced
     with compile_notice():
         scores = hf.calibrate(model, ids)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.inputs import name_of, read_text
+from tieredkv.cli.inputs import Encoding, Opening, name_of
 from tieredkv.cli.loading import load_model, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_MEMORIES = ["adaptive:budget=256", "evict:budget=256", "sink:4,252"]
 DEFAULT_LENGTH = 2048
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="A text file, or - for standard input.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A text, a document, a folder, or - for standard input.")]
 Memories = Annotated[
     list[str] | None,
     typer.Option(
@@ -63,6 +63,7 @@ def compare(
     validation: Validation = False,
     as_json: AsJson = False,
     plot: Plot = None,
+    encoding: Encoding = None,
     model_name: options.Model = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -75,7 +76,7 @@ def compare(
     """
     if plot is not None:
         check_plot(plot)
-    text = read_text(file)
+    opening = Opening(file, encoding)
 
     from tieredkv.spec import parse
 
@@ -89,11 +90,17 @@ def compare(
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
     model, tokenizer = load_model(model_name, device, dtype)
-    ids = first_tokens(tokenizer, text, length or min(DEFAULT_LENGTH, trained_length(model)))
+    count = length or min(DEFAULT_LENGTH, trained_length(model))
+    ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")
     asked = {extras.Recall: recall, extras.Probe: probe, extras.Health: health, extras.Validation: validation}
-    further = [extra(model, tokenizer, text, len(ids)) for extra, wanted in asked.items() if wanted]
+    needs = _tokens_needed(len(ids), trained_length(model))
+    further = [
+        extra(model, tokenizer, opening.text(tokenizer, needs[extra]), len(ids))
+        for extra, wanted in asked.items()
+        if wanted
+    ]
     with compile_notice():
         for spec in specs:  # a first use calibrates, with a progress bar of its own
             attach(model, spec)
@@ -116,6 +123,18 @@ def compare(
         from tieredkv.evaluate.plot import draw
 
         save_plot(draw(result, title), plot)
+
+
+def _tokens_needed(length: int, trained: int) -> dict[type["Extra"], int]:
+    """The most that each further measure takes from the text."""
+    from tieredkv.evaluate import extras, papers, recall
+
+    return {
+        extras.Recall: recall.passages_needed(length) * length,
+        extras.Probe: extras.Probe.PASSAGES * max(length, 2 * papers.PROBED),
+        extras.Health: papers.PROMPT,
+        extras.Validation: extras.Validation.PASSAGES * (2 * trained + 1),
+    }
 
 
 def _add_figures(extra: "Extra", rows: dict[str | None, dict[str, Any]]) -> None:

@@ -1,38 +1,77 @@
 """Files and standard input, as text."""
 
-import logging
-import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from tieredkv.cli.progress import tell
+from tieredkv.documents import STANDARD_INPUT, Document, UnreadableError, find, name_of
 from tieredkv.errors import InputError
 
-STANDARD_INPUT = "-"
-_ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be", "windows-1252")
+__all__ = ["STANDARD_INPUT", "Encoding", "Opening", "name_of", "read_documents", "read_text"]
+
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="Of text files with no byte order mark, such as cp1251.  [default: UTF-8, other bytes as Windows-1252]",
+    ),
+]
 
 
-def name_of(path: str | Path) -> str:
-    return "standard input" if str(path) == STANDARD_INPUT else str(path)
+def read_text(path: str | Path, encoding: str | None = None) -> str:
+    """All of one file (`-` is standard input) as plain text, with every line end as `\\n`."""
+    if str(path) != STANDARD_INPUT and Path(path).is_dir():
+        raise InputError(f"cannot read {name_of(path)}: Is a directory")
+    return "".join(_texts(next(find(path, raw=True, encoding=encoding, note=tell))))
 
 
-def read_text(path: str | Path) -> str:
-    """The text of a file (`-` is standard input) in UTF-8, UTF-16 or Windows-1252, with every line end as `\\n`."""
-    from bs4 import UnicodeDammit
+def read_documents(paths: list[str], encoding: str | None = None) -> list[str]:
+    """The whole text of each document in these files and folders."""
+    return ["".join(_texts(document)) for path in paths for document in find(path, encoding=encoding, note=tell)]
 
-    name = name_of(path)
+
+class Opening:
+    """The start of a file, or of a folder's documents in a row, which is read no further than it is needed."""
+
+    def __init__(self, path: str, encoding: str | None = None) -> None:
+        self._unread = _in_a_row(find(path, encoding=encoding, note=tell))
+        self._read = [next(self._unread)]  # what cannot be read is refused before a model is loaded
+
+    def text(self, tokenizer: Any, tokens: int) -> str:
+        """A text whose first `tokens` tokens are those of the whole."""
+        from tieredkv.stream.encoder import Encoder
+
+        encoder, settled = Encoder(tokenizer), 0
+        for stretch in self._stretches():
+            for ids in encoder.push(stretch):
+                settled += len(ids)
+                if settled >= tokens:
+                    return "".join(self._read)
+        return "".join(self._read)
+
+    def _stretches(self) -> Iterator[str]:
+        yield from self._read
+        for stretch in self._unread:
+            self._read.append(stretch)
+            yield stretch
+
+
+def _in_a_row(documents: Iterator[Document]) -> Iterator[str]:
+    for index, document in enumerate(documents):
+        if index:
+            yield "\n\n"
+        yield from _texts(document)
+
+
+def _texts(document: Document) -> Iterator[str]:
     try:
-        data = sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
-
-    logging.getLogger("bs4").setLevel(logging.ERROR)
-    # Goes by the byte order mark, then tries these in turn. Statistical detectors misread short texts.
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
-    if data in (b"\xff\xfe", b"\xfe\xff") or not text or text.isspace():
-        raise InputError(f"{name} is empty: there is nothing to read")
-    if "\0" in text or decoded.contains_replacement_characters or decoded.original_encoding not in _ENCODINGS:
-        raise InputError(f"{name} is binary, or text that is not UTF-8, Windows-1252 or UTF-16 with a byte order mark")
-    if decoded.original_encoding == "windows-1252":
-        tell(f"{name} is not UTF-8; reading it as Windows-1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        for part in document.parts():
+            yield part.text
+    except UnreadableError as error:
+        if not document.in_folder:
+            raise
+        tell(f"skipped the rest of {document.name}: {error.cause}")

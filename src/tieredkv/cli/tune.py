@@ -7,13 +7,16 @@ from typing import Annotated, Literal
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.inputs import read_text
+from tieredkv.cli.inputs import Encoding, read_documents
 from tieredkv.cli.loading import chosen_memory, load_model
 from tieredkv.cli.progress import compile_notice, tell
 
 
 def tune(
-    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Texts to learn from; - is standard input.")],
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE", help="Texts, documents or folders to learn from; - is standard input."),
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
     model: options.Model = None,
     memory: options.Memory = None,
@@ -36,6 +39,7 @@ def tune(
     gradient_checkpointing: Annotated[
         bool, typer.Option("--gradient-checkpointing", help="Take less memory and more time.")
     ] = False,
+    encoding: Encoding = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
@@ -46,7 +50,7 @@ def tune(
     \b
       accelerate launch -m tieredkv tune book.txt --out tuned
     """
-    texts = [read_text(file) for file in files]
+    texts = read_documents(files, encoding)
     memory = chosen_memory(memory, model)
 
     from tieredkv import train

@@ -1,0 +1,54 @@
+"""What the reader of each format is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tieredkv.errors import InputError
+
+PART_LENGTH = 64_000
+
+Note = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a document. The parts joined are its whole text."""
+
+    text: str
+    page: int | None = None  # from 1, in a PDF
+
+
+class UnreadableError(InputError):
+    """A file cannot be read. `cause` says why without naming it."""
+
+    cause = ""
+
+    @classmethod
+    def because(cls, name: str, predicate: str) -> "UnreadableError":
+        error = cls(f"{name} {predicate}")
+        error.cause = f"it {predicate}"
+        return error
+
+    @classmethod
+    def failed(cls, name: str, failure: Exception) -> "UnreadableError":
+        cause = getattr(failure, "strerror", None) or str(failure)
+        error = cls(f"cannot read {name}: {cause}")
+        error.cause = cause
+        return error
+
+
+@dataclass
+class Reading:
+    """One pass over a file."""
+
+    name: str
+    encoding: str | None
+    note: Note
+    done: float = 0.0
+
+    def refusal(self, predicate: str) -> UnreadableError:
+        return UnreadableError.because(self.name, predicate)
+
+    def broken(self, failure: Exception) -> UnreadableError:
+        detail = " ".join(str(failure).split())[:200] or type(failure).__name__
+        return self.refusal(f"is broken: {detail}")
