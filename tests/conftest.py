@@ -10,6 +10,7 @@ from tieredkv.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each
     torch.set_num_threads(1)
+os.environ["TIEREDKV_SEARCH"] = "words"  # the tests of the extra's models turn them on
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tieredkv.archive import records, semantic
 from tieredkv.archive.cutting import cut
-from tieredkv.archive.index import Entry, Index
+from tieredkv.archive.index import Entry, Index, told_and_echoed
 from tieredkv.archive.passage import CONVERSATION, USER, Passage
 from tieredkv.archive.spans import Spans
 from tieredkv.container import Log
@@ -103,9 +103,10 @@ class Archive:
     def store(self) -> None:
         """Index the passages that are whole. Only those that the model reads can afford an embedding."""
         if waiting := self._waiting:
-            vectors = iter(semantic.embedded([passage.text for passage in waiting if not passage.skimmed]))
+            texts = ["" if passage.skimmed else told_and_echoed(passage)[0] for passage in waiting]
+            vectors = iter(semantic.embedded([text for text in texts if text]))
             self._waiting = []
-            self.take([(passage, b"" if passage.skimmed else next(vectors)) for passage in waiting])
+            self.take([(passage, next(vectors) if text else b"") for passage, text in zip(waiting, texts, strict=True)])
 
     def take(self, entries: list[Entry]) -> None:
         with self.index.lock:  # so that no other thread sweeps them before they are ours

@@ -116,13 +116,15 @@ def _passage(row: Sequence[Any]) -> Passage:
     return Passage._make((*row[:-1], bool(row[-1])))
 
 
-def _columns(passage: Passage) -> tuple[str, str, str]:
+def told_and_echoed(passage: Passage) -> tuple[str, str]:
     if passage.speaker == USER:
-        told, asked = words.told_and_asked(passage.text)
-        return words.indexed(told), words.indexed(asked), ""
-    if passage.speaker == ASSISTANT:
-        return "", words.indexed(passage.text), ""
-    return words.indexed(passage.text), "", "" if passage.speaker else _name(passage.source)
+        return words.told_and_asked(passage.text)
+    return ("", passage.text) if passage.speaker == ASSISTANT else (passage.text, "")
+
+
+def _columns(passage: Passage) -> tuple[str, str, str]:
+    told, echoed = told_and_echoed(passage)
+    return words.indexed(told), echoed and words.indexed(echoed), "" if passage.speaker else _name(passage.source)
 
 
 @lru_cache(maxsize=1)

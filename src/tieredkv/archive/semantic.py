@@ -25,6 +25,11 @@ def is_wanted() -> bool:
     return os.environ.get(SWITCH) != "words" and find_spec("sentence_transformers") is not None
 
 
+def suits(question: str) -> bool:
+    """Whether the models are there, and the question is at least in the alphabet that they know."""
+    return is_wanted() and len(question.encode()) < 1.2 * len(question)
+
+
 def embedded(texts: Sequence[str]) -> list[bytes]:
     """A direction for each text, in 8 bits a dimension. They are empty without the model."""
     if not texts or not (model := _model("SentenceTransformer", EMBEDDER)):

@@ -31,156 +31,22 @@ _REQUEST = re.compile(
     re.IGNORECASE,
 )
 
-STOP_WORDS = frozenset(
-    [
-        "a",
-        "about",
-        "again",
-        "all",
-        "also",
-        "am",
-        "an",
-        "and",
-        "any",
-        "are",
-        "as",
-        "at",
-        "be",
-        "been",
-        "being",
-        "but",
-        "by",
-        "can",
-        "could",
-        "d",
-        "did",
-        "didn",
-        "do",
-        "does",
-        "doesn",
-        "doing",
-        "don",
-        "for",
-        "from",
-        "had",
-        "has",
-        "have",
-        "having",
-        "he",
-        "her",
-        "here",
-        "hers",
-        "him",
-        "his",
-        "how",
-        "i",
-        "if",
-        "in",
-        "into",
-        "is",
-        "isn",
-        "it",
-        "its",
-        "just",
-        "ll",
-        "m",
-        "me",
-        "my",
-        "no",
-        "not",
-        "of",
-        "on",
-        "or",
-        "our",
-        "ours",
-        "please",
-        "re",
-        "s",
-        "she",
-        "should",
-        "so",
-        "some",
-        "t",
-        "than",
-        "that",
-        "the",
-        "their",
-        "theirs",
-        "them",
-        "then",
-        "there",
-        "these",
-        "they",
-        "this",
-        "those",
-        "to",
-        "too",
-        "up",
-        "us",
-        "ve",
-        "very",
-        "was",
-        "wasn",
-        "we",
-        "were",
-        "what",
-        "when",
-        "where",
-        "which",
-        "while",
-        "who",
-        "whom",
-        "whose",
-        "why",
-        "will",
-        "with",
-        "would",
-        "you",
-        "your",
-        "yours",
-        "according",
-        "hello",
-        "hey",
-        "hi",
-        "ok",
-        "okay",
-        "recall",
-        "remember",
-        "remind",
-        "tell",
-        "thank",
-        "thanks",
-        "yes",
-        "的",
-        "了",
-        "是",
-        "在",
-        "我",
-        "你",
-        "他",
-        "她",
-        "它",
-        "们",
-        "吗",
-        "呢",
-        "吧",
-        "啊",
-        "和",
-        "有",
-        "这",
-        "那",
-        "个",
-        "么",
-        "什",
-        "哪",
-        "谁",
-        "请",
-        "什么",
-        "多少",
-        "怎么",
-        "哪里",
-        "何",
-    ]
+_STOP_WORDS = """
+    a about again all also am an and any are as at be been being but by can could d did didn do does doesn doing don
+    for from had has have having he her here hers him his how i if in into is isn it its just ll m me my no not of on
+    or our ours please re s she should so some t than that the their theirs them then there these they this those to
+    too up us ve very was wasn we were what when where which while who whom whose why will with would you your yours
+    according hello hey hi ok okay recall remember remind tell thank thanks yes
+    的 了 是 在 我 你 他 她 它 们 吗 呢 吧 啊 和 有 这 那 个 么 什 哪 谁 请 什么 多少 怎么 哪里 何"""
+# These frame a question. The passage that answers it may well do without them.
+_FRAMING_WORDS = """
+    answer before briefly called describe document earlier exactly explain file give kind know long many mean mention
+    mentioned more much name named now once one only repeat said say says sentence show sort text told word words"""
+STOP_WORDS, _FRAMING = frozenset(_STOP_WORDS.split()), frozenset(_FRAMING_WORDS.split())
+_POINTS_BACK = re.compile(
+    r"^\W*(?:and|but|so|what about|how about)\b|[他她它]|それ|その|"
+    r"\b(?:he|her|him|his|it|its|she|that|their|them|then|there|these|they|this|those)\b",
+    re.IGNORECASE,
 )
 
 
@@ -188,7 +54,7 @@ class Term(NamedTuple):
     words: str  # as the index takes them, to be found side by side
     share: float = 1.0  # of a word's weight
     is_name: bool = False  # written as a name or an identifier is
-    is_bonus: bool = False  # it repeats other terms, so a passage lacks nothing without it
+    is_bonus: bool = False  # a passage lacks nothing without it
 
 
 def indexed(text: str) -> str:
@@ -215,6 +81,13 @@ def terms(question: str) -> list[Term]:
     return list(unique.values())[-MOST_TERMS:]
 
 
+def follows_up(question: str) -> bool:
+    """Whether it leans on the turn before, as "And when was that?" does."""
+    own = [term for term in terms(question) if not term.is_bonus]
+    leans = not own or (_POINTS_BACK.search(question) and len(own) <= 3 and not any(term.is_name for term in own))
+    return bool(leans and told_and_asked(question)[1])
+
+
 def words_of(text: str) -> list[str]:
     """Stop words too."""
     return [word.casefold() for word in _words(indexed(text), _WORD)]
@@ -231,7 +104,8 @@ def _spaced_terms(sentence: str) -> list[Term]:
             if word.casefold() in STOP_WORDS and not (is_name and word.isupper() and len(word) > 1):
                 before = ""
                 continue
-            found.append(Term(word, is_name=is_name and word != word.lower()))
+            is_name, frames = is_name and word != word.lower(), word.lower() in _FRAMING
+            found.append(Term(word, 0.5, is_bonus=True) if frames and not is_name else Term(word, is_name=is_name))
             if _HUMP.search(word):
                 found.append(Term(_HUMPS.sub(" ", word), is_bonus=True))
             if before:

@@ -1,0 +1,85 @@
+"""What a model is shown of the archive before it answers."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from tieredkv.archive import words
+from tieredkv.archive.archive import Archive
+from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
+from tieredkv.archive.ranking import Hit, adds_nothing, rank
+from tieredkv.archive.words import Term
+
+MOST_TOKENS = 320  # of passages for one answer
+LONGEST_QUESTION = 1000  # characters. Of a longer message, the end is the question
+NEAR = 0.5  # of the best score, below which a passage only distracts
+EARLIER = 0.6  # what the words of the turn before count for in a follow-up
+_LOOK_BACK = 32  # passages
+
+
+def tokens_for(exact_tokens: int) -> int:
+    """Passages must not push each other out of a small memory."""
+    return min(MOST_TOKENS, exact_tokens // 2)
+
+
+def question_of(message: str) -> str:
+    """The message, or the last lines or words of a long one."""
+    if len(message) <= LONGEST_QUESTION:
+        return message
+    end = message[-LONGEST_QUESTION:].rstrip()
+    return end.rpartition("\n\n")[2] if "\n\n" in end else end.partition(" ")[2] or end
+
+
+def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Callable[[str], int]) -> list[Passage]:
+    """The passages that bear on `message`, best first, with neighbours joined. The best is given whatever it costs.
+
+    The archive must not hold the message yet.
+    """
+    question = question_of(message)
+    terms, asked = words.terms(question), frozenset(words.words_of(question))
+    if words.follows_up(question):
+        subject, earlier = _subject(archive)
+        question = f"{subject} {question}"
+        terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
+    hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]
+    chosen: list[Hit] = []
+    for hit in hits:
+        cost = count_tokens(hit.passage.text)
+        if not chosen or (hit.score >= NEAR * hits[0].score and cost <= most_tokens):
+            chosen.append(hit)
+            most_tokens -= cost
+    return _joined(chosen)
+
+
+def quoted(passages: Sequence[Passage], notes: Sequence[str] = ()) -> str:
+    """What comes before the question. It is plain text, and must be tokenised as such."""
+    blocks = [f"[{_origin(passage)}]\n{passage.text.strip()}" for passage in reversed(passages)]
+    return "".join(block + "\n\n" for block in [*blocks, *notes])
+
+
+def _origin(passage: Passage) -> str:
+    said = {USER: "I wrote earlier", ASSISTANT: "You wrote earlier", TOOL: "A tool returned earlier"}
+    return said.get(passage.speaker) or f"From {passage.source}" + (f", page {passage.page}" if passage.page else "")
+
+
+def _subject(archive: Archive) -> tuple[str, list[Term]]:
+    """The last message that stands by itself, and its terms with the names in the answers since."""
+    terms: list[Term] = []
+    for passage in islice(archive.newest(), _LOOK_BACK):
+        if not passage.speaker:
+            break
+        found = words.terms(passage.text)
+        terms += found if passage.speaker == USER else [term for term in found if term.is_name][:4]
+        if passage.speaker == USER and not words.follows_up(passage.text):
+            return passage.text, [term._replace(share=EARLIER * term.share) for term in terms[-words.MOST_TERMS :]]
+    return "", []
+
+
+def _joined(hits: list[Hit]) -> list[Passage]:
+    runs: list[tuple[int, Passage]] = []  # with the best rank in each
+    for place, hit in sorted(enumerate(hits), key=lambda item: item[1].position):
+        if runs and runs[-1][1].leads_to(hit.passage) and runs[-1][1].page == hit.passage.page:
+            best, run = runs[-1]
+            runs[-1] = min(best, place), run._replace(text=run.text + hit.passage.text)
+        else:
+            runs.append((place, hit.passage))
+    return [passage for _, passage in sorted(runs, key=lambda run: run[0])]
