@@ -2,8 +2,6 @@
 
 import codecs
 import io
-import re
-import threading
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -12,29 +10,12 @@ from tieredkv.documents.rejoined import rejoined
 from tieredkv.errors import InputError
 
 HEAD = 4096  # bytes that may hold a byte order mark or a declared encoding
-_MENDING = "tieredkv.mend"
-_CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_BINARY_SHARE = 0.05  # of random bytes, 9% are these controls
-
-# An error handler is registered once for the process, so it cannot hold the state of one file.
-_last_read = threading.local()
-
-
-def _mend(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
-    _last_read.was_mended = True
-    if error.encoding != "utf-8":
-        return "\ufffd", error.end
-    return error.object[error.start : error.end].decode("windows-1252", "replace"), error.end
-
-
-codecs.register_error(_MENDING, _mend)
+_BINARY = "is binary, or text that needs --encoding, such as Shift JIS or UTF-16 with no byte order mark"
 
 
 def is_encoding(name: str) -> bool:
     try:
-        b"text".decode(name, _MENDING)  # also fails for codecs such as zip, which give no text
+        b"text".decode(name, "replace")  # also fails for codecs such as zip, which give no text
     except (LookupError, ValueError):
         return False
     return True
@@ -58,31 +39,28 @@ def decode(
     if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # too short for the library to see a mark
         return
     head, marked = EncodingDetector.strip_byte_order_mark(head)
-    encoding = marked or reading.encoding or declared(head) or "utf-8"
-    with io.TextIOWrapper(rejoined(head, file), encoding, _MENDING) as stream:
-        is_start, was_noted = True, False
-        while True:
-            _last_read.was_mended = False
-            try:
-                text = stream.read(PART_LENGTH)
-            except UnicodeError as error:
-                raise reading.refusal(f"cannot be read as {encoding}: {error}") from None
-            if is_start and _is_binary(text, _last_read.was_mended):
-                raise reading.refusal("is binary, or UTF-16 with no byte order mark, which needs --encoding utf-16-le")
-            if _last_read.was_mended and not was_noted:
-                reading.note(_mending_note(reading.name, encoding))
-                was_noted = True
-            if not text:
-                return
-            is_start = False
+    named = marked or reading.encoding or declared(head)
+    with io.TextIOWrapper(rejoined(head, file), named or "utf-8", "replace" if named else "surrogateescape") as stream:
+        good = bad = 0
+        was_noted, is_start = False, True
+        while text := stream.read(PART_LENGTH):
+            junk, encoding = text.count("\0"), named or "UTF-8"
+            if named:
+                bad += text.count("\ufffd")
+            elif not text.isascii():
+                # Windows-1252 can be valid UTF-8 by chance, as ß“ is, so all that was read has a say.
+                data = text.encode("utf-8", "surrogateescape")
+                text, valid = data.decode("utf-8", "replace"), data.decode("utf-8", "ignore")
+                good += len(valid) - len(valid.encode("ascii", "ignore"))
+                bad += len(text) - len(valid)
+                if bad > good:
+                    text, encoding = data.decode("windows-1252", "replace"), ""
+                    junk += text.count("\ufffd")
+            if is_start and junk > max(1, len(text) // 100):  # of random bytes, 2.3% are NUL or not Windows-1252
+                raise reading.refusal(_BINARY)
+            if bad and not was_noted:
+                how = f"has bytes that are not {encoding}, which are read as U+FFFD"
+                how = how if encoding else "is not UTF-8; reading it as Windows-1252"
+                reading.note(f"{reading.name} {how} (--encoding names another encoding)")
+            was_noted, is_start = bad > 0, False
             yield text
-
-
-def _is_binary(start: str, was_mended: bool) -> bool:
-    return "\0" in start or (was_mended and len(_CONTROLS.findall(start)) > _BINARY_SHARE * len(start))
-
-
-def _mending_note(name: str, encoding: str) -> str:
-    if codecs.lookup(encoding).name.startswith("utf-8"):
-        return f"{name} has bytes that are not UTF-8; reading those as Windows-1252 (--encoding names another encoding)"
-    return f"{name} has bytes that are not {encoding}; reading those as U+FFFD"

@@ -103,6 +103,8 @@ class Document:
             raise
         except OSError as error:
             raise UnreadableError.failed(self.name, error) from None
+        except UnicodeError as error:
+            raise self._reading.refusal(f"cannot be decoded: {error}") from None
         except Exception as error:  # on a broken file, the parsers raise errors of every kind
             raise self._reading.broken(error) from error
 

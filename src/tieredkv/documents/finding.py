@@ -9,6 +9,8 @@ from tieredkv.documents.decoding import check_encoding
 from tieredkv.documents.document import STANDARD_INPUT, Document, name_of
 from tieredkv.documents.reading import Note, UnreadableError
 
+_HIDDEN = (".", "~$")  # the second is the lock on a document that is open in Word
+
 
 def find(
     path: str | os.PathLike[str], *, raw: bool = False, encoding: str | None = None, note: Note = lambda message: None
@@ -50,7 +52,8 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
     """Those that are not hidden, last first."""
     try:
         with os.scandir(folder) as entries:
-            return sorted((each for each in entries if not each.name.startswith(".")), key=lambda x: x.name)[::-1]
+            shown = (entry for entry in entries if not entry.name.startswith(_HIDDEN))
+            return sorted(shown, key=lambda entry: entry.name, reverse=True)
     except OSError as error:
         raise UnreadableError.failed(name_of(folder), error) from None
 

@@ -10,22 +10,22 @@ from tieredkv.documents.decoding import decode, is_encoding
 from tieredkv.documents.layout import LINE, PARAGRAPH, SPACE, Layout
 from tieredkv.documents.reading import Part, Reading
 
-UNSEEN = frozenset({"script", "style", "template", "svg", "rt", "rp", "annotation", "annotation-xml"})
+UNSEEN = frozenset({"script", "style", "template", "svg", "iframe", "del", "rt", "rp", "annotation", "annotation-xml"})
 _HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
 _PARAGRAPHS = "address article aside blockquote body details dl fieldset figure footer form header hr main nav p pre"
 _LINES = "caption center dd div dt figcaption legend li option summary textarea"
 _GAPS = {
     **dict.fromkeys([*_PARAGRAPHS.split(), "section", "title", *_HEADINGS], PARAGRAPH),
     **dict.fromkeys(_LINES.split(), LINE),
-    "button": SPACE,
+    **dict.fromkeys(["button", "mn", "mrow"], SPACE),  # in a formula, a half must not read as 12
 }
 _SPACES = re.compile(r"[ \t\n\r\f\xa0]+")
 _UNFINISHED_TAG = re.compile(r"<[a-zA-Z/!?]")
 
-# Browsers read these labels as a wider encoding, and pages rely on it. A label that could be read is not in UTF-16.
+# Browsers read these labels as a wider encoding, and pages rely on it.
 _AS_BROWSERS_READ = {"iso8859-1": "cp1252", "gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932"}
-_AS_BROWSERS_READ |= {"euc_kr": "cp949", "iso8859-9": "cp1254", "ascii": "utf-8"}
-_AS_BROWSERS_READ |= dict.fromkeys(["utf-16", "utf-16-le", "utf-16-be", "utf-32"], "utf-8")
+_AS_BROWSERS_READ |= {"euc_kr": "cp949", "iso8859-9": "cp1254"}
+_SAY_NOTHING = ("ascii", "utf-8", "utf-16", "utf-32")  # the default, or false, since the label could be read
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
@@ -40,7 +40,8 @@ def declared_encoding(head: bytes) -> str | None:
     label = EncodingDetector.find_declared_encoding(head, is_html=True, search_entire_document=True)
     if label is None or not is_encoding(label):
         return None
-    return _AS_BROWSERS_READ.get(codecs.lookup(label).name, label)
+    name = codecs.lookup(label).name
+    return None if name.startswith(_SAY_NOTHING) else _AS_BROWSERS_READ.get(name, name)
 
 
 def shown_text(markup: Iterable[str], unseen: frozenset[str] = UNSEEN) -> Iterator[str]:
@@ -66,6 +67,7 @@ class _Parser(HTMLParser):
         self._unseen = unseen
         self._open_unseen: list[str] = []  # the outermost one, and those of its kind inside it
         self._lists: list[int | None] = []  # the next number of each open list, or None for bullets
+        self._is_raised = False
         self._open_pre = 0
         self._pre_newlines: int | None = None  # held back, since those at the edges of <pre> are not its text
 
@@ -82,6 +84,8 @@ class _Parser(HTMLParser):
             self.layout.mark(_HEADINGS[tag])
         elif tag in ("td", "th"):
             self.layout.start_cell()
+        elif tag == "sup":
+            self._is_raised = True
         elif tag == "br":
             self.layout.line_break()
         elif tag in ("ul", "ol"):
@@ -101,6 +105,8 @@ class _Parser(HTMLParser):
             self._lists.pop()
         elif tag == "pre" and self._open_pre:
             self._open_pre -= 1
+        elif tag == "sup":
+            self._is_raised = False
         elif tag == "li" or tag in _HEADINGS:
             self.layout.mark("")
         self._edge(tag)
@@ -114,7 +120,7 @@ class _Parser(HTMLParser):
         text = _SPACES.sub(" ", data).replace("\xad", "")
         if text.startswith(" "):
             self.layout.gap(SPACE)
-        self.layout.write(text.strip(" "))
+        self.layout.write(text.strip(" "), self._is_raised)
         if text.endswith(" "):
             self.layout.gap(SPACE)
 

@@ -1,7 +1,10 @@
 """Paragraphs, lists and tables, set as plain text."""
 
+import re
+
 SPACE, LINE, PARAGRAPH = " ", "\n", "\n\n"
 _GAPS = ("", SPACE, LINE, PARAGRAPH)
+_EXPONENT = re.compile(r"[-+−–]?\d")
 _SHORT_CELL = 200  # characters; a longer cell is likely to be the frame of a page, so it keeps its breaks
 
 
@@ -17,10 +20,14 @@ class Layout:
         self._cells = 0  # begun in this row
         self._bars = 0  # owed between them
         self._row_has_text = False
+        self._was_raised = False
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, raised: bool = False) -> None:
         if not text:
             return
+        if raised and not self._was_raised and not self._gap and _EXPONENT.match(text):
+            text = "^" + text  # or a million would read as 106
+        self._was_raised = raised
         gap = self._gap if self._has_text else ""
         if self._bars:
             gap = (SPACE if self._row_has_text else gap) + "| " * self._bars

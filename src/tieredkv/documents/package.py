@@ -14,17 +14,21 @@ from tieredkv.documents.reading import Reading
 Attributes = dict[str, str]
 _BLOCK = 2**18
 _ENCRYPTED = 0x1
+_DEEPEST = 1000  # elements inside each other, each of which costs the parser memory
 _LARGEST_INDEX = 8 * 2**20  # bytes of a member whose elements are all kept
 
 
 class Package:
-    """Tags are given as `namespace name`, and attributes by their name alone."""
+    """Tags and attributes are given with no namespace."""
 
     def __init__(self, file: IO[bytes], reading: Reading) -> None:
         self._reading = reading
         self._limit = unpacking_limit(file.seek(0, io.SEEK_END))
         self._admitted = 0
-        self._zip = zipfile.ZipFile(file)
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except zipfile.BadZipFile:
+            raise reading.refusal("is broken: it is cut short, or the index at its end is damaged") from None
         # Writers on Windows are careless of case and of the slash.
         self._members = {_key(member.filename): member for member in self._zip.infolist()}
 
@@ -57,14 +61,26 @@ class Package:
         self,
         name: str,
         start: Callable[[str, Attributes], None],
-        end: Callable[[str], None] | None = None,
+        end: Callable[[str], None] = lambda tag: None,
         text: Callable[[str], None] | None = None,
     ) -> Iterator[int]:
         """Reports the XML of a member as it is read, and yields the size of each block that is done."""
+        depth = 0
+
+        def enter(tag: str, found: Attributes) -> None:
+            nonlocal depth
+            if (depth := depth + 1) > _DEEPEST:
+                raise self._reading.refusal(f"looks like an XML bomb: it nests deeper than the limit of {_DEEPEST:,}")
+            start(_local(tag), {_local(key): found[key] for key in found})
+
+        def leave(tag: str) -> None:
+            nonlocal depth
+            depth -= 1
+            end(_local(tag))
+
         parser = expat.ParserCreate(namespace_separator=" ")
         parser.buffer_text = True
-        parser.StartElementHandler = lambda tag, found: start(tag, {local(key): found[key] for key in found})
-        parser.EndElementHandler, parser.CharacterDataHandler = end, text
+        parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = enter, leave, text
         parser.EntityDeclHandler = self.refuse_entities
         with self.open(name) as member:
             # Expat may start an unfinished tag again with each block, so the blocks grow with such a tag.
@@ -74,11 +90,11 @@ class Package:
         parser.Parse(b"", True)
 
     def elements(self, name: str) -> list[tuple[str, Attributes]]:
-        """Every element of a member that lists others, with no namespaces."""
+        """Every element of a member that lists others."""
         if self.admit([name]) > _LARGEST_INDEX:
             raise self._reading.refusal(over_limit(_LARGEST_INDEX))
         found: list[tuple[str, Attributes]] = []
-        for _ in self.parse(name, lambda tag, attributes: found.append((local(tag), attributes))):
+        for _ in self.parse(name, lambda tag, attributes: found.append((tag, attributes))):
             pass
         return found
 
@@ -91,7 +107,7 @@ class Package:
         raise self._reading.refusal("looks like an XML entity bomb: it defines entities, and the limit is none")
 
 
-def local(tag: str) -> str:
+def _local(tag: str) -> str:
     return tag.rpartition(" ")[2]
 
 

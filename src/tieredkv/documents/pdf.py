@@ -2,17 +2,20 @@
 
 import io
 import logging
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 from tieredkv.documents.limits import MIB, over_limit, unpacking_limit
+from tieredkv.documents.lines import Mender
 from tieredkv.documents.reading import Part, Reading, UnreadableError
 from tieredkv.errors import UnsupportedError, require_extra
 
 _LARGEST_STREAM = 64 * MIB
 _LISTED_PAGES = 8
+_PADDING = re.compile(r"(?<=\S) +(?= |$)", re.MULTILINE)  # of justified lines
 _STREAM_LIMITS = ("zlib", "lzw", "run_length", "brotli", "array_based_stream")
 # A search for "office" must find it where it is set with a ligature. Controls come from fonts with no Unicode map.
 _PLAIN_LETTERS = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
@@ -31,8 +34,10 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     budget = _Budget(file.seek(0, io.SEEK_END), reading)
     with budget.enforced():
         pages = list(_opened(pypdf, file, reading).pages)
+        for page in pages:  # unpacking is quick and parsing is slow, so a bomb is found before any page is parsed
+            budget.spend(_size_of(page))
 
-    blank, broken, failure = [], [], None
+    blank, broken, failure, mender = [], [], None, Mender()
     for number, page in enumerate(pages, 1):
         reading.done = number / len(pages)
         try:
@@ -45,7 +50,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
             failure = failure or error
             continue
         if text:
-            yield Part(text + "\n\n", number)
+            yield Part(mender.mend(text) + "\n\n", number)
         else:
             blank.append(number)
 
@@ -70,14 +75,23 @@ def _opened(pypdf: Any, file: IO[bytes], reading: Reading) -> Any:
     return reader
 
 
+def _size_of(page: Any) -> int:
+    from pypdf.errors import LimitReachedError
+
+    try:
+        return len(page.get_contents().get_data())
+    except (LimitReachedError, MemoryError):
+        raise
+    except Exception:  # a blank or broken page is named when its turn comes
+        return 0
+
+
 def _text_of(page: Any, budget: "_Budget") -> str:
-    if (contents := page.get_contents()) is not None:
-        budget.spend(len(contents.get_data()))
     # A page can draw one form thousands of times, and this method is the only place to see that.
     extract_form = page.extract_xform_text
     page.extract_xform_text = lambda form, *rest, **named: extract_form(budget.spend_on(form), *rest, **named)
     text = "\n".join([page.extract_text().strip(), *_filled_fields(page)])
-    return text.replace("\r\n", "\n").translate(_PLAIN_LETTERS).strip()
+    return _PADDING.sub("", text.replace("\r\n", "\n").translate(_PLAIN_LETTERS)).strip()
 
 
 def _filled_fields(page: Any) -> Iterator[str]:
