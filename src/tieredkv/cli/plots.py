@@ -1,6 +1,7 @@
 """The file that `--plot` names."""
 
 import os
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def save_plot(figure: Any, path: Path) -> None:
     try:
-        figure.savefig(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")  # a letter of a name, which is drawn as a box
+            figure.savefig(path)
     except OSError as error:
         raise InputError(f"cannot write the plot {path}: {error.strerror}") from None
     tell(f"wrote {path}")

@@ -8,6 +8,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from tieredkv.evaluate.inspection import FATES, Inspection
 from tieredkv.evaluate.inspection_report import title
+from tieredkv.evaluate.plot_text import set_title
 
 COLOURS = ("#08519c", "#fdae6b", "#eeeeee")  # of FATES
 KINDS = {"merges": "#e6550d", "retrieves": "#08519c", "evicts": "#31a354"}
@@ -40,5 +41,5 @@ def draw(inspection: Inspection) -> Figure:
     text.yaxis.set_major_locator(MaxNLocator(integer=True))
     patches = [Patch(facecolor=c, edgecolor="grey", label=fate) for fate, c in zip(FATES, COLOURS, strict=True)]
     figure.legend(handles=patches, loc="outside lower right", ncols=3, frameon=False)
-    figure.suptitle(title(inspection), parse_math=False, wrap=True)
+    set_title(figure, title(inspection))
     return figure

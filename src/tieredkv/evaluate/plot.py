@@ -1,7 +1,5 @@
 """Comparisons and calibrations as pictures. They need matplotlib, from the `plot` extra."""
 
-import textwrap
-
 import torch
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
@@ -9,6 +7,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from tieredkv.calibrations import Scores
 from tieredkv.evaluate.comparison import Comparison
+from tieredkv.evaluate.plot_text import AS_TEXT, set_title
 from tieredkv.evaluate.report import wrap_spec
 from tieredkv.policies.allotment import Heads
 
@@ -44,8 +43,10 @@ def draw(comparison: Comparison, title: str) -> Figure:
         panel.grid(alpha=0.25)
         if comparison.trained_length <= comparison.length:
             panel.axvline(comparison.trained_length, color="grey", linestyle="--", label="trained length")
-    figure.suptitle(textwrap.fill(f"{title} (trained on {comparison.trained_length:,} tokens)", 90), parse_math=False)
-    figure.legend(*loss.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    set_title(figure, f"{title} (trained on {comparison.trained_length:,} tokens)")
+    legend = figure.legend(*loss.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    for name in legend.get_texts():
+        name.set(**AS_TEXT)
     return figure
 
 
@@ -63,7 +64,7 @@ def draw_heads(scores: Scores, chosen: Heads, title: str) -> Figure:
         axis.set_label_text(label)
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, label="retrieval score")
-    figure.suptitle(textwrap.fill(title, 90), parse_math=False)
+    set_title(figure, title)
     return figure
 
 
