@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tieredkv.errors import InputError, SpecError, StateError, TieredKVError, UnsupportedError
+from tieredkv.errors import ArchiveFullWarning, InputError, SpecError, StateError, TieredKVError, UnsupportedError
 
 if TYPE_CHECKING:
     from tieredkv.hf import CompiledStep, TieredCache, attach, detach, load
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tieredkv.train import tune as tune
 
 __all__ = [
+    "ArchiveFullWarning",
     "BudgetedPolicy",
     "CompiledStep",
     "InputError",

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tieredkv.atomic import replacing
+from tieredkv.atomic import PRIVATE, remove_drafts, replacing
 from tieredkv.errors import StateError
 
 if sys.platform != "win32":
@@ -66,6 +66,9 @@ class Container:
     def __init__(self, path: FilePath, file: BinaryIO, layout: Layout) -> None:
         self.path, self.log, self._file, self._layout = path, layout.log, file, layout
 
+    def __str__(self) -> str:
+        return str(self.path)
+
     def passages(self) -> Iterator[bytes]:
         """In blocks. The checksum is tested after the last."""
         layout, log = self._layout, Log()
@@ -98,9 +101,17 @@ def opened(path: FilePath) -> Iterator[Container | None]:
         raise StateError(f"cannot open the state {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def saving(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
+
+
 def write(path: FilePath, passages: Iterable[bytes], memory: bytes) -> Log:
     """Replace `path` in one step."""
-    with replacing(path) as file:
+    with saving(path), replacing(path, PRIVATE) as file:
         log = Log()
         file.seek(_HEADER_BYTES)
         for data in passages:
@@ -120,7 +131,7 @@ def extend(path: FilePath, log: Log, passages: bytes, memory: bytes) -> Log | No
         file = Path(path).open("r+b")  # noqa: SIM115 (only a failure to open is caught)
     except OSError:
         return None
-    with file:
+    with saving(path), file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             old = _layout(path, file)
@@ -135,6 +146,7 @@ def extend(path: FilePath, log: Log, passages: bytes, memory: bytes) -> Log | No
             _write_through(file, _HEADER_BYTES + layout.recent_at, passages, memory)
             _write_through(file, 0, layout.header())
         file.truncate(_HEADER_BYTES + new.end)
+    remove_drafts(path)
     return new.log
 
 

@@ -11,7 +11,7 @@ import torch
 
 from tieredkv import hf, spec, tuned
 from tieredkv.errors import require_extra
-from tieredkv.stream.stream import CHUNK
+from tieredkv.stream.text import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")
 

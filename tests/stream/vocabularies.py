@@ -2,6 +2,7 @@
 
 from functools import cache
 from pydoc_data.topics import topics
+from string import printable
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -115,3 +116,11 @@ def script(model, tokens):
 
     model.get_input_embeddings().register_forward_pre_hook(take)
     model.get_output_embeddings().register_forward_hook(predict)
+
+
+def letters():
+    """A token for each printable ASCII character. Nothing is trained, so every version of tokenizers gives the same."""
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate([*SPECIALS, *printable])}, []))
+    backend.add_special_tokens(SPECIALS)
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE)

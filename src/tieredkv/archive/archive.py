@@ -31,6 +31,16 @@ def parse_size(size: str | int) -> int:
     return parsed.nbytes
 
 
+def check_source(name: str, page: int | None = None) -> str:
+    if not isinstance(name, str) or not name or len(name.encode(errors="replace")) > LONGEST_NAME:
+        raise InputError(f"a source's name is a string of 1 to {LONGEST_NAME:,} bytes, not {str(name)[:80]!r}")
+    if name == CONVERSATION or name != name.encode(errors="replace").decode():
+        raise InputError(f"a source cannot be named {name!r}: that is the messages' name, or not valid Unicode")
+    if page is not None and (type(page) is not int or not 0 < page < 1 << 32):
+        raise InputError(f"pages are numbered from 1, not {page!r}")
+    return name
+
+
 class Archive:
     """A set of the passages of an `Index`. Forks share the index, and each sees only its own set.
 
@@ -60,6 +70,13 @@ class Archive:
 
     def __repr__(self) -> str:
         return f"Archive({len(self.ids):,} passages, {readable(self.nbytes)} of {readable(self.limit)})"
+
+    @property
+    def summary(self) -> str:
+        self.close()
+        dropped = f", having dropped its oldest {self.dropped:,}" if self.dropped else ""
+        size = f"{readable(self.nbytes)} of at most {readable(self.limit)}"
+        return f"an archive of {len(self.ids):,} passage{'s' * (len(self.ids) != 1)} in {size}{dropped}"
 
     @property
     def sources(self) -> list[str]:

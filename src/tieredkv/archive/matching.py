@@ -26,7 +26,7 @@ class Matches:
     def __init__(self, archive: Archive, terms: Sequence[Term]) -> None:
         self._archive, self._terms, self.count = archive, terms, len(archive.ids)
         self.passage = cache(archive.passage)
-        self._told, self._echoed, self._named = map(self._having, ("told", "echo", "name"))
+        self._told, self._echoed, self._named = self._having("told"), self._having("echo"), self._having("name")
         self._weights = np.array([self._weight(*each) for each in zip(terms, self._told.sum(1), strict=True)])
         is_needed = np.array([not term.is_bonus for term in terms], bool)
         self.whole = float(self._weights[is_needed].sum() or self._weights.sum())  # the score of a full match
@@ -34,7 +34,7 @@ class Matches:
     @property
     def lacks_a_name(self) -> bool:
         """Whether the question names something that no passage does."""
-        is_known = self._told.any(1) | self._named.any(1)
+        is_known = [row.any() for row in self._told | self._named]
         return any(term.is_name and not known for term, known in zip(self._terms, is_known, strict=True))
 
     def has_a_name(self, position: int) -> bool:

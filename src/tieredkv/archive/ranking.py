@@ -14,7 +14,7 @@ from tieredkv.archive.passage import ASSISTANT, USER, Passage
 from tieredkv.archive.words import Term
 
 # Shares of a full match. Under WEAK a passage is beside the point, and over STRONG the reranker cannot make it so.
-WEAK, STRONG = 0.25, 0.6
+WEAK, STRONG = 0.35, 0.6
 UNRELATED = -7.0  # the reranker's logit, midway between questions about a text and questions about something else
 LOGIT = 0.04  # what one counts for, where the best match of words counts 1
 ASKING = 0.7  # a message that also asks is more likely to repeat a subject than to tell of it

@@ -52,13 +52,18 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
 
 def quoted(passages: Sequence[Passage], notes: Sequence[str] = ()) -> str:
     """What comes before the question. It is plain text, and must be tokenised as such."""
-    blocks = [f"[{_origin(passage)}]\n{passage.text.strip()}" for passage in reversed(passages)]
+    blocks = [_origin(passage) + passage.text.strip() for passage in reversed(passages)]
     return "".join(block + "\n\n" for block in [*blocks, *notes])
+
+
+def heading(source: str, page: int | None = None) -> str:
+    """How the model is told where a text comes from."""
+    return f"[From {source}, page {page}]\n" if page else f"[From {source}]\n"
 
 
 def _origin(passage: Passage) -> str:
     said = {USER: "I wrote earlier", ASSISTANT: "You wrote earlier", TOOL: "A tool returned earlier"}
-    return said.get(passage.speaker) or f"From {passage.source}" + (f", page {passage.page}" if passage.page else "")
+    return f"[{said[passage.speaker]}]\n" if passage.speaker else heading(passage.source, passage.page)
 
 
 def _subject(archive: Archive) -> tuple[str, list[Term]]:

@@ -66,12 +66,19 @@ def _model(kind: str, name: str) -> Any:
 def _loaded(kind: str, name: str) -> Any:
     import sentence_transformers
     from huggingface_hub import try_to_load_from_cache
+    from transformers.utils import logging as transformers_logging
 
     is_local = isinstance(try_to_load_from_cache(name, "model.safetensors"), str)
+    has_bars = is_local and transformers_logging.is_progress_bar_enabled()  # only a download is worth one
     try:
+        if has_bars:
+            transformers_logging.disable_progress_bar()
         return getattr(sentence_transformers, kind)(
             name, device="cpu", local_files_only=is_local, model_kwargs={"use_safetensors": True}
         )
     except (OSError, ValueError, RuntimeError) as error:
         _log.warning("cannot load %s, so the search does without it: %s", name, str(error).partition("\n")[0])
         return None
+    finally:
+        if has_bars:
+            transformers_logging.enable_progress_bar()

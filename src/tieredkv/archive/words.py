@@ -66,7 +66,8 @@ def indexed(text: str) -> str:
 
 def told_and_asked(message: str) -> tuple[str, str]:
     """The sentences that state something, and those that only ask."""
-    told, asked = [], []
+    told: list[str] = []
+    asked: list[str] = []
     for sentence in _SENTENCE.findall(message):
         (asked if _REQUEST.search(sentence) else told).append(sentence)
     return " ".join(told), " ".join(asked)

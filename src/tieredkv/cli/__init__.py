@@ -9,8 +9,9 @@ from tieredkv.cli.calibrate import calibrate
 from tieredkv.cli.chat import chat
 from tieredkv.cli.compare import compare
 from tieredkv.cli.inspect import inspect
-from tieredkv.cli.progress import tell
+from tieredkv.cli.progress import tell, telling_warnings
 from tieredkv.cli.run import run
+from tieredkv.cli.search import search
 from tieredkv.cli.serve import serve
 from tieredkv.cli.tune import tune
 from tieredkv.errors import TieredKVError
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, chat, serve, inspect, compare, calibrate, tune):
+for _command in (run, chat, search, serve, inspect, compare, calibrate, tune):
     app.command()(_command)
 
 
@@ -44,7 +45,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Always ends in SystemExit. typer itself turns Ctrl-C into 130 and a closed pipe into 1."""
     try:
-        app(arguments, prog_name="tieredkv")
+        with telling_warnings():
+            app(arguments, prog_name="tieredkv")
     except TieredKVError as error:
         tell(f"error: {error}")
         raise SystemExit(1) from None

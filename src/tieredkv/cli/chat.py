@@ -5,6 +5,9 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options, starting
+from tieredkv.cli.inputs import Encoding
+from tieredkv.cli.locking import holding
+from tieredkv.documents import check_encoding
 from tieredkv.errors import InputError
 
 
@@ -24,6 +27,8 @@ def chat(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     compile: options.Compile = False,
+    archive: options.Archive = None,
+    encoding: Encoding = None,
 ) -> None:
     """Talk with a model, in a conversation that never fills.
 
@@ -31,16 +36,19 @@ def chat(
     """
     sampling = starting.sampling(temperature, top_p)
     starting.check_text("--system", system)
-    resumed = starting.state_to_resume(source, state)
-    stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
+    starting.check_archive(archive)
+    check_encoding(encoding)
+    with holding(state):
+        resumed = starting.state_to_resume(source, state)
+        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
+        starting.set_archive(stream, archive, resumed, state)
 
-    from tieredkv.cli.terminal import Terminal
-    from tieredkv.stream.chat import SYSTEM_NOTE
+        from tieredkv.cli.terminal import Terminal
 
-    if system and resumed and system != notes.get(SYSTEM_NOTE):
-        raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
-    starting.seed(seed)
-
-    if compile:
-        starting.warm_up(stream)
-    Terminal(stream, notes | ({SYSTEM_NOTE: system} if system else {}), state, max_new_tokens, sampling).run()
+        if system and stream.tokens and system != stream.system:
+            raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
+        stream.system = system or stream.system
+        starting.seed(seed)
+        if compile:
+            starting.warm_up(stream)
+        Terminal(stream, notes, state, max_new_tokens, sampling, encoding).run()

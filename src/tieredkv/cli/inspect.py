@@ -25,9 +25,14 @@ def inspect(
         check_plot(plot)
 
     from tieredkv.evaluate import inspection, inspection_report
+    from tieredkv.memory.files import read_header
 
+    archived = inspection_report.archive_of(state)
+    if archived and not read_header(state).tokens_seen:  # all was skimmed
+        print(printable(archived))
+        return
     found = inspection.inspect(state, row)
-    print(printable(inspection_report.render(found)))
+    print(printable("\n\n".join(filter(None, [inspection_report.render(found), archived]))))
     if plot is not None:
         from tieredkv.evaluate.inspection_plot import draw
 

@@ -41,6 +41,14 @@ Compile = Annotated[
         "--compile", help="Generate with a compiled step: much faster, after minutes of compiling the first time."
     ),
 ]
+Archive = Annotated[
+    str | None,
+    typer.Option(
+        "--archive",
+        metavar="SIZE|off",
+        help="Keep the text too, and show the model what bears on a question.  [default: a state's own, else 64MiB]",
+    ),
+]
 State = Annotated[Path | None, typer.Option(metavar="FILE", help="Resume from this file if it exists, and save to it.")]
 Source = Annotated[
     Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")

@@ -2,8 +2,12 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from tieredkv.errors import ArchiveFullWarning
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -16,6 +20,24 @@ def printable(text: str) -> str:
 def tell(message: str) -> None:
     """Write one line."""
     print("tieredkv:", printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def telling_warnings() -> Iterator[None]:
+    """Our own warnings are one line each, like every other note."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is ArchiveFullWarning:
+            tell(f"{message}; --archive SIZE gives it more room")
+        else:
+            usual(message, category, *place, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
 
 
 @contextmanager

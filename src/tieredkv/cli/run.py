@@ -3,13 +3,17 @@
 import os
 import stat
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated
 
 import typer
 
 from tieredkv.cli import options, starting
-from tieredkv.cli.inputs import STANDARD_INPUT, read_text
+from tieredkv.cli.inputs import STANDARD_INPUT, Encoding
+from tieredkv.cli.locking import holding
 from tieredkv.cli.progress import compile_notice, tell
+from tieredkv.documents import Document, find
 from tieredkv.errors import InputError
 
 DEFAULT_NEW_TOKENS = 256
@@ -17,7 +21,8 @@ DEFAULT_NEW_TOKENS = 256
 
 def run(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE", help="Texts to read, in order; - is standard input.")
+        list[str] | None,
+        typer.Argument(metavar="FILE", help="Texts, documents or folders to read, in order; - is standard input."),
     ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A question, or text to continue, after the files.")
@@ -41,13 +46,19 @@ def run(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     compile: options.Compile = False,
+    archive: options.Archive = None,
+    skim: Annotated[
+        bool, typer.Option("--skim", help="Only archive the files, which is thousands of times faster.")
+    ] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Take every file as plain text, with no name before it.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Read files, then continue them or answer a prompt.
 
     Read once and ask many times:
 
     \b
-      tieredkv run book.txt --state book.tkv
+      tieredkv run book.pdf --state book.tkv
       tieredkv run --from book.tkv --prompt "What is it about?"
     """
     sampling = starting.sampling(temperature, top_p)
@@ -55,42 +66,56 @@ def run(
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
     starting.check_text("--prompt", prompt)
     starting.check_text("--pin", pin)
-    resumed = starting.state_to_resume(source, state)
-    if resumed and pin:
-        raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
-    texts = _texts(files or [], prompted=prompt is not None, resuming=resumed is not None)
-    if max_new_tokens is None:
-        # A continuation would be saved as if it were part of the document.
-        max_new_tokens = 0 if state and texts and not prompt else DEFAULT_NEW_TOKENS
+    starting.check_archive(archive)
+    if skim and (archive == starting.OFF or not (state or prompt)):
+        raise InputError("--skim puts files in the archive alone, so it needs one, and --prompt or --state")
+    with holding(state):
+        resumed = starting.state_to_resume(source, state)
+        if resumed and pin:
+            raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
+        paths = _paths(files or [], prompted=prompt is not None, resuming=resumed is not None)
+        documents = _documents(paths, raw, encoding)
+        if max_new_tokens is None:
+            # A continuation would be saved as if it were part of the document.
+            max_new_tokens = 0 if state and paths and not prompt else DEFAULT_NEW_TOKENS
 
-    opened = starting.open_stream(resumed, model, memory, device, dtype, compile)
+        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
+        starting.set_archive(stream, archive, resumed, state)
+        if skim and not stream.archive:
+            raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive SIZE")
 
-    from tieredkv.cli.session import Session
+        from tieredkv.cli.session import Session
 
-    session = Session(*opened)
-    starting.seed(seed)
-    if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
-        starting.warm_up(session.stream)
-    with compile_notice():
-        session.read(pin, texts, prompt)
-        session.write(max_new_tokens, sampling)
-    if state:
-        session.save(state)
+        session = Session(stream, notes)
+        starting.seed(seed)
+        if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
+            starting.warm_up(stream)
+        with compile_notice():
+            session.read(pin, documents, skim, raw)
+            session.write(prompt, max_new_tokens, sampling)
+        if state:
+            session.save(state)
     tell(session.summary() + (f"; saved to {state}" if state else ""))
 
 
-def _texts(files: list[str], prompted: bool, resuming: bool) -> list[str]:
+def _documents(paths: list[str], raw: bool, encoding: str | None) -> Iterator[Document]:
+    """The first of each path is looked at now, so that what cannot be read is refused before a model is loaded."""
+    each = (find(path, raw=raw, encoding=encoding, note=tell) for path in paths)
+    return chain.from_iterable([chain([next(documents)], documents) for documents in each])
+
+
+def _paths(files: list[str], prompted: bool, resuming: bool) -> list[str]:
     if files.count(STANDARD_INPUT) > 1:
         raise InputError("standard input (-) can be read only once")
     if files:
-        return [read_text(file) for file in files]
+        return files
     if prompted:
         # Reading it unasked would swallow the input of a shell loop that asks questions.
         if not resuming and _input_is_piped():
             tell("standard input is not read with --prompt unless - is given as a file")
         return []
     if sys.stdin and not sys.stdin.isatty() and sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        return [read_text(STANDARD_INPUT)]
+        return [STANDARD_INPUT]
     if not resuming:
         raise InputError("there is nothing to read: give a file, --prompt, or text on standard input")
     return []

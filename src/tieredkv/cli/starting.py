@@ -1,17 +1,18 @@
 """How `run` and `chat` get their stream, new or from a state file."""
 
 import math
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
+from tieredkv.sizes import readable
 
 if TYPE_CHECKING:
     from tieredkv.stream import Stream
 
+OFF = "off"
 _MEMORY_NOTE = "memory"  # the spec as it was asked for, since pinning changes the cache's
 Opened = tuple["Stream", dict[str, str]]  # with the notes to save beside it
 
@@ -23,6 +24,30 @@ def open_stream(
         keep_compiled_code()
     chosen = (model, memory, device, dtype, compile)
     return _resume(resumed, *chosen) if resumed else _begin(*chosen)
+
+
+def check_archive(size: str | None) -> None:
+    from tieredkv.archive.archive import parse_size
+
+    if size not in (None, OFF):
+        parse_size(size or "")
+
+
+def set_archive(stream: "Stream", size: str | None, resumed: Path | None, state: Path | None) -> None:
+    """A state's only copy never loses passages to an option."""
+    from tieredkv.archive.archive import DEFAULT_SIZE, parse_size
+
+    if size is None:
+        if not resumed:
+            stream.resize_archive(DEFAULT_SIZE)
+        return
+    held = stream.archive.nbytes if stream.archive else 0
+    if resumed and state and resumed.resolve() == state.resolve() and held > (0 if size == OFF else parse_size(size)):
+        raise StateError(
+            f"--archive {size} would lose text, of which {state} holds {readable(held)}: "
+            f"leave it out, or give --from {state} and a new --state"
+        )
+    stream.resize_archive(None if size == OFF else size)
 
 
 def warm_up(stream: "Stream") -> None:
@@ -68,8 +93,10 @@ def _resume(
     loaded = load_model(model or header.model, device, header.dtype)
 
     from tieredkv.stream import Stream
+    from tieredkv.stream.notes import OWN_NOTES
 
-    return Stream.load(*loaded, path, compile=compile), header.notes
+    notes = {name: note for name, note in header.notes.items() if name not in OWN_NOTES}
+    return Stream.load(*loaded, path, compile=compile), notes
 
 
 def sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
@@ -91,10 +118,8 @@ def check_text(option: str, text: str | None) -> None:
 
 
 def state_to_resume(source: Path | None, state: Path | None) -> Path | None:
-    """Also makes sure that the state can be saved, before the work that would be lost."""
     if state:
         try:
-            tempfile.TemporaryFile(dir=state.resolve().parent).close()
             exists = state.exists()
         except OSError as error:
             raise StateError(f"cannot save {state} in {state.parent}: {error.strerror}") from None

@@ -1,61 +1,73 @@
 """What `tieredkv chat` does once it has a model: prompt, answer and save."""
 
-import json
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tieredkv.cli.inputs import STANDARD_INPUT, read_text
+from tieredkv.archive.forgetting import Wanted
+from tieredkv.archive.passage import CONVERSATION
+from tieredkv.cli.answers import show, tell_sources
+from tieredkv.cli.lines import HISTORY_NOTE, History, read_message
 from tieredkv.cli.progress import compile_notice, tell
-from tieredkv.cli.session import show, with_progress
+from tieredkv.cli.reading import Reader, source_names
+from tieredkv.cli.search import show_passages
+from tieredkv.documents import STANDARD_INPUT, find
 from tieredkv.errors import InputError, SpecError, TieredKVError
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import SPEAKER_NOTE, SYSTEM_NOTE, Chat
+from tieredkv.stream.chat import Chat
 from tieredkv.stream.conversation import Conversation
 
-readline: Any = None
-with suppress(ImportError):  # a Windows console edits lines by itself
-    import readline  # type: ignore[no-redef]
-
-HISTORY, HISTORY_NOTE = 100, "history"  # lines that a state keeps for the arrow keys
 HELP = """\
-/read FILE   add a file to your next message
-/undo        take back the last turn or file
-/stats       the size of the conversation and of its memory
-/exit        leave, as Ctrl-D does
+/read FILE     add a file or a folder to your next message
+/skim FILE     only archive it, which is far quicker
+/search WORDS  show the passages that match
+/forget TEXT   drop a source by its name, or every passage that has the text
+/pin NOTE      keep a note before the model's eyes; /unpin drops the notes
+/undo          take back the last turn, file or note
+/stats         the size of the conversation, its memory and its archive
+/exit          leave, as Ctrl-D does
 End a line with \\ to go on in the next. Begin with // to send a message that begins with /."""
 
 
 class Terminal:
     def __init__(
-        self, stream: Stream, notes: dict[str, str], state: Path | None, most_tokens: int, sampling: dict[str, Any]
+        self,
+        stream: Stream,
+        notes: dict[str, str],
+        state: Path | None,
+        most_tokens: int,
+        sampling: dict[str, Any],
+        encoding: str | None = None,
     ) -> None:
         self._notes, self._state, self._most_tokens, self._sampling = notes, state, most_tokens, sampling
-        self._history: list[str] = json.loads(notes.get(HISTORY_NOTE, "[]"))
+        self._encoding, self._history = encoding, History(notes.get(HISTORY_NOTE, "[]"))
         self._speed: float | None = None
         self._unsaved = False
-        chat = Chat(stream, notes.get(SPEAKER_NOTE, ""), notes.get(SYSTEM_NOTE))
+        chat = Chat(stream)
         if not stream.tokens:
             try:
-                chat.instruct(notes.get(SYSTEM_NOTE))
+                chat.instruct(stream.system)
             except SpecError as error:
                 raise SpecError(f"the system message is pinned, and does not fit: {error}") from None
         self._conversation = Conversation(chat)
 
+    @property
+    def _stream(self) -> Stream:
+        return self._conversation.chat.stream
+
     def run(self) -> None:
-        stream = self._conversation.chat.stream
-        for line in self._history if readline else []:
-            readline.add_history(line)
-        resumed = f", resumed after {stream.cache.tokens_seen:,} tokens" if stream.cache.tokens_seen else ""
-        tell(f"{stream.model.name_or_path} with {stream.cache.spec}{resumed}. /help lists the commands")
+        seen, spec = self._stream.cache.tokens_seen, self._stream.cache.spec
+        resumed = f", resumed after {seen:,} tokens" if seen else ""
+        tell(f"{self._stream.model.name_or_path} with {spec}{resumed}. /help lists the commands")
         while True:
             try:
-                line = _read_message()
+                line = read_message()
                 if line.strip() in ("/exit", "/quit"):
                     break
                 if line.strip():
@@ -74,84 +86,115 @@ class Terminal:
     def _take(self, line: str) -> None:
         if any("\ud800" <= character <= "\udfff" for character in line):
             raise InputError("that is not valid text in this terminal's encoding")
-        self._history = [*self._history, line][-HISTORY:]
-        command, _, argument = line.strip().partition(" ")
+        self._history.add(line)
         if not line.startswith("/") or line.startswith("//"):
             self._answer(line.removeprefix("/"))
-        elif command == "/read":
-            self._read(argument.strip())
-        elif command == "/undo":
-            with _uninterrupted():
-                self._conversation.undo()
-                self._save()
-            tell(f"taken back; {self._conversation.chat.stream.tokens:,} tokens remain")
-        elif command == "/stats":
-            print(self._stats())
-        elif command == "/help":
-            print(HELP)
-        else:
+            return
+        command, _, argument = line.strip().partition(" ")
+        commands: dict[str, Callable[[str], None]] = {
+            "/read": self._read,
+            "/skim": partial(self._read, skim=True),
+            "/search": self._search,
+            "/forget": self._forget,
+            "/pin": self._pin,
+            "/unpin": self._unpin,
+            "/undo": self._undo,
+            "/stats": lambda _: print(self._stats()),
+            "/help": lambda _: print(HELP),
+        }
+        if command not in commands:
             raise InputError(f"there is no command {command}: /help lists them")
+        commands[command](argument.strip())
 
     def _answer(self, message: str) -> None:
-        conversation = self._conversation
         try:
-            pieces = conversation.answer(message, self._most_tokens, **self._sampling)
+            answer = self._conversation.answer(message, self._most_tokens, **self._sampling)
             started = time.perf_counter()
-            show(pieces)
-            if conversation.is_cut_short:
+            show(answer)
+            tell_sources(answer)
+            if answer.outcome.is_cut_short:
                 tell(f"the answer was cut short by --max-new-tokens {self._most_tokens}")
-            self._speed = conversation.answer_tokens / (time.perf_counter() - started)
+            self._speed = answer.outcome.tokens / (time.perf_counter() - started)
         except KeyboardInterrupt:
             tell("stopped")
         finally:
             with _uninterrupted():
-                if conversation.keep():
+                if self._conversation.keep():
                     self._save()
 
-    def _read(self, name: str) -> None:
+    def _read(self, name: str, skim: bool = False) -> None:
         if name in ("", STANDARD_INPUT):
-            raise InputError("/read needs the name of a file")
-        path = Path(name[1:-1] if name[0] == name[-1] in "'\"" else name)
-        text, before = read_text(os.path.expanduser(path)), self._conversation.chat.stream.tokens  # noqa: PTH111
+            raise InputError(f"/{'skim' if skim else 'read'} needs the name of a file or a folder")
+        path, before = os.path.expanduser(_unquoted(name)), self._stream.tokens  # noqa: PTH111
         try:
-            with with_progress([text]) as pieces:
-                self._conversation.read(pieces)
+            with self._conversation.change() as chat:
+                reader = Reader(chat.stream, skim=skim)
+                reader.read(find(path, encoding=self._encoding, note=tell), apart=True)
         except KeyboardInterrupt:
             tell(f"stopped; nothing of {path} was kept")
             return
+        self._save()
+        done = f"skimmed {reader.characters:,} characters" if skim else f"read {self._stream.tokens - before:,} tokens"
+        tell("; ".join([done, *reader.remarks, "now ask about them"]))
+
+    def _search(self, query: str) -> None:
+        if not query:
+            raise InputError("/search needs words to look for")
+        show_passages(self._stream.search(query))
+
+    def _forget(self, what: str) -> None:
+        """The name of a source means that source, and anything else is a text."""
+        self._history.drop(lambda line: line.startswith("/forget"))
+        if not (what := _unquoted(what)):
+            raise InputError("/forget needs the name of a source, or a text")
+        source = what if what in self._stream.sources else source_names(self._stream).get(os.path.realpath(what))
+        count = self._conversation.forget(source=source, text=None if source else what)
         with _uninterrupted():
+            self._history.drop(lambda line: source == CONVERSATION or Wanted(what).is_in(line))
             self._save()
-        tell(f"read {self._conversation.chat.stream.tokens - before:,} tokens; now ask about them")
+        tell(f"forgot {count:,} passage{'s' * (count != 1)}; the memory now holds {self._stream.tokens:,} tokens")
+
+    def _pin(self, note: str) -> None:
+        if note:
+            with self._conversation.change() as chat:
+                chat.stream.remind(note)
+            self._save()
+        tell(f"pinned: {' | '.join(self._stream.reminders) or 'no notes'}")
+
+    def _unpin(self, _: str) -> None:
+        with self._conversation.change() as chat:
+            chat.stream.reminders = ()
+        self._save()
+        tell("pinned: no notes")
+
+    def _undo(self, _: str) -> None:
+        with _uninterrupted():
+            self._conversation.undo()
+            self._save()
+        tell(f"taken back; {self._stream.tokens:,} tokens remain")
 
     def _stats(self) -> str:
-        stream = self._conversation.chat.stream
-        cache, memory = stream.cache, stream.cache.memory
+        stream = self._stream
+        cache, memory, archive = stream.cache, stream.cache.memory, stream.archive
         full = sum(min(stream.tokens, shape.window) * shape.token_bytes for shape in memory.shapes)
-        folded = "all are exact" if stream.tokens <= memory.exact_tokens else "the older ones are compressed"
+        fate = "all are exact" if stream.tokens <= memory.exact_tokens else "the older ones are compressed"
         lines = [
-            f"{stream.tokens:,} tokens; {folded}",
+            f"{stream.tokens:,} tokens; {fate}",
             f"{cache.nbytes or memory.row_bytes:,} bytes ({cache.spec}), where an ordinary cache would take {full:,}",
+            archive.summary if archive else "no archive",
         ]
         return "\n".join(lines + ([f"{self._speed:.1f} tokens a second in the last answer"] if self._speed else []))
 
     def _save(self) -> None:
-        chat, self._unsaved = self._conversation.chat, bool(self._state)
+        self._unsaved = bool(self._state)
         if self._state:
-            chat.stream.save(
-                self._state, self._notes | {SPEAKER_NOTE: chat.speaker, HISTORY_NOTE: json.dumps(self._history)}
-            )
+            with _uninterrupted():
+                self._stream.save(self._state, self._notes | {HISTORY_NOTE: str(self._history)})
             self._unsaved = False
 
 
-def _read_message() -> str:
-    """Prompts only a terminal, so that piped output is the answers alone."""
-    try:
-        lines = [input("> " * sys.stdin.isatty())]
-        while lines[-1].endswith("\\"):
-            lines[-1:] = [lines[-1][:-1], input("  " * sys.stdin.isatty())]
-    except UnicodeDecodeError:
-        raise InputError("that is not valid text in this terminal's encoding") from None
-    return "\n".join(lines)
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 1 and name[0] == name[-1] in "'\"" else name
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from tieredkv.errors import InputError
 from tieredkv.evaluate.reader import Reader, Stopwatch
 from tieredkv.hf import input_device, trained_length
-from tieredkv.stream.stream import CHUNK
+from tieredkv.stream.text import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
 SHORTEST = 4

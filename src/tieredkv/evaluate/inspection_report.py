@@ -1,13 +1,18 @@
 """An inspection as text."""
 
 import math
+from contextlib import suppress
 
 import torch
 
-from tieredkv import spec
+from tieredkv import container, spec
+from tieredkv.archive import storage
+from tieredkv.archive.archive import LARGEST
 from tieredkv.evaluate.inspection import Inspection
+from tieredkv.memory.files import FilePath, read_header
+from tieredkv.stream.notes import Record
 
-STRETCHES, BAR = 16, 30
+STRETCHES, BAR, MOST_SOURCES = 16, 30, 50
 MARKS = "#+."  # for exact, folded and faded; any terminal has them
 
 
@@ -20,6 +25,21 @@ def render(inspection: Inspection) -> str:
     total = sum(head.nbytes for head in inspection.heads)
     summary = f"{title(inspection)}\n{inspection.length:,} tokens in {total:,} bytes"
     return "\n\n".join(filter(None, [summary, _heads(inspection), _weights(inspection), _stretches(inspection)]))
+
+
+def archive_of(path: FilePath) -> str:
+    """Its size and sources, or nothing if the state has none."""
+    with container.opened(path) as file:
+        if not file:
+            return ""
+        archive = storage.load(file)
+        with suppress(ValueError):
+            record = Record.of(read_header(file).notes)
+            archive.limit, archive.dropped = record.archive_limit or LARGEST.nbytes, record.dropped
+    sources = archive.sources
+    lines = [f"{len(archive.of_source(name)):9,}  {name}" for name in sources[:MOST_SOURCES]]
+    more = [f"and {len(sources) - MOST_SOURCES:,} more sources"] * (len(sources) > MOST_SOURCES)
+    return "\n".join([archive.summary, " passages  source", *lines, *more])
 
 
 def _heads(inspection: Inspection) -> str:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tieredkv.errors import InputError
 from tieredkv.evaluate.facts import Fact, Passage, plant
 from tieredkv.evaluate.reader import Reader
-from tieredkv.stream.stream import CHUNK
+from tieredkv.stream.text import CHUNK
 
 FACTS = 108  # at least
 SPACING = 113  # tokens for each fact; one takes about 15

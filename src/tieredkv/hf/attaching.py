@@ -53,7 +53,7 @@ def calibrate(model: Any, ids: Tensor | None = None) -> list[list[float]]:
     return scores
 
 
-def load(model: Any, path: files.FilePath) -> TieredCache:
+def load(model: Any, path: files.Source) -> TieredCache:
     """The cache that `cache.save(path)` wrote, attached to `model`, which must be the model that it came from."""
     require_supported()
     architecture = describe(model)
@@ -62,7 +62,7 @@ def load(model: Any, path: files.FilePath) -> TieredCache:
     return cache
 
 
-def load_for(architecture: Architecture, path: files.FilePath, device: torch.device) -> TieredCache:
+def load_for(architecture: Architecture, path: files.Source, device: torch.device) -> TieredCache:
     """As `load`, for a model that is attached and described already."""
     header, tensors = files.read(path)
     if header.dtype != architecture.dtype:

@@ -94,11 +94,15 @@ class TieredCache(Cache):
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""
+        files.write(path, *self.exported(notes))
+
+    def exported(self, notes: dict[str, str] | None = None) -> tuple[files.Header, dict[str, Tensor]]:
+        """What a state file holds."""
         rows, tensors = self.memory.export()
         model, policy = self.architecture, spec.in_full(self.memory.policy)
         allotment = asdict(self.memory.allotment) if self.memory.allotment else None
         described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
-        files.write(path, files.Header(*described, notes or {}, allotment, model.shapes[0].trained_length), tensors)
+        return files.Header(*described, notes or {}, allotment, model.shapes[0].trained_length), tensors
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,4 +1,7 @@
-"""State files: one safetensors file, with a header and a checksum in its metadata."""
+"""State files: one safetensors file, with a header and a checksum in its metadata.
+
+A state that has an archive holds such a file inside a `container`.
+"""
 
 import hashlib
 import json
@@ -6,7 +9,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -14,11 +16,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tieredkv.atomic import replace_file
+from tieredkv import container
+from tieredkv.atomic import PRIVATE, replace_file
+from tieredkv.checked import Count, parsed
+from tieredkv.container import Container
 from tieredkv.errors import StateError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = container.VERSION
+_MEMORY_VERSION = 2
 FilePath = str | os.PathLike[str]
+Source = FilePath | Container
 
 
 @dataclass(frozen=True)
@@ -29,34 +36,39 @@ class Header:
     fingerprint: str
     dtype: str
     spec: str
-    tokens_seen: int
-    rows: list[dict[str, int]]
-    notes: dict[str, str]
+    tokens_seen: Count
+    rows: list[dict[str, Count]]
+    notes: dict[str, Any]
     allotment: dict[str, Any] | None = None
-    trained_length: int | None = None  # for those who look at a state without its model
+    trained_length: Count | None = None  # for those who look at a state without its model
+
+
+def serialised(header: Header, tensors: dict[str, Tensor]) -> bytes:
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    text = json.dumps(asdict(header))
+    metadata = {"tieredkv": str(_MEMORY_VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    return safetensors.torch.save(tensors, metadata)
 
 
 def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
     """Replace `path` in one step, so that it is always either the old file or the whole new one."""
-    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    text = json.dumps(asdict(header))
-    metadata = {"tieredkv": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
-    try:
-        replace_file(path, safetensors.torch.save(tensors, metadata))
-    except OSError as error:
-        raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
+    with container.saving(path):
+        replace_file(path, serialised(header, tensors), PRIVATE)
 
 
-def read_header(path: FilePath) -> Header:
-    with _opened(path) as file:
-        return _header(path, file.metadata())
+def read_header(path: Source) -> Header:
+    with _opened(path) as source:
+        return _header(path, _metadata(source))
 
 
-def read(path: FilePath) -> tuple[Header, dict[str, Tensor]]:
-    with _opened(path) as file:
-        metadata = file.metadata()
+def read(path: Source) -> tuple[Header, dict[str, Tensor]]:
+    with _opened(path) as source:
+        metadata = _metadata(source)
         header = _header(path, metadata)
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if isinstance(source, Container):
+            tensors = safetensors.torch.load(source.memory())
+        else:
+            tensors = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118 (not a dict)
     if metadata.get("checksum") != _checksum(metadata["header"], tensors):
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
     if int(metadata["tieredkv"]) == 1:  # all the heads of a layer were one part
@@ -65,19 +77,39 @@ def read(path: FilePath) -> tuple[Header, dict[str, Tensor]]:
 
 
 @contextmanager
-def _opened(path: FilePath) -> Iterator[Any]:
+def _opened(path: Source) -> Iterator[Any]:
+    """A container, or safetensors' own handle."""
     try:
-        Path(path).open("rb").close()  # safetensors' own errors do not say why a file cannot be opened
-        with safe_open(path, "pt") as file:
-            yield file
-    except OSError as error:
-        raise StateError(f"cannot open the state {path}: {error.strerror or error}") from error
+        if isinstance(path, Container):
+            yield path
+            return
+        with container.opened(path) as found:  # it also says why a file cannot be opened, as safetensors does not
+            if found:
+                yield found
+                return
+            with safe_open(path, "pt") as file:
+                yield file
     except SafetensorError as error:
         raise StateError(f"{path} is truncated, damaged or not a state file ({error})") from error
 
 
-def _header(path: FilePath, metadata: dict[str, str] | None) -> Header:
-    if not metadata or "tieredkv" not in metadata:
+def _metadata(source: Any) -> dict[str, str]:
+    if not isinstance(source, Container):
+        return source.metadata() or {}
+    try:  # safetensors reads metadata only from a file of its own
+        length = int.from_bytes(source.memory(8), "little")
+        return parsed(_Contents, source.memory(8 + length)[8:]).__metadata__
+    except ValueError:
+        raise StateError(f"{source} is damaged: its header cannot be read") from None
+
+
+@dataclass
+class _Contents:
+    __metadata__: dict[str, str]
+
+
+def _header(path: Source, metadata: dict[str, str]) -> Header:
+    if "tieredkv" not in metadata:
         raise StateError(f"{path} is a safetensors file, but not a tieredkv state")
     try:
         version = int(metadata["tieredkv"])
@@ -85,12 +117,12 @@ def _header(path: FilePath, metadata: dict[str, str] | None) -> Header:
             raise StateError(
                 f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
             )
-        header = Header(**json.loads(metadata["header"]))
-        if version == 1 and header.spec.startswith("adaptive:"):
-            return replace(header, spec=f"{header.spec},bits=16,heads=uniform")
-        return header
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise StateError(f"{path} is damaged: its header cannot be read") from error
+        header = parsed(Header, metadata["header"])
+    except (KeyError, ValueError) as error:
+        raise StateError(f"{path} is damaged: its header cannot be read ({error})") from error
+    if version == 1 and header.spec.startswith("adaptive:"):
+        return replace(header, spec=f"{header.spec},bits=16,heads=uniform")
+    return header
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

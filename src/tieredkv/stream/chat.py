@@ -2,27 +2,39 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from tieredkv.errors import InputError
-from tieredkv.stream.stream import Stream
 from tieredkv.stream.template import BREAK, MARK, USER, Template
+from tieredkv.stream.text import Speaker, TextStream
 
-SPEAKER_NOTE, SYSTEM_NOTE = "speaker", "system"  # where a state file keeps them
+SPEAKER_NOTE, SYSTEM_NOTE = "speaker", "system"  # where the command kept them in format 2
 PARAGRAPH = "\n\n"
+S = TypeVar("S", bound=TextStream)
 
 
-class Chat:
+def framing(stream: S) -> "Chat[S] | Prose[S]":
+    return Chat(stream) if stream.tokenizer.chat_template else Prose(stream)
+
+
+class Chat(Generic[S]):
     """Writes the template's markup between the messages, which stay plain text and can be of any length.
 
-    `speaker` is whose turn is open: "user", "assistant", "ready" if the user's is open and still empty, or "" before
-    the first. With the `system` message that the stream began with, it is all the state there is.
+    The stream's `speaker` and `system` are all the state there is, so a chat can be made whenever one is needed.
     """
 
-    def __init__(self, stream: Stream, speaker: str = "", system: str | None = None) -> None:
+    def __init__(self, stream: S, speaker: Speaker = "", system: str | None = None) -> None:
         self.stream = stream
-        self.speaker = speaker
-        self._template = Template(stream.model, stream.tokenizer, system)
+        stream.speaker, stream.system = speaker or stream.speaker, system or stream.system
+        self._template = Template(stream.model, stream.tokenizer, stream.system)
+
+    @property
+    def speaker(self) -> Speaker:
+        return self.stream.speaker
+
+    @speaker.setter
+    def speaker(self, speaker: Speaker) -> None:
+        self.stream.speaker = speaker
 
     def fork(self) -> Self:
         twin = copy(self)
@@ -35,22 +47,24 @@ class Chat:
         With None it pins the template's own opening, which often holds a default system message.
         """
         self._template = template = Template(self.stream.model, self.stream.tokenizer, instructions)
-        self.stream.feed(template.before_first.split(BREAK), pin=True, markup=True)
+        self.stream.read(template.before_first.split(BREAK), pin=True, markup=True)
         if instructions and not template.system:
-            self.stream.feed(instructions + PARAGRAPH, pin=True)
-        self.speaker = "ready"
+            self.stream.read(instructions + PARAGRAPH, pin=True)
+        self.speaker, self.stream.system = "ready", instructions
 
     def say(self, text: str | Iterable[str]) -> None:
         """Add to the user's message, which begins here unless it is open."""
+        if not self.speaker and self.stream.last_token in self._template.stops:  # the caller wrote a turn's markup
+            self.speaker = "assistant"
         if self.speaker in ("", "assistant"):
-            self.stream.feed(self._rest_of_turn() if self.speaker else self._template.before_first, markup=True)
+            self.stream.read((self._rest_of_turn() if self.speaker else self._opening()).split(BREAK), markup=True)
         self.speaker = "user"
-        self.stream.feed(text)
+        self.stream.read(text)
 
     def add(self, text: str | Iterable[str]) -> None:
         """As `say`, in a paragraph of its own."""
         if self.speaker == "user":
-            self.stream.feed(PARAGRAPH)
+            self.stream.read(PARAGRAPH)
         self.say(text)
 
     def ask(self, message: str) -> None:
@@ -59,13 +73,13 @@ class Chat:
 
     def end_message(self) -> None:
         """Hand the turn to the assistant."""
-        self.stream.feed(self._template.before_answer, markup=True)
+        self.stream.read(self._template.before_answer, markup=True)
         self.speaker = "assistant"
 
     def read_answer(self, answer: str) -> None:
         """End the user's message, and read `answer` as the template writes a past turn."""
         between = self._template.frames(USER, {"role": "assistant", "content": answer.replace(MARK, "")}, USER)[1]
-        self.stream.feed(between.split(BREAK), markup=True)
+        self.stream.read(between.split(BREAK), markup=True)
         self.speaker = "ready"
 
     def generate(self, max_new_tokens: int, **options: Any) -> Iterator[str]:
@@ -75,7 +89,7 @@ class Chat:
             return self.stream.generate(max_new_tokens, suppress_tokens=[*self._template.specials, *stops], **options)
         if self.answered or self.speaker == "ready":
             raise InputError("the last answer is complete, so there is nothing to continue: give a prompt or a file")
-        return self.stream.generate(max_new_tokens, eos_token_id=stops, **options)
+        return self.stream.generate(max_new_tokens, **{"eos_token_id": stops} | options)
 
     @property
     def answered(self) -> bool:
@@ -89,8 +103,41 @@ class Chat:
         is_framed_alike = written.startswith(before) and written.endswith(after)
         return written.removeprefix(before).removesuffix(after).replace(BREAK, "") if is_framed_alike else text
 
+    def _opening(self) -> str:
+        """Text that came before any turn has had the first token already."""
+        first = self.stream.tokenizer.bos_token if self.stream.tokens and self.stream.first_tokens else None
+        return self._template.before_first.removeprefix(first or "")
+
     def _rest_of_turn(self) -> str:
         """The markup up to the next user message, less the end token if the model wrote it."""
         after = self._template.after_answer
         written = self.stream.tokenizer.convert_ids_to_tokens(self.stream.last_token) if self.answered else None
         return after.lstrip().removeprefix(written) if written and after.lstrip().startswith(written) else after
+
+
+class Prose(Generic[S]):
+    """What stands in for a `Chat` where the model has no template: one text, which the model continues."""
+
+    answered = True  # any end of a continuation is as good as another
+
+    def __init__(self, stream: S) -> None:
+        self.stream = stream
+
+    def instruct(self, instructions: str) -> None:
+        self.stream.read(instructions + PARAGRAPH, pin=True)
+        self.stream.system = instructions
+
+    def say(self, text: str | Iterable[str]) -> None:
+        self.stream.read(text)
+
+    ask = read_answer = say
+
+    def add(self, text: str | Iterable[str]) -> None:
+        self.stream.read(PARAGRAPH if self.stream.tokens else "")
+        self.say(text)
+
+    def end_message(self) -> None:
+        pass
+
+    def generate(self, max_new_tokens: int, **options: Any) -> Iterator[str]:
+        return self.stream.generate(max_new_tokens, **options)

@@ -6,58 +6,64 @@ from contextlib import contextmanager
 from typing import Any
 
 from tieredkv.errors import InputError
+from tieredkv.stream.answer import Answer
 from tieredkv.stream.chat import Chat
+from tieredkv.stream.stream import Stream
 
 UNDO_DEPTH = 8  # each takes a copy of the memory
 
 
 class Conversation:
-    """An answer is written on a copy of the stream, and then read into it as the template writes a past turn.
+    """Every change is made on a copy of the stream, so an interruption never meets the stream itself."""
 
-    So the tokens are the template's, however they were sampled, and an interruption never meets the stream itself.
-    """
-
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat[Stream]) -> None:
         self.chat = chat
-        self._earlier: deque[Chat] = deque(maxlen=UNDO_DEPTH)
-        self._asked: Chat | None = None  # has read the message that is being answered
-        self._pieces: list[str] = []
-        self.is_cut_short, self.answer_tokens = False, 0  # of the last answer that ended
+        self._earlier: deque[Chat[Stream]] = deque(maxlen=UNDO_DEPTH)
+        self._asked: tuple[Chat[Stream], Answer] | None = None
+        self.is_cut_short, self.answer_tokens = False, 0  # of the last answer that was kept
+
+    @contextmanager
+    def change(self) -> Iterator[Chat[Stream]]:
+        """One step that can be undone, all or nothing."""
+        chat = self.chat.fork()
+        yield chat
+        self._step_to(chat)
 
     def read(self, text: Iterable[str]) -> None:
-        """Add to the user's next message, all or nothing."""
-        with self._change(self.chat.fork()) as chat:
-            chat.add(text)
+        """Add to the user's next message."""
+        with self.change() as chat:
+            chat.add("")
+            chat.stream.feed(text)
 
-    def answer(self, message: str, max_new_tokens: int, **options: Any) -> Iterator[str]:
-        """The answer in pieces. Whether it ends or is stopped, `keep` then makes it part of the conversation."""
-        self._asked, self._pieces = None, []
-        asked = self.chat.fork()
-        asked.ask(message)
-        writer = asked.fork()
-        writer.end_message()
-        self._asked, before = asked, writer.stream.tokens
-        for piece in writer.generate(max_new_tokens, **options):
-            self._pieces.append(piece)
-            yield piece
-        self.is_cut_short, self.answer_tokens = not writer.answered, writer.stream.tokens - before
-        self._pieces.append("")  # even an empty answer is a turn
+    def answer(self, message: str, max_new_tokens: int, **options: Any) -> Answer:
+        """Whether the answer ends or is stopped, `keep` then makes it part of the conversation."""
+        self._asked, chat = None, self.chat.fork()
+        self._asked = chat, chat.stream.ask(message, max_new_tokens, **options)
+        return self._asked[1]
 
     def keep(self) -> bool:
         """Whether there was a turn to keep. A message that was stopped before its answer began is dropped."""
         asked, self._asked = self._asked, None
-        if asked and self._pieces:
-            with self._change(asked):
-                asked.read_answer("".join(self._pieces))
-        return bool(asked and self._pieces)
+        if not asked or not ((outcome := asked[1].outcome).pieces or outcome.has_ended):
+            return False
+        asked[0].stream.keep_answer()
+        self.is_cut_short, self.answer_tokens = outcome.is_cut_short, outcome.tokens
+        self._step_to(asked[0])
+        return True
+
+    def forget(self, *, source: str | None = None, text: str | None = None) -> int:
+        """As `Stream.forget`. The steps before it hold the text, so they can no longer be undone."""
+        stream = self.chat.stream.fork()
+        count = stream.forget(source=source, text=text)
+        self.chat = Chat(stream)
+        self._earlier.clear()
+        return count
 
     def undo(self) -> None:
         if not self._earlier:
             raise InputError(f"there is nothing to undo: only the last {UNDO_DEPTH} turns since starting can be")
         self.chat = self._earlier.pop()
 
-    @contextmanager
-    def _change(self, chat: Chat) -> Iterator[Chat]:
-        yield chat
+    def _step_to(self, chat: Chat[Stream]) -> None:
         self._earlier.append(self.chat)
         self.chat = chat

@@ -1,0 +1,95 @@
+"""Finding everything in an archive that gives a text away."""
+
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+
+from tieredkv.archive import words
+from tieredkv.archive.archive import Archive
+from tieredkv.archive.index import Column
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, UNNAMED, Passage
+from tieredkv.archive.spans import Spans
+
+QUOTATION = 4  # words in a row
+_REDACTED = "[forgotten]"
+_SPACE = re.compile(r"\s+")
+
+
+class Wanted:
+    """A text to forget. Spacing does not count, nor does case where it stands as whole words: "Tom" spares "atom"."""
+
+    def __init__(self, text: str) -> None:
+        self.text = _normal(text).strip()
+        exact = re.escape(self.text)
+        self.pattern = re.compile(rf"{exact}|(?i:(?<![^\W_]){exact}(?![^\W_]))")
+
+    def is_in(self, other: str) -> bool:
+        return bool(self.pattern.search(_normal(other)))
+
+
+def having(archive: Archive, wanted: Wanted) -> Spans:
+    """The passages that hold a text, or a part of it where it runs from one into the next."""
+    archive.close()
+    found = []
+    tails: dict[str, deque[tuple[int, str]]] = {}  # for each source, as many passages as a match can reach back over
+    for number, (passage, _) in archive.index.entries(archive.ids):
+        tail, own = tails.setdefault(passage.source, deque()), _normal(passage.text)
+        before = "".join(text for _, text in tail)
+        own = own.lstrip() if before.endswith(" ") else own
+        start = max(0, len(before) - len(wanted.text) + 1)
+        match = wanted.pattern.search(before + own, start)
+        if match or wanted.pattern.search(own):
+            found.append(number)
+        at = match.start() if match else len(before)
+        found += [earlier for earlier, text in tail if (at := at - len(text)) < 0]
+        tail.append((number, own))
+        while sum(len(text) for _, text in tail) - len(tail[0][1]) >= len(wanted.text):
+            tail.popleft()
+    return Spans.of(found)
+
+
+def drawn_from(archive: Archive, ids: Spans) -> Spans:
+    """Later answers that quote the passages `ids`, or use a word that only those passages told."""
+    if not ids:
+        return ids
+    answers = {
+        number: passage for number, passage in _messages(archive, after=ids.at(0)) if passage.speaker == ASSISTANT
+    }
+    others = archive.ids - ids - Spans.of(answers)
+
+    @cache
+    def is_in(phrase: str, where: Spans) -> bool:
+        columns: tuple[Column, ...] = ("told", "echo")
+        return any(where.holds(archive.index.having(phrase, column)).any() for column in columns)
+
+    def is_drawn(answer: Passage) -> bool:
+        said = words.words_of(answer.text)
+        runs = (said[start : start + QUOTATION] for start in range(len(said) - QUOTATION + 1))
+        return any(is_in(word, ids) and not is_in(word, others) for word in set(said) - words.STOP_WORDS) or any(
+            is_in(" ".join(run), ids) for run in runs if not words.STOP_WORDS.issuperset(run)
+        )
+
+    return Spans.of(number for number, answer in answers.items() if is_drawn(answer))
+
+
+def redact_names(archive: Archive, wanted: Wanted) -> bool:
+    """Rename the sources whose names hold a text, which moves their passages to the end. Tells if there were any."""
+    named = [name for name in archive.sources if name not in (CONVERSATION, UNNAMED) and wanted.is_in(name)]
+    for name in named:
+        taken, ids = archive.sources, archive.of_source(name)
+        new = next(each for n in range(1, len(taken) + 2) if (each := f"{_REDACTED} {n}") not in taken)
+        entries = [(passage._replace(source=new), vector) for _, (passage, vector) in archive.index.entries(ids)]
+        archive.remove(ids)
+        archive.take(entries)
+    return bool(named)
+
+
+def _messages(archive: Archive, after: int) -> Iterator[tuple[int, Passage]]:
+    ids = archive.of_source(CONVERSATION) - Spans([0, after + 1])
+    return ((number, passage) for number, (passage, _) in archive.index.entries(ids))
+
+
+def _normal(text: str) -> str:
+    return _SPACE.sub(" ", unicodedata.normalize("NFKC", text))
