@@ -61,20 +61,31 @@ def process(folder, *options, key="none"):
 
 @contextmanager
 def in_thread(
-    template=TEMPLATE, kind="bytes", spec=SPEC, folder=None, states=32, disk=1 << 30, batch=8, queue=8, **model
+    template=TEMPLATE,
+    kind="bytes",
+    spec=SPEC,
+    folder=None,
+    states=32,
+    disk=1 << 30,
+    batch=8,
+    queue=8,
+    archive=None,
+    request_bytes=100_000,
+    **model,
 ):
     tokenizer = tokenizer_of(kind, template)
     model = model_for(tokenizer, **model)
     store = Store(tieredkv.attach(model, spec), kind, states, folder, disk)
     engine = Engine(model, store, batch, compile=False)
     engine.start()
-    application = app.create(Service("tiny", model, tokenizer, store), engine, app.Limits(queue, 100_000, None))
+    service = Service("tiny", model, tokenizer, store, *[archive] * bool(archive))
+    application = app.create(service, engine, app.Limits(queue, request_bytes, None))
     running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
     with _bound("127.0.0.1", 0) as listener:
         listener.listen()
         server = clients(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny")
         vars(server).update(model=model, tokenizer=tokenizer, engine=engine, store=store)
-        thread = threading.Thread(target=running.run, args=([listener],))
+        server.thread = thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:
             yield server

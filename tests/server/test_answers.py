@@ -56,15 +56,13 @@ def test_a_special_tokens_name_stays_text_wherever_a_client_writes_it(server):
     assert server.tokenizer.decode(seen, skip_special_tokens=True).count(name) == 8
 
 
-def test_instructions_and_tools_are_pinned_or_refused():
+def test_instructions_and_tools_are_pinned():
     with in_thread(template=NO_SYSTEM) as server:
         seen = record(server.model)
         server.chat(SYSTEM, "Hello", tools=TOOLS[:1], max_tokens=1)
         (pins,) = {cache.memory.policy.pins for cache in server.store.in_memory.values()}
         pinned = server.tokenizer.decode(seen[:pins])
         assert "Be brief." in pinned and "Lima" in pinned and "Hello" not in pinned
-        with pytest.raises(openai.BadRequestError, match="pinned, and their .* tokens do not fit.*needs at least"):
-            server.chat(SYSTEM | {"content": PROSE[:1500]}, "Hello")
 
 
 @pytest.mark.parametrize(

@@ -31,14 +31,16 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
             _plain_and_streamed_agree(server)
             for stream in (False, True):
                 _tool_loop(server, stream)
-        first = server.chat(PROSE[:3000])
+        assert server.chat("My cat is called Ptolemy.", "Yes.", PROSE[3000:6000], "Yes.", "Who is Ptolemy?").sources
+        first = server.chat(PROSE[:3000], "Yes.", "Hello")
         until(lambda: server.metric("states_on_disk") >= 1 and server.metric("running") == 0)
         until(lambda: any(f"-{first.usage.prompt_tokens - 1}-" in path.name for path in states.iterdir()))
     (states / ".0123.tieredkv-draft").write_bytes(b"half a state")
     (states / "notes.txt").write_text("mine")
 
-    with process(folder, "--state-dir", states) as server:
-        again = server.chat(PROSE[:3000])
+    with process(folder, "--state-dir", states, "--archive", "off") as server:
+        again = server.chat(PROSE[:3000], "Yes.", "Hello")
+        assert not hasattr(again, "sources")
         assert text_of(again) == text_of(first) and cached(again) == first.usage.prompt_tokens - 1
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(30)
@@ -111,6 +113,7 @@ def test_what_would_stop_a_server_is_found_before_the_model_loads(command, tmp_p
             (["--port", taken.getsockname()[1]], "in use"),
             (["--state-dir", "file"], "cannot keep states"),
             (["--api-key", ""], "is empty"),
+            (["--archive", "plenty"], "an archive's size"),
         ]:
             done = command("serve", "--model", "not a model", *options)
             assert done.code == 1 and message in done.err

@@ -16,6 +16,7 @@ from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
 MIB = 1 << 20
+ARCHIVE = "64MiB"
 LAST_SECONDS = 5  # that open requests get when the server is stopped
 # Clients must give up an idle connection first, or a request can meet its closing. httpx and uvicorn both wait 5.
 IDLE_SECONDS = 120
@@ -40,10 +41,18 @@ def serve(
     device: options.Device = None,
     dtype: options.Dtype = None,
     compile: options.Compile = False,
+    archive: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE|off",
+            help="Search a long conversation's own text for each question, in an archive of this size.",
+        ),
+    ] = ARCHIVE,
 ) -> None:
     """Serve the model with OpenAI's API. A conversation never fills, and only its new part is read."""
     if api_key == "":
         raise InputError("--api-key is empty")
+    archive_size = _archive_size(archive)
     if state_dir:
         _make_folder(state_dir)
     with _bound(host, port) as listener:
@@ -64,7 +73,7 @@ def serve(
         with compile_notice():
             empty, vocabulary = hf.attach(loaded, memory), tokenizer.backend_tokenizer.to_str()
             store = Store(empty, vocabulary, max_states, state_dir, max_disk * MIB)
-            service = Service(model or options.DEFAULT_MODEL, loaded, tokenizer, store)
+            service = Service(model or options.DEFAULT_MODEL, loaded, tokenizer, store, archive_size)
             engine = Engine(loaded, store, max_batch, compile)
             if compile:
                 tell("compiling the step; the first time for a model this takes minutes")
@@ -83,6 +92,12 @@ def serve(
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         tell(f"serving {service.name} with {memory} at {url}")
         uvicorn.Server(config).run([listener])
+
+
+def _archive_size(given: str) -> int | None:
+    from tieredkv.archive.archive import parse_size
+
+    return None if given.strip().lower() == "off" else parse_size(given)
 
 
 def _make_folder(folder: Path) -> None:

@@ -4,8 +4,8 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -36,6 +36,9 @@ class Calling:
     at_most_one: bool
     grammar: Grammar | None
     opens_thinking: bool  # the prompt ends with THINK
+
+    def fork(self) -> Self:
+        return replace(self, grammar=self.grammar and self.grammar.fork())
 
 
 @dataclass

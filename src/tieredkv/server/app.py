@@ -113,7 +113,7 @@ class _Desk:
                 jobs = await run_in_threadpool(plan, asked)
                 queue: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
                 watcher = asyncio.create_task(_watch(request, queue))
-                reply, events = Reply(asked, self._model, len(jobs)), self._submit(jobs, queue)
+                reply, events = Reply(asked, self._model, len(jobs), jobs[0].passages), self._submit(jobs, queue)
                 if asked.stream:
                     headers = {"cache-control": "no-cache"}
                     response: Response = StreamingResponse(reply.stream(events), 200, headers, "text/event-stream")

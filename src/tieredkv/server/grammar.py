@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import llguidance.hf
 import numpy as np
@@ -23,6 +24,11 @@ class Grammar:
         self._vocabulary, self._matcher = vocabulary, LLMatcher(vocabulary, lark, log_level=0)
         if self._matcher.is_error():
             raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     @property
     def is_complete(self) -> bool:

@@ -16,6 +16,7 @@ def render(engine: Engine, responses: Counter[int]) -> str:
         ("decode_steps_total", "Steps of decoding, each for a whole batch.", totals["decode_steps"]),
         ("running", "Choices in the batch.", len(engine.running)),
         ("waiting", "Choices in the queue.", len(engine.waiting)),
+        ("set_aside", "Those of them that have begun, and wait for their next turn.", len(engine.turns.aside)),
         ("states_in_memory", "States kept in memory.", len(store.in_memory)),
         ("states_on_disk", "States kept in the state folder.", len(store.on_disk)),
         ("disk_bytes", "The size of those.", store.disk_bytes),

@@ -7,9 +7,10 @@ tokenised by itself. So a prefix is named by the text up to an anchor, its last 
 import hashlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
-from typing import NamedTuple
+from itertools import accumulate, chain, takewhile
+from typing import NamedTuple, Self
 
 from tieredkv.stream.encoder import Encoder
 from tieredkv.stream.template import BREAK
@@ -22,14 +23,23 @@ class Key(NamedTuple):
     rest: str  # a digest of those after the anchor
 
 
+class Detour(NamedTuple):
+    """Another ending for a prompt."""
+
+    back: int  # tokens of the prompt that it replaces
+    ids: list[int]
+
+
 class Prompt:
-    def __init__(self, encoder: Encoder, parts: Sequence[str | int | list[int]], pins: int = 0) -> None:
+    def __init__(self, encoder: Encoder, parts: Sequence[str | int | Sequence[int]], pins: int = 0) -> None:
         """`parts` are texts, or lists of ids, with a special token's id between each two."""
         self.pins = pins
+        self.opening = pins  # tokens before the first message, of which the pinned ones may be only the first
         self.last_anchor = len(parts) // 2
         self.last_message = 0  # the anchor before the last message
         self._encoder, self._parts = encoder, parts
-        self._tokens: dict[int, list[int]] = {}
+        self._tokens: dict[int, array[int]] = {}  # a list would take five times the memory
+        self._anchors: dict[str, list[str]] = {}
 
     @classmethod
     def of_markup(cls, encoder: Encoder, text: str, pins: int = 0) -> "Prompt":
@@ -37,54 +47,104 @@ class Prompt:
 
     def anchors(self, root: str) -> list[str]:
         """`root` names all else that a state depends on."""
-        digest = hashlib.sha256(f"{root} {self.pins}".encode())
-        anchors = [digest.hexdigest()[:32]]
-        for text, special in zip(self._parts[::2], self._parts[1::2], strict=False):
-            digest.update(f"{len(str(text))} {text} {special} ".encode(errors="surrogatepass"))
-            anchors.append(digest.hexdigest()[:32])
-        return anchors
+        if (root := f"{root} {self.pins}") not in self._anchors:
+            digest = hashlib.sha256(root.encode())
+            anchors = [digest.hexdigest()[:32]]
+            for text, special in zip(self._parts[::2], self._parts[1::2], strict=False):
+                digest.update(f"{len(str(text))} {text} {special} ".encode(errors="surrogatepass"))
+                anchors.append(digest.hexdigest()[:32])
+            self._anchors[root] = anchors
+        return self._anchors[root]
 
     def tokens_from(self, anchor: int) -> list[int]:
-        return [token for index in range(anchor, self.last_anchor + 1) for token in self.stretch(index)]
+        return list(self._each_from(anchor))
 
-    def stretch(self, index: int) -> list[int]:
+    def stretch(self, index: int) -> "array[int]":
         """The tokens from one anchor to the next."""
         if index not in self._tokens:
-            part, encoder = self._parts[2 * index], copy(self._encoder)
-            if isinstance(part, str):
-                if index:
-                    encoder.follow(self._parts[2 * index - 1])  # type: ignore[arg-type]
-                part = [token for ids in encoder.push(part.replace(BREAK, "")) for token in ids] + encoder.finish()
-            self._tokens[index] = [*part, *self._parts[2 * index + 1 : 2 * index + 2]]  # type: ignore[misc, list-item]
+            self._tokens[index] = array("q", chain.from_iterable(self._windows(index)))
         return self._tokens[index]
+
+    def count(self, enough: int | None = None) -> int:
+        """Its tokens. It stops soon after it has counted more than `enough`."""
+        tokens = 0
+        for window in chain.from_iterable(map(self._windows, range(self.last_anchor + 1))):
+            tokens += len(window)
+            if enough is not None and tokens > enough:
+                break
+        return tokens
+
+    def detour_to(self, other: "Prompt") -> Detour:
+        """What turns this prompt into `other`. It replaces at least one token with at least one."""
+        first = min(_shared(self._parts, other._parts) // 2, self.last_anchor, other.last_anchor)
+        first = max(0, first - 1) if not (self.stretch(first) and other.stretch(first)) else first
+        ours, theirs = array("q", self._each_from(first)), array("q", other._each_from(first))
+        shared = min(_shared(ours, theirs), len(ours) - 1, len(theirs) - 1)
+        return Detour(len(ours) - shared, theirs[shared:].tolist())
+
+    def _each_from(self, anchor: int) -> Iterator[int]:
+        return chain.from_iterable(map(self.stretch, range(anchor, self.last_anchor + 1)))
+
+    def _windows(self, index: int) -> Iterator[Sequence[int]]:
+        part, encoder = self._parts[2 * index], copy(self._encoder)
+        if isinstance(part, str):
+            if index:
+                encoder.follow(self._parts[2 * index - 1])  # type: ignore[arg-type]
+            yield from encoder.push(part.replace(BREAK, ""))
+            part = encoder.finish()
+        yield part  # type: ignore[misc]
+        yield self._parts[2 * index + 1 : 2 * index + 2]  # type: ignore[misc]
 
 
 class Trail:
-    """A prompt from one of its anchors on, whose position is known. Generated tokens are added to it."""
+    """A prompt from one of its anchors on, whose position is known. Generated tokens are added to it.
+
+    The prompt's tokens are not copied, since each choice of a request has a trail.
+    """
 
     def __init__(self, prompt: Prompt, anchors: list[str], first: int, before: int) -> None:
-        self._anchors, self._first, self._positions = anchors[first:], first, [before]
-        for index in range(first, len(anchors) - 1):
-            self._positions.append(self._positions[-1] + len(prompt.stretch(index)))
-        self._tokens = prompt.tokens_from(first)
+        self._anchors, self._first = anchors[first:], first
+        self._lay([prompt.stretch(index) for index in range(first, len(anchors))], before)
 
     def __len__(self) -> int:
-        return self._positions[0] + len(self._tokens)
+        return self._starts[-1] + len(self._pieces[-1])
 
     def append(self, token: int) -> None:
-        self._tokens.append(token)
+        self._pieces[-1].append(token)
 
     def between(self, start: int, stop: int) -> list[int]:
-        return self._tokens[start - self._positions[0] : stop - self._positions[0]]
+        return list(chain.from_iterable(self._slices(start, stop)))
 
     def position(self, anchor: int) -> int:
-        return self._positions[min(max(0, anchor - self._first), len(self._positions) - 1)]
+        return self._starts[min(max(0, anchor - self._first), len(self._anchors) - 1)]
 
     def key(self, tokens: int) -> Key:
-        index = bisect_right(self._positions, tokens) - 1
-        before = self._positions[index]
-        return Key(self._anchors[index], before, tokens, digest_of(self.between(before, tokens)))
+        index = bisect_right(self._starts, tokens, hi=len(self._anchors)) - 1
+        before = self._starts[index]
+        return Key(self._anchors[index], before, tokens, self.digest(before, tokens))
+
+    def digest(self, start: int, stop: int) -> str:
+        digest = hashlib.sha256()
+        for ids in self._slices(start, stop):
+            digest.update(ids)
+        return digest.hexdigest()[:32]
+
+    def branch(self, position: int, detour: Detour) -> Self:
+        """The trail from `position` on, with another ending. It has no keys, since no other request shares it."""
+        twin = copy(self)
+        twin._anchors = []
+        twin._lay([array("q", self.between(position, len(self) - detour.back) + detour.ids)], position)
+        return twin
+
+    def _lay(self, stretches: "list[array[int]]", before: int) -> None:
+        self._pieces = [*stretches, array("q")]
+        self._starts = list(accumulate(map(len, stretches), initial=before))
+
+    def _slices(self, start: int, stop: int) -> "Iterator[array[int]]":
+        for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop)):
+            yield self._pieces[index][max(0, start - self._starts[index]) : stop - self._starts[index]]
 
 
-def digest_of(ids: list[int]) -> str:
-    return hashlib.sha256(array("q", ids)).hexdigest()[:32]
+def _shared(left: Sequence[object], right: Sequence[object]) -> int:
+    """The length of their common start."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))

@@ -3,22 +3,27 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from tieredkv.archive.passage import Passage
 from tieredkv.errors import InputError, TieredKVError
 from tieredkv.server.answer import ToolCall
-from tieredkv.server.engine import End, Event
+from tieredkv.server.job import End, Event
 from tieredkv.server.schema import ApiError, ChatRequest, Generation
 
 Events = AsyncIterator[tuple[int, Event]]  # each with the index of its choice
 
 
 class Reply:
-    def __init__(self, request: Generation, model: str, choices: int) -> None:
+    def __init__(
+        self, request: Generation, model: str, choices: int, passages: Sequence[Passage] | None = None
+    ) -> None:
+        """`passages` are what the model was shown of the archive, or None if that was not searched."""
         self._request, self._choices, self._is_chat = request, choices, isinstance(request, ChatRequest)
         identity = ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12)
         self._head = {"id": identity, "created": int(time.time()), "model": model}
+        self._sources = {} if passages is None else {"sources": list(map(_source, passages))}
         self._ends: dict[int, End] = {}
 
     async def whole(self, events: Events) -> dict[str, Any]:
@@ -38,7 +43,7 @@ class Reply:
             message |= {"content": text or None, "tool_calls": calls} if calls else {}  # type: ignore[dict-item]
             choices.append(_choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._sources
 
     async def stream(self, events: Events) -> AsyncIterator[str]:
         for index in range(self._choices if self._is_chat else 0):
@@ -61,7 +66,10 @@ class Reply:
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
         body = {"object": "chat.completion.chunk" if self._is_chat else "text_completion", "choices": choices}
-        return _data(self._head | body | ({"usage": usage} if self._request.stream_options.include_usage else {}))
+        sources, self._sources = self._sources, {}  # in the first chunk alone
+        return _data(
+            self._head | body | sources | ({"usage": usage} if self._request.stream_options.include_usage else {})
+        )
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
@@ -78,6 +86,10 @@ def _choice(index: int, body: dict[str, Any], reason: str | None = None) -> dict
 
 def _call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _source(passage: Passage) -> dict[str, Any]:
+    return {name: getattr(passage, name) for name in ("place", "turn", "speaker", "start", "text")}
 
 
 def _data(body: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 MOST_CHOICES = 16
 MOST_NEW_TOKENS = 1 << 20
+CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: a model that loops would never run out of room
 
 
 class ApiError(Exception):

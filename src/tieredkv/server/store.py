@@ -13,7 +13,7 @@ import torch
 from tieredkv import hf, spec
 from tieredkv.atomic import DRAFT
 from tieredkv.errors import StateError
-from tieredkv.server.prompt import Key, Prompt, Trail, digest_of
+from tieredkv.server.prompt import Key, Prompt, Trail
 
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
@@ -26,12 +26,12 @@ class Store:
     def __init__(
         self, empty: hf.TieredCache, vocabulary: str, states: int, folder: Path | None, disk_bytes: int
     ) -> None:
-        self.empty, self._most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
+        self.empty, self.most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
         root = (empty.architecture.fingerprint, spec.in_full(empty.memory.policy), empty.memory.allotment, vocabulary)
         self._root = hashlib.sha256(repr(root).encode()).hexdigest()
         self.in_memory: OrderedDict[Key, hf.TieredCache] = OrderedDict()
         self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
-        self.disk_bytes = 0
+        self.disk_bytes = self._lent = 0
         self._unsaved: dict[Key, None] = {}
         self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
         if folder:
@@ -40,22 +40,21 @@ class Store:
                 with suppress(StateError):  # it may be another model's, which is left alone
                     self.in_memory[key] = self._load(key)
 
-    def longest(self, prompt: Prompt) -> tuple[Key | None, Trail]:
-        """The longest kept prefix that leaves a token to read, and the prompt's tokens from there."""
+    def longest(self, prompt: Prompt, unread: int = 1) -> tuple[Key | None, Trail]:
+        """The longest kept prefix that leaves `unread` tokens to read, and the prompt's tokens from there."""
         anchors = prompt.anchors(self._root)
         for index in reversed(range(len(anchors))):
-            if keys := self._by_anchor.get(anchors[index]):
-                tokens = prompt.tokens_from(index)
-                for key in sorted(keys, key=lambda key: -key.tokens):
-                    count = key.tokens - key.before
-                    if count < len(tokens) and digest_of(tokens[:count]) == key.rest:
-                        return key, Trail(prompt, anchors, index, key.before)
+            trail = None
+            for key in sorted(self._by_anchor.get(anchors[index], ()), key=lambda key: -key.tokens):
+                trail = trail or Trail(prompt, anchors, index, key.before)
+                if key.tokens <= len(trail) - unread and trail.digest(key.before, key.tokens) == key.rest:
+                    return key, trail
         return None, Trail(prompt, anchors, 0, 0)
 
-    def resume(self, prompt: Prompt) -> tuple[hf.TieredCache, Trail]:
+    def resume(self, prompt: Prompt, unread: int = 1) -> tuple[hf.TieredCache, Trail]:
         """A cache of the caller's own, which has read the longest kept prefix."""
         while True:
-            key, trail = self.longest(prompt)
+            key, trail = self.longest(prompt, unread)
             if key is None:
                 return self.pinned(prompt.pins), trail
             if cache := self._open(key):
@@ -74,18 +73,26 @@ class Store:
         self._list(key)
         if self._folder and key not in self.on_disk:
             self._unsaved[key] = None
-        while len(self.in_memory) > self._most_states:
-            oldest = next(iter(self.in_memory))
-            if oldest in self._unsaved:
-                self._save(oldest)
-            del self.in_memory[oldest]
-            self._list(oldest)
+        self._shrink()
+
+    def lend(self, states: int) -> None:
+        """Keep this many fewer in memory, until it is called again."""
+        self._lent = states
+        self._shrink()
 
     def save_one(self, newest: bool = True) -> bool:
         """Write a state that is only in memory, if there is one."""
         if found := bool(self._unsaved):
             self._save(next(reversed(self._unsaved) if newest else iter(self._unsaved)))
         return found
+
+    def _shrink(self) -> None:
+        while len(self.in_memory) > max(1, self.most_states - self._lent):
+            oldest = next(iter(self.in_memory))
+            if oldest in self._unsaved:
+                self._save(oldest)
+            del self.in_memory[oldest]
+            self._list(oldest)
 
     def _open(self, key: Key) -> hf.TieredCache | None:
         if key in self.on_disk:

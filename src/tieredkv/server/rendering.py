@@ -1,0 +1,78 @@
+"""From the messages of a request to the prompt that the model's chat template makes of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import from_json
+
+from tieredkv.server import schema
+from tieredkv.server.prompt import Prompt
+from tieredkv.server.schema import ChatRequest
+from tieredkv.server.tools import Syntax
+from tieredkv.stream.encoder import Encoder
+from tieredkv.stream.template import MARK, USER, Message, Template
+
+
+class Renderer:
+    def __init__(self, template: Template, syntax: Syntax, encoder: Encoder) -> None:
+        self._template, self._syntax, self._encoder = template, syntax, encoder
+        self._has_system = template.has_system
+
+    def prompt(self, request: ChatRequest, is_forced: bool, pins_for: Callable[[Prompt], tuple[int, int]]) -> Prompt:
+        """`pins_for` gives the tokens of an opening, and how many of them to pin."""
+        messages, offered = self._presented(request)
+        instructions = messages[:1] if messages[0]["role"] == "system" else []
+        opener = self._syntax.opener * is_forced
+        text = self._render(messages, offered) + opener
+        prompt = self._of(text)
+        # A template may put the tools before the last message, where nothing can be pinned.
+        openings = (self._render([*instructions, USER], each).rpartition(MARK)[0] for each in (offered, None))
+        prompt.opening, prompt.pins = pins_for(self._of(next(filter(text.startswith, openings), "")))
+        # The last message is found from the end, in the last turn alone: a long history is slow to render again.
+        turn = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=len(instructions))
+        *earlier, last = *instructions, *messages[turn:]
+        after_last = self._render([*earlier, {**last, "content": MARK}], offered).rpartition(MARK)[2] + opener
+        prompt.last_message = prompt.last_anchor - self._of(after_last).last_anchor
+        return prompt
+
+    def tokens_alone(self, request: ChatRequest, is_forced: bool) -> Prompt:
+        """As `prompt`, with nothing pinned or marked."""
+        return self._of(self._render(*self._presented(request)) + self._syntax.opener * is_forced)
+
+    def _presented(self, request: ChatRequest) -> tuple[list[Message], Any]:
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
+        return self._syntax.presented(_messages(request), tools)
+
+    def _render(self, messages: list[Message], tools: Any) -> str:
+        if messages[0]["role"] == "system" and not self._has_system:
+            first = messages[1] if messages[1:] else {"role": "user", "content": ""}
+            messages = [{**first, "content": f"{messages[0]['content']}\n\n{first['content']}"}, *messages[2:]]
+        return self._template.render(messages, tools)
+
+    def _of(self, text: str) -> Prompt:
+        return Prompt.of_markup(self._encoder, text)
+
+
+def _messages(request: ChatRequest) -> list[Message]:
+    """As chat templates take them. Opening instructions become one system message."""
+    messages: list[Message] = []
+    for given in request.messages:
+        role = "system" if given.role == "developer" else given.role
+        message: dict[str, Any] = {"role": role, "content": given.content or ""}
+        message |= {name: value for name in ("name", "tool_call_id") if (value := getattr(given, name))}
+        if given.tool_calls:
+            message["tool_calls"] = list(map(_call, given.tool_calls))
+        messages.append(message)
+    if opening := next((index for index, each in enumerate(messages) if each["role"] != "system"), len(messages)):
+        joined = "\n\n".join(each["content"] for each in messages[:opening])
+        messages[:opening] = [{**messages[opening - 1], "content": joined}]
+    return messages
+
+
+def _call(called: schema.Called) -> dict[str, Any]:
+    try:
+        # Unlike Python's own parser, it refuses half a character, and a depth that a template could not walk.
+        arguments = from_json(called.function.arguments or "{}")
+    except ValueError:
+        arguments = called.function.arguments
+    return {"id": called.id, "type": "function", "function": {"name": called.function.name, "arguments": arguments}}
