@@ -95,9 +95,10 @@ def compare(
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")
     asked = {extras.Recall: recall, extras.Probe: probe, extras.Health: health, extras.Validation: validation}
-    needs = _tokens_needed(len(ids), trained_length(model))
     further = [
-        extra(model, tokenizer, opening.text(tokenizer, needs[extra]), len(ids))
+        extra(
+            model, tokenizer, opening.text(tokenizer, _tokens_needed(extra, len(ids), trained_length(model))), len(ids)
+        )
         for extra, wanted in asked.items()
         if wanted
     ]
@@ -125,16 +126,17 @@ def compare(
         save_plot(draw(result, title), plot)
 
 
-def _tokens_needed(length: int, trained: int) -> dict[type["Extra"], int]:
-    """The most that each further measure takes from the text."""
+def _tokens_needed(extra: type["Extra"], length: int, trained: int) -> int:
+    """The most that a further measure takes from the text."""
     from tieredkv.evaluate import extras, papers, recall
 
+    if extra is extras.Recall:  # apart from the others, since this refuses a short text
+        return recall.passages_needed(length) * length
     return {
-        extras.Recall: recall.passages_needed(length) * length,
         extras.Probe: extras.Probe.PASSAGES * max(length, 2 * papers.PROBED),
         extras.Health: papers.PROMPT,
         extras.Validation: extras.Validation.PASSAGES * (2 * trained + 1),
-    }
+    }[extra]
 
 
 def _add_figures(extra: "Extra", rows: dict[str | None, dict[str, Any]]) -> None:
