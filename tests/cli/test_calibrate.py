@@ -1,9 +1,11 @@
 import json
 import re
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import pytest
 
+from tests.documents.files import docx, paragraph
 from tests.evaluate.folders import save_model_and_text
 
 
@@ -38,3 +40,10 @@ def test_a_short_text_or_a_small_budget_is_refused_and_the_calibration_stays(com
     done = command("calibrate", saved[1], "--model", saved[0], "--memory", "1KiB")
     assert done.code == 1 and "too small" in done.err
     assert kept(first) == before
+
+
+def test_a_word_document_calibrates_as_its_text(command, saved):
+    text = " ".join(Path(saved[1]).read_text(encoding="utf-8").split())[:8000]
+    plain = command("calibrate", "-", "--model", saved[0], stdin=text.encode())
+    before = kept(plain)
+    assert kept(command("calibrate", "-", "--model", saved[0], stdin=docx(paragraph(escape(text))))) == before

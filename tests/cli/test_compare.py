@@ -1,7 +1,9 @@
+import io
 import json
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,3 +112,21 @@ def test_a_text_too_short_for_a_measure_is_refused_before_any_is_taken(compare, 
     (tmp_path / "short.txt").write_text("Only a few words are here.")
     status, out, err = compare(flag, text=tmp_path / "short.txt")
     assert (status, out, len(err.splitlines())) == (1, "", 1) and "tokens" in err
+
+
+def test_it_reads_no_further_than_it_needs(compare, saved, monkeypatch):
+    data = io.BytesIO(Path(saved[1]).read_bytes() * 50)
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=data, fileno=data.fileno))
+    status, out, _ = compare("--length", 300, "--memory", "sink:4,60", "--json", text="-")
+    assert (status, json.loads(out)["tokens"]) == (0, 300)
+    assert data.tell() < 200_000 < len(data.getvalue())
+
+
+def test_a_page_in_a_named_encoding_measures_as_its_text(compare, tmp_path):
+    def loss(name, data, *flags):
+        (tmp_path / name).write_bytes(data)
+        _, out, _ = compare("--memory", "exact", "--json", *flags, text=tmp_path / name)
+        return json.loads(out)["full"]["cross_entropy"]
+
+    text = "Привет, a few words are here.\n"
+    assert loss("a.html", f"<p>{text}".encode("koi8-r"), "--encoding", "koi8-r") == loss("a.txt", text.encode())

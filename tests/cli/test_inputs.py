@@ -3,8 +3,12 @@ import gzip
 
 import pytest
 
+from tests.documents.files import docx, paragraph, pdf, saved
+from tests.stream.vocabularies import PROSE, tokenizer_of
 from tieredkv import InputError
-from tieredkv.cli.inputs import read_text
+from tieredkv.cli.inputs import Opening, read_documents, read_text
+from tieredkv.documents import PART_LENGTH
+from tieredkv.evaluate.tokens import first_tokens
 
 SAVED_AS = {
     "utf-8": lambda text: text.encode(),
@@ -49,3 +53,72 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path):
         read_text(tmp_path / "absent")
     with pytest.raises(InputError, match="directory"):
         read_text(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Er sagte „Gruß“ für sie", "«\xa0été\xa0»", "«\xa0café\xa0»", "ä ö " + "a" * PART_LENGTH + "ß“"],
+    ids=range(4),
+)
+def test_windows_1252_that_is_utf_8_by_chance_is_read_right(tmp_path, capsys, text):
+    assert read_text(saved(tmp_path / "text", text.encode("cp1252"))) == text
+    assert capsys.readouterr().err.count("reading it as Windows-1252") == 1
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        ("Привет".encode()[:-1], "Приве\ufffd"),
+        ("café 😀".encode()[:-1], "café \ufffd"),
+        ("北京是首都".encode()[1:], "\ufffd\ufffd京是首都"),
+        (b"\x81" + "é".encode(), "\ufffdé"),
+        ("я".encode() * PART_LENGTH + b"\xff.", "я" * PART_LENGTH + "\ufffd."),
+    ],
+    ids=["cut", "cut in an emoji", "cut at the start", "stray", "stray further on"],
+)
+def test_damaged_utf_8_keeps_its_good_text(tmp_path, capsys, mark, data, text):
+    assert read_text(saved(tmp_path / "text", mark + data)) == text
+    assert capsys.readouterr().err.count("read as U+FFFD") == 1
+
+
+def test_cut_utf_16_and_a_stray_nul_keep_the_good_text(tmp_path, capsys):
+    assert read_text(saved(tmp_path / "text", "Привет".encode("utf-16")[:-1])) == "Приве\ufffd"
+    assert read_text(saved(tmp_path / "text", "one\0 two")) == "one two"
+    first, second = capsys.readouterr().err.splitlines()
+    assert "U+FFFD" in first and "NUL" in second
+
+
+def test_a_character_or_line_end_across_two_stretches_is_whole(tmp_path, capsys):
+    lines = read_text(saved(tmp_path / "text", "я😀\ufffd\r\n" * PART_LENGTH)).splitlines()
+    assert lines == ["я😀\ufffd"] * PART_LENGTH and not capsys.readouterr().err
+
+
+def test_other_encodings_are_named_by_the_user(tmp_path):
+    text = "東京は、日本の首都です。人口は、多い。"
+    for encoding in ("shift_jis", "gb18030", "utf-16-le"):
+        assert read_text(saved(tmp_path / "text", text.encode(encoding)), encoding) == text
+    assert read_text(saved(tmp_path / "text", text.encode("utf-16")), "cp1251") == text
+    with pytest.raises(InputError, match="needs --encoding"):
+        read_text(saved(tmp_path / "text", text.encode("shift_jis")))
+    for name in ("utf-9", "zip", ""):
+        with pytest.raises(InputError, match="not a known text encoding"):
+            read_text(tmp_path / "text", name)
+
+
+def test_a_fault_late_in_a_file_spares_the_rest_of_its_folder(tmp_path, capsys):
+    broken = saved(tmp_path / "a.docx", docx(paragraph("Start"), footnotes="<unclosed>"))
+    saved(tmp_path / "b.pdf", pdf("Next"))
+    assert read_documents([str(tmp_path)]) == ["Start\n", "Next\n\n"]
+    assert f"skipped the rest of {broken}: it is broken" in capsys.readouterr().err
+    with pytest.raises(InputError, match="a.docx is broken"):
+        read_documents([str(broken)])
+
+
+def test_an_opening_has_the_tokens_of_the_whole_and_grows_when_more_are_needed(tmp_path):
+    tokenizer, whole = tokenizer_of(), PROSE * (8 * PART_LENGTH // len(PROSE))
+    opening = Opening(str(saved(tmp_path / "text", whole)))
+    for count, longest in [(300, PART_LENGTH), (40_000, 4 * PART_LENGTH)]:
+        text = opening.text(tokenizer, count)
+        assert len(text) <= longest
+        assert first_tokens(tokenizer, text, count).equal(first_tokens(tokenizer, whole, count))

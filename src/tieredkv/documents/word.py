@@ -98,7 +98,7 @@ class _Story:
         if self._depth_left_out or name in _LEFT_OUT or (name == "Fallback" and self._choice_had_text()):
             self._depth_left_out += 1
             if name in ("del", "moveFrom"):
-                self._paragraph["numId"] = "0"  # a paragraph that was removed takes no number
+                self._paragraph["removed"] = name
         elif name == "t":
             self._in_text = True
         elif name == "p":
@@ -159,6 +159,9 @@ class _Story:
         return bool(self._texts_before_choice) and self._texts > self._texts_before_choice[-1]
 
     def _mark_paragraph(self) -> None:
+        if "removed" in self._paragraph:  # said among its settings, it is the paragraph's end that was removed
+            self._gap_after = SPACE
+            return
         style_id = self._paragraph.get("pStyle", "")
         style = self._styles.get(style_id, {})
         settings = self._styles.get(style.get("basedOn", ""), {}) | style | self._paragraph
