@@ -1,7 +1,7 @@
 """The passages that bear on a question, best first."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ LOGIT = 0.04  # what one counts for, where the best match of words counts 1
 ASKING = 0.7  # a message that also asks is more likely to repeat a subject than to tell of it
 ECHO = 1.5  # an earlier answer must match this much better than anything that was told
 _BY_WORDS, _BY_MEANING = 8, 4  # passages that the reranker reads
-_CANDIDATES, _MOST_SEEN = 24, 2000
+_CANDIDATES, _MOST_SEEN, _OF_AN_ANSWER = 24, 2000, 3  # passages
 
 
 class Hit(NamedTuple):
@@ -52,7 +52,14 @@ def rank(archive: Archive, question: str, terms: Sequence[Term], count: int = 0)
     if semantic.suits(question):
         hits = _reranked(archive, question, hits, best / matches.whole)
     bar = ECHO * best if any(hit.is_relevant for hit in hits) else 0
-    return hits + _echoes(matches, asked, max(bar, STRONG * matches.whole), count)
+    if words.asks_for_an_answer(question):
+        asked = frozenset()  # its question may well be this one over again
+        if hits and hits[0].is_relevant:
+            hits[1:1] = [
+                Hit(at, matches.passage(at), hits[0].score, True) for at in _answer_to(matches, hits[0].position)
+            ]
+    echoes = _echoes(matches, asked, max(bar, STRONG * matches.whole), count)
+    return hits + [echo for echo in echoes if all(echo.position != hit.position for hit in hits)]
 
 
 def _told(matches: Matches, asked: frozenset[str]) -> Iterator[tuple[int, float]]:
@@ -102,9 +109,17 @@ def _echoes(matches: Matches, asked: frozenset[str], bar: float, count: int) -> 
     scores = list(islice(matches.echoes(), _MOST_SEEN))
     reaching = sorted(position for position, score in scores if score >= bar)
     first = next((at for at in reaching if not adds_nothing(_question_of(matches, at), asked)), None)
-    hits = [] if first is None else [Hit(first, matches.passage(first), 1, True)]
-    rest = (at for at, _ in scores if at != first and not matches.has_a_term(at))
+    shown = [] if first is None else [first, *_answer_to(matches, first)]
+    hits = [Hit(at, matches.passage(at), 1, True) for at in shown]
+    rest = (at for at, _ in scores if at not in shown and not matches.has_a_term(at))
     return hits + [Hit(at, matches.passage(at), 0, False) for at in islice(rest, count)]
+
+
+def _answer_to(matches: Matches, position: int) -> list[int]:
+    """The start of it, if the passage is the user's."""
+    following = range(position + 1, min(position + 1 + _OF_AN_ANSWER, matches.count))
+    is_asked = matches.passage(position).speaker == USER
+    return list(takewhile(lambda at: is_asked and matches.passage(at).speaker == ASSISTANT, following))
 
 
 def _question_of(matches: Matches, position: int) -> Passage:

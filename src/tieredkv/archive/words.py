@@ -48,6 +48,7 @@ _POINTS_BACK = re.compile(
     r"\b(?:he|her|him|his|it|its|she|that|their|them|then|there|these|they|this|those)\b",
     re.IGNORECASE,
 )
+_YOU_SAID = re.compile(r"\b(?:did you|your|you (?:\w+ed|said|told|wrote|gave|made|chose))\b", re.IGNORECASE)
 
 
 class Term(NamedTuple):
@@ -87,6 +88,11 @@ def follows_up(question: str) -> bool:
     own = [term for term in terms(question) if not term.is_bonus]
     leans = not own or (_POINTS_BACK.search(question) and len(own) <= 3 and not any(term.is_name for term in own))
     return bool(leans and told_and_asked(question)[1])
+
+
+def asks_for_an_answer(question: str) -> bool:
+    """Whether it is about what the assistant said earlier."""
+    return bool(_YOU_SAID.search(question))
 
 
 def words_of(text: str) -> list[str]:

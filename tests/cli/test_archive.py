@@ -1,0 +1,153 @@
+import json
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
+from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
+from tieredkv.cli.locking import holding
+from tieredkv.memory.files import read_header
+
+SHORT = ("--max-new-tokens", 3)
+QUESTION = ("--prompt", "Who signed the lease?", *SHORT)
+
+
+@pytest.fixture
+def call(command, folders):  # noqa: F811
+    Path("papers").mkdir()
+    Path("papers/lease.txt").write_text("Terms\n\nThe lease was signed by Odalys Ferreira.\n")
+    Path("papers/manual.html").write_text(f"<script>walrus()</script><pre>{PROSE[:1500]}</pre>")
+    Path("papers/scan.pdf").write_bytes(b"%PDF-1.4 broken")
+
+    def succeed(name, *arguments, lines=(), code=0):
+        model = ("--model", folders["chat"], "--memory", "adaptive:budget=256") if name in ("run", "chat") else ()
+        done = command(name, *arguments, *model, stdin="".join(line + "\n" for line in lines).encode())
+        assert done.code == code, done.err
+        return done
+
+    return succeed
+
+
+@pytest.fixture
+def read(loads):  # noqa: F811
+    """What the last model that was loaded has read."""
+    seen = []
+    loads.append(lambda model: seen.append(record(model)))
+    return lambda: tokenizer_of("bytes", TEMPLATE).decode(seen[-1])
+
+
+def found(call, query):
+    return [(each["source"], each["text"]) for each in json.loads(call("search", "s", query, "--json").out)]
+
+
+def test_a_folder_is_read_by_name_and_answers_name_their_sources(call, read):
+    assert "skipped papers/scan.pdf" in call("run", "papers", "--state", "s").err
+    assert "[From papers/lease.txt]\nTerms" in read() and "[From papers/manual.html]" in read()
+    assert "walrus" not in read() and stat.S_IMODE(Path("s").stat().st_mode) == 0o600
+
+    done = call("run", "--from", "s", *QUESTION)
+    assert "sources: papers/lease.txt, lines 1-3\n" in done.err and "of at most 64 MiB" in done.err
+    assert "Odalys" in read()
+    assert "has no source" in call("run", "--from", "s", "--prompt", "Do walruses swim?", *SHORT).err
+    assert "source" not in call("run", "--from", "s", *QUESTION, "--archive", "off").err and "Odalys" not in read()
+    assert "papers/lease.txt" in call("inspect", "s").out
+
+
+def test_a_text_that_fits_gets_the_same_tokens_without_an_archive(call, read):
+    results = [(call("run", "papers/lease.txt", *QUESTION, "--archive", size).out, read()) for size in ("off", "1MiB")]
+    assert results[0] == results[1]
+
+
+def test_raw_takes_markup_as_text(call, read):
+    call("run", "papers/manual.html", "--raw", "--state", "s")
+    assert "user\n<script>walrus()" in read()
+
+
+def test_skimming_reads_nothing_and_search_loads_no_model(call, read, loads):  # noqa: F811
+    assert "skimmed" in call("run", "papers", "--skim", "--state", "s").err and read() == ""
+    assert "sources: papers/lease.txt" in call("run", "--from", "s", *QUESTION).err
+    loads.append(lambda _: pytest.fail("a model was loaded"))
+    assert call("search", "s", 'NOT "Odalys*').out.startswith("papers/lease.txt, lines 1-3\nTerms")
+    assert found(call, "walrus") == [] and "nothing" in call("search", "s", "walrus").err
+    assert "papers/manual.html" in call("inspect", "s").out
+
+
+def test_a_file_that_is_read_again_replaces_its_passages(call):
+    call("run", "papers/lease.txt", "--state", "s")
+    Path("papers/lease.txt").write_text("The lease was signed by Bram Okafor.")
+    assert "replaced the earlier text of 1 file" in call("run", Path("papers").resolve(), "--skim", "--state", "s").err
+    assert found(call, "lease") == [("papers/lease.txt", "The lease was signed by Bram Okafor.")]
+
+
+def test_a_full_archive_says_so(call):
+    Path("long").write_text(PROSE)
+    done = call("run", "long", "--skim", "--archive", "8KiB", "--state", "s")
+    assert done.err.startswith("tieredkv: the archive is full at 8 KiB") and "dropped its oldest" in done.err
+    assert "of at most 8 KiB, having dropped" in call("run", "--state", "s", *QUESTION).err
+
+
+def test_a_state_keeps_what_it_has(call):
+    call("run", "papers/manual.html", "--archive", "off", "--state", "s")
+    assert "archive" not in call("run", "papers/lease.txt", "--state", "s").err
+    assert_refused(call("search", "s", "lease", code=1), "has no archive")
+    assert_refused(call("run", "papers/lease.txt", "--skim", "--state", "s", code=1), "needs an archive")
+    call("run", "papers/lease.txt", "--state", "s", "--archive", "1MiB")
+    assert_refused(call("run", "--state", "s", "--archive", "off", code=1), "would lose text")
+    assert found(call, "Odalys")
+
+
+def test_an_answer_with_sources_that_was_cut_short_goes_on(call):
+    call("run", "papers", "--state", "s")
+    assert "sources" in call("run", "--state", "s", *QUESTION).err
+    assert "wrote 3 tokens" in call("run", "--state", "s", *SHORT).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "papers", "--archive", "big"], "size"),
+        (["chat", "--archive", "0"], "size"),
+        (["run", "papers", "--skim"], "--skim"),
+        (["run", "papers", "--skim", "--archive", "off", "--state", "s"], "--skim"),
+        (["run", "papers/scan.pdf"], "scan.pdf"),
+        (["run", "papers", "--encoding", "klingon"], "klingon"),
+        (["search", "absent", "x"], "absent"),
+        (["search", "papers/lease.txt", "x"], "not a state"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_loads(call, loads, arguments, cause):  # noqa: F811
+    loads.append(lambda _: pytest.fail("a model was loaded"))
+    assert_refused(call(*arguments, code=1), cause)
+
+
+@pytest.mark.parametrize("second", [["run", "papers"], ["chat"]])
+def test_a_state_that_another_command_may_save_is_refused_but_can_be_read(call, second):
+    call("run", "papers/lease.txt", "--state", "s")
+    Path("link").symlink_to("s")
+    with holding(Path("s")):
+        for name in ("s", "link"):
+            assert_refused(call(*second, "--state", name, code=1), "in use")
+        call("run", "--from", "s", *QUESTION)
+    call(*second, "--state", "s")
+    assert sorted(path.name for path in Path().iterdir()) == ["link", "papers", "s"]
+
+
+def test_chat_searches_pins_and_forgets(call, read):
+    lines = ["My password is Hunter2.", "/pin Hunter2 is secret", "/pin Use Latin.", "/read papers", "/search Hunter2"]
+    done = call("chat", "--state", "s", *SHORT, lines=[*lines, "What is my password?"])
+    assert "turn 1, user\nMy password is Hunter2." in done.out and "sources: turn 1, user" in done.err
+    assert "Use Latin." in read() and b"Hunter2" in Path("s").read_bytes()
+
+    done = call("chat", "--state", "s", *SHORT, lines=["Is it hunter2?", "/forget Hunter2", "/undo", "/stats"])
+    assert "nothing to undo" in done.err and "an archive of" in done.out
+    assert b"hunter2" not in Path("s").read_bytes().lower()
+    assert "/read papers" in read_header("s").notes["history"]
+
+    done = call("chat", "--state", "s", *SHORT, lines=["/forget ./papers/lease.txt", "Hello"])
+    assert "Use Latin." in read() and found(call, "Odalys") == [] and found(call, "assert")
+
+
+def test_undo_takes_a_turn_out_of_the_archive(call):
+    call("chat", "--state", "s", *SHORT, lines=["The walrus sleeps.", "The heron fishes.", "/undo"])
+    assert found(call, "walrus heron") == [("conversation", "The walrus sleeps.")]
