@@ -65,3 +65,16 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdf", None)
     with pytest.raises(UnreadableError, match=r"a.pdf: pypdf is not installed.*\[documents\]"):
         find(saved(tmp_path / "a.pdf", pdf("Words")))
+
+
+def test_a_few_pages_over_the_parsers_limits_are_skipped_but_many_are_refused(tmp_path, monkeypatch):
+    def extract_text(page):
+        if page.page_number:
+            raise pypdf.errors.LimitReachedError("Invalid CID width range")
+        return "One"
+
+    monkeypatch.setattr(pypdf.PageObject, "extract_text", extract_text)
+    text, notes = read(saved(tmp_path / "a.pdf", pdf(*"abcd")))
+    assert text == "One\n\n" and "broken on pages 2, 3, 4 of 4" in notes[0]
+    with pytest.raises(UnreadableError, match="is broken or an archive bomb"):
+        read(saved(tmp_path / "a.pdf", pdf(*"abcde")))

@@ -15,6 +15,7 @@ from tieredkv.errors import UnsupportedError, require_extra
 
 _LARGEST_STREAM = 64 * MIB
 _LISTED_PAGES = 8
+_SPARED_PAGES = 3
 _PADDING = re.compile(r"(?<=\S) +(?= |$)", re.MULTILINE)  # of justified lines
 _STREAM_LIMITS = ("zlib", "lzw", "run_length", "brotli", "array_based_stream")
 # A search for "office" must find it where it is set with a ligature. Controls come from fonts with no Unicode map.
@@ -41,7 +42,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     for number, page in enumerate(pages, 1):
         reading.done = number / len(pages)
         try:
-            with budget.enforced():
+            with budget.enforced(), budget.sparing_a_page():
                 text = _text_of(page, budget)
         except (UnreadableError, OSError, MemoryError):
             raise
@@ -118,7 +119,7 @@ class _Budget:
     def __init__(self, file_size: int, reading: Reading) -> None:
         self._reading = reading
         self._limit = unpacking_limit(file_size)
-        self._spent = 0
+        self._spent = self._tripped = 0
         self._seen_forms: set[int] = set()
 
     def spend(self, size: int) -> None:
@@ -141,6 +142,20 @@ class _Budget:
         return form
 
     @contextmanager
+    def sparing_a_page(self) -> Iterator[None]:
+        """A damaged font trips pypdf's limits too, so the first few such pages count as broken."""
+        from pypdf.errors import LimitReachedError
+
+        try:
+            yield
+        except LimitReachedError as error:
+            self._tripped += 1
+            if self._tripped > _SPARED_PAGES:
+                raise
+            self.spend(0)
+            raise ValueError(error) from error
+
+    @contextmanager
     def enforced(self) -> Iterator[None]:
         import pypdf
         from pypdf.errors import LimitReachedError
@@ -153,7 +168,7 @@ class _Budget:
                 yield
         except LimitReachedError as error:
             raise self._reading.refusal(
-                f"looks like an archive bomb: a part of it is over the limit of {largest // MIB} MiB, "
+                f"is broken or an archive bomb: a part of it is over the limit of {largest // MIB} MiB, "
                 f"or too complex ({str(error).rstrip('.')})"
             ) from None
         self.spend(0)  # pypdf swallows what is raised inside a form
