@@ -84,7 +84,7 @@ def in_thread(
     with _bound("127.0.0.1", 0) as listener:
         listener.listen()
         server = clients(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny")
-        vars(server).update(model=model, tokenizer=tokenizer, engine=engine, store=store)
+        vars(server).update(model=model, tokenizer=tokenizer, engine=engine, store=store, service=service)
         server.thread = thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:

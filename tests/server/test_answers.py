@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.server.harness import in_thread, say, text_of
+from tests.server.harness import cached, in_thread, say, text_of
 from tests.server.test_process import TOOLS
 from tests.stream.test_chat import NO_SYSTEM
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, record, tokenizer_of
@@ -85,6 +85,8 @@ def test_an_answer_ends_before_a_stop_string(server, stop, expected):
         ("1 <tool 日本", {}, None, 0),
         (f'<tool_call>{CALL}</tool_call><tool_response>{{"name": "time"}}', {}, "", 1),
         ("Use <tool_call> tags. END more", {"stop": "END"}, "Use <tool_call> tags. ", 0),
+        ("<tool_call>{x} END", {"stop": "END"}, "<tool_call>{x} ", 0),
+        ('<tool_call>{"name": "time", "arguments": {"a": NaN}}', {}, None, 0),
         (f"<think><tool_call>{CALL}</think>Noon.", {}, None, 0),
         (f"<think></think><tool_call>{CALL}</tool_call>\n<tool_call>{CALL}", {}, "<think></think>", 2),
     ],
@@ -97,6 +99,90 @@ def test_calls_are_found_and_all_else_is_text(server, written, options, text, ca
         "tool_calls" if calls else "stop",
     )
     assert streamed(server, "Time?", tools=TOOLS, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "one\n"),
+        ("\n<|im_start|>user", "one"),
+        (["<s>", "<|im_start|>assistant"], "one\nuser two"),
+        ("three<|im_end|>", "one\nuser two "),
+        ("start", "one\nuser two three"),
+    ],
+)
+def test_a_stop_string_can_name_a_special_token(server, stop, expected):
+    say(server, written := "one\n<|im_start|>user two<s> three")
+    assert streamed(server, "Count", stop=stop) == (expected, [], "stop")
+    say(server, written + "</s>" * (stop == "start"))
+    if "<|im_end|>" not in stop:
+        choice = server.client.completions.create(model="tiny", prompt="Count", stop=stop, max_tokens=50).choices[0]
+        assert (choice.text, choice.finish_reason) == (expected, "stop")
+
+
+# As Llama 2's and Mistral's do, it writes the space before an answer.
+SPACED = (
+    "{{ bos_token or '' }}{% for m in messages %}"
+    "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + '<|im_end|>' }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "written"),
+    [
+        ("marker-first", SPACED, ""),
+        ("marker-always", SPACED, ""),
+        ("marker-first", TEMPLATE, ""),
+        ("bytes", SPACED, " "),
+    ],
+    ids=["marker-first", "marker-always", "no-space-in-the-template", "bytes"],
+)
+def test_the_space_before_an_answer_is_no_part_of_it(kind, template, written):
+    with in_thread(kind=kind, template=template) as server:
+        say(server, written + "Good morning")
+        first = server.chat("Hello", max_tokens=30)
+        assert text_of(first) == "Good morning"
+        if template == SPACED:
+            assert cached(server.chat("Hello", text_of(first), "Thanks")) == first.usage.total_tokens - 1
+        say(server, written + "Good morning")
+        completion = server.client.completions.create(model="tiny", prompt="Hello", stop="<|im_end|>")
+        assert completion.choices[0].text.startswith(" Good morning")
+
+
+def test_a_space_that_the_model_wrote_itself_stays(server):
+    say(server, "  indented")
+    assert streamed(server, "Code?")[0] == "  indented"
+
+
+@pytest.mark.parametrize("choice", ["required", "auto", {"type": "function", "function": {"name": "time"}}])
+def test_a_call_that_is_cut_short_is_a_call_with_part_of_its_arguments(server, choice):
+    written, arguments = "<tool_call>\n" * (choice == "auto") + CALL, '{"city": "Oslo"}'
+    ids = server.tokenizer.encode(written)
+    for most in range(1, len(ids)):
+        say(server, written)
+        reply = server.chat("Time?", tools=TOOLS, tool_choice=choice, max_tokens=most).choices[0]
+        so_far, calls = server.tokenizer.decode(ids[:most]), reply.message.tool_calls or []
+        is_known = {"auto": '"time"' in so_far, "required": '"t' in so_far}.get(str(choice), True)
+        expected = [("time", so_far.partition('"arguments":')[2].lstrip()[: len(arguments)])] * is_known
+        assert [(call.function.name, call.function.arguments) for call in calls] == expected
+        assert reply.finish_reason == "length"
+        assert reply.message.content == (so_far if choice == "auto" and not is_known else None)
+    say(server, written)
+    chunks = [x.choices[0] for x in server.chat("Time?", tools=TOOLS, tool_choice=choice, max_tokens=most, stream=True)]
+    assert [call.function.name for x in chunks for call in x.delta.tool_calls or []] == ["time"]
+    assert not any(x.delta.content for x in chunks) and chunks[-1].finish_reason == "length"
+    assert server.chat("Time?", reply.message, {"role": "tool", "tool_call_id": calls[0].id, "content": "?"}).choices
+
+
+@pytest.mark.parametrize("spec", ["adaptive:budget=512", "sink:4,252", "adaptive:budget=64KiB"])
+def test_instructions_that_are_too_long_to_pin_are_pinned_in_part(spec, caplog):
+    system = SYSTEM | {"content": PROSE[:4000]}
+    with in_thread(spec=spec) as server:
+        first, other = server.chat(system, "Hello", tools=TOOLS), server.chat(system, "Goodbye", tools=TOOLS)
+        (pins,) = {cache.memory.policy.pins for cache in server.store.in_memory.values()}
+        assert text_of(first) and first.usage.prompt_tokens > 1100 and 30 < pins <= 256
+        assert other.usage.prompt_tokens - cached(other) < 25
+    assert caplog.text.count(f"only their first {pins} stay exact") == 1
 
 
 def test_a_strict_tool_holds_a_call_that_the_model_began_by_itself(server):
@@ -183,6 +269,7 @@ def test_a_completion_takes_texts_and_ids(server):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 MALFORMED = {"type": "function", "function": {"name": "a", "parameters": {"required": True}}}
+NO_OBJECT = {"type": "function", "function": {"name": "a", "parameters": {"type": "string"}}}
 UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}
 
 
@@ -204,6 +291,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tool_choice": "required", "tools": [MALFORMED]}, "tools"),
+        ({"tool_choice": "required", "tools": [NO_OBJECT]}, "tools"),
         ({"response_format": UNENFORCEABLE}, "response_format"),
         ({"model": "other"}, "model"),
     ]:

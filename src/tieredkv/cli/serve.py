@@ -4,7 +4,9 @@ import gc
 import ipaddress
 import logging
 import socket
+import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,8 @@ ARCHIVE = "64MiB"
 LAST_SECONDS = 5  # that open requests get when the server is stopped
 # Clients must give up an idle connection first, or a request can meet its closing. httpx and uvicorn both wait 5.
 IDLE_SECONDS = 120
+# The model gives up the GIL at every operation, and waits this long for it while a large request is being prepared.
+SWITCH_SECONDS = 0.0002
 
 
 def serve(
@@ -61,7 +65,7 @@ def serve(
         memory = chosen_memory(memory, model)
 
         from tieredkv import hf
-        from tieredkv.server import app
+        from tieredkv.server import app, trial
         from tieredkv.server.engine import Engine
         from tieredkv.server.service import Service
         from tieredkv.server.store import Store
@@ -70,6 +74,7 @@ def serve(
 
         loaded, tokenizer = load_model(model, device, dtype)
         logging.basicConfig(format="tieredkv: %(message)s")
+        threading.stack_size(trial.STACK_BYTES)
         with compile_notice():
             empty, vocabulary = hf.attach(loaded, memory), tokenizer.backend_tokenizer.to_str()
             store = Store(empty, vocabulary, max_states, state_dir, max_disk * MIB)
@@ -85,6 +90,7 @@ def serve(
         )
         gc.collect()
         gc.freeze()  # or a full collection would stall every answer while it walks torch and transformers
+        sys.setswitchinterval(SWITCH_SECONDS)
         listener.listen()
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):

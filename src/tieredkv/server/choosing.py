@@ -29,6 +29,9 @@ class Chooser:
             options |= {name: getattr(request, name) for name in ("temperature", "top_p", "min_p")}
             options |= {"do_sample": True, "top_k": max(0, request.top_k)}
         self._sampler = Sampler(None, options, self._generator)
+        self._biased, self._biases = (
+            torch.tensor(list(each)) for each in (request.logit_bias, request.logit_bias.values())
+        )
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._counts: Counter[int] = Counter()
 
@@ -36,7 +39,7 @@ class Chooser:
         """`logits` is [vocabulary]."""
         request, scores = self._request, logits.to("cpu", torch.float32, copy=True)
         if request.logit_bias:
-            scores[list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()))
+            scores[self._biased] += self._biases
         if self._counts and (request.frequency_penalty or request.presence_penalty):
             counts = torch.tensor(list(self._counts.values()))
             scores[list(self._counts)] -= request.frequency_penalty * counts + request.presence_penalty

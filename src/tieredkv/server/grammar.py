@@ -12,6 +12,8 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from tieredkv.errors import InputError
+from tieredkv.server import trial
+from tieredkv.server.depth import require_shallow
 
 # One way to space JSON, or a small model can write blanks for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -21,32 +23,40 @@ class Grammar:
     """The state of one answer within a grammar."""
 
     def __init__(self, vocabulary: Any, lark: str) -> None:
+        if not trial.survives(lark):
+            most = f"{trial.SECONDS} second, {trial.MEMORY_MIB} MiB or the stack"
+            raise InputError(f"the schema cannot be enforced: it is too complex to compile within {most}")
         self._vocabulary, self._matcher = vocabulary, LLMatcher(vocabulary, lark, log_level=0)
-        if self._matcher.is_error():
-            raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+        self._is_shared = False
+        self._require_sound()
 
     def fork(self) -> Self:
-        twin = copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        """The copy is put off until it is used, so a choice that waits takes no memory."""
+        self._is_shared = True
+        return copy(self)
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
     def forbidden(self) -> Tensor:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        allowed = np.frombuffer(self._own().compute_logit_bias(), np.uint8)
         self._require_sound()
         return torch.from_numpy(allowed == 0)
 
     def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._own().consume_token(token)
         self._require_sound()
 
     def take_text(self, text: str) -> bool:
         """Whether it can begin so. If not, it is as it was."""
         tokens = self._vocabulary.tokenize_str(text)
-        return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+        return self._own().validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+
+    def _own(self) -> LLMatcher:
+        if self._is_shared:
+            self._matcher, self._is_shared = self._matcher.deep_copy(), False
+        return self._matcher
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
@@ -77,9 +87,13 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     required, properties = schema.get("required", []), schema.get("properties", {})
     if not (isinstance(properties, dict) and isinstance(required, list) and all(isinstance(x, str) for x in required)):
         raise InputError("in a schema, properties must be an object and required a list of names")
+    if "object" not in (kinds if isinstance(kinds := schema["type"], list) else [kinds]):
+        raise InputError("the parameters of a function must have the type object")
+    schema = schema | {"type": "object"}
     is_plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs"}
     return schema | {"additionalProperties": False} if is_plain and set(required) <= properties.keys() else schema
 
 
 def _rule(schema: dict[str, Any], lenient: bool) -> str:
+    require_shallow(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})

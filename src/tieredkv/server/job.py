@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tieredkv import hf
 from tieredkv.archive.passage import Passage
-from tieredkv.server.answer import Answer, ToolCall
+from tieredkv.server.answer import Answer
+from tieredkv.server.calls import ToolCall
 from tieredkv.server.prompt import Detour, Prompt, Trail
 
 

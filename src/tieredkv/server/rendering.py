@@ -10,7 +10,7 @@ from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ChatRequest
 from tieredkv.server.tools import Syntax
 from tieredkv.stream.encoder import Encoder
-from tieredkv.stream.template import MARK, USER, Message, Template
+from tieredkv.stream.template import ASSISTANT, MARK, USER, Message, Template
 
 
 class Renderer:
@@ -18,11 +18,11 @@ class Renderer:
         self._template, self._syntax, self._encoder = template, syntax, encoder
         self._has_system = template.has_system
 
-    def prompt(self, request: ChatRequest, is_forced: bool, pins_for: Callable[[Prompt], tuple[int, int]]) -> Prompt:
+    def prompt(self, request: ChatRequest, pins_for: Callable[[Prompt], tuple[int, int]]) -> Prompt:
         """`pins_for` gives the tokens of an opening, and how many of them to pin."""
         messages, offered = self._presented(request)
         instructions = messages[:1] if messages[0]["role"] == "system" else []
-        opener = self._syntax.opener * is_forced
+        opener = self._syntax.opener * request.forces_a_call
         text = self._render(messages, offered) + opener
         prompt = self._of(text)
         # A template may put the tools before the last message, where nothing can be pinned.
@@ -35,9 +35,9 @@ class Renderer:
         prompt.last_message = prompt.last_anchor - self._of(after_last).last_anchor
         return prompt
 
-    def tokens_alone(self, request: ChatRequest, is_forced: bool) -> Prompt:
+    def tokens_alone(self, request: ChatRequest) -> Prompt:
         """As `prompt`, with nothing pinned or marked."""
-        return self._of(self._render(*self._presented(request)) + self._syntax.opener * is_forced)
+        return self._of(self._render(*self._presented(request)) + self._syntax.opener * request.forces_a_call)
 
     def _presented(self, request: ChatRequest) -> tuple[list[Message], Any]:
         tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
@@ -51,6 +51,13 @@ class Renderer:
 
     def _of(self, text: str) -> Prompt:
         return Prompt.of_markup(self._encoder, text)
+
+
+def opens_with_a_space(template: Template, tokenizer: Any) -> bool:
+    """Whether a space before an answer is no part of it: the template writes one itself, or it only marks a word."""
+    word, both = (tokenizer.encode(text, add_special_tokens=False) for text in ("a", "a b"))
+    is_marker = tokenizer.backend_tokenizer.decode(both[len(word) :]) == "b"
+    return is_marker or template.frames(USER, ASSISTANT, USER)[1] == template.before_answer + " "
 
 
 def _messages(request: ChatRequest) -> list[Message]:

@@ -4,11 +4,12 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from io import StringIO
 from typing import Any
 
 from tieredkv.archive.passage import Passage
 from tieredkv.errors import InputError, TieredKVError
-from tieredkv.server.answer import ToolCall
+from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End, Event
 from tieredkv.server.schema import ApiError, ChatRequest, Generation
 
@@ -27,20 +28,23 @@ class Reply:
         self._ends: dict[int, End] = {}
 
     async def whole(self, events: Events) -> dict[str, Any]:
-        parts: list[list[str | ToolCall]] = [[] for _ in range(self._choices)]
+        texts = [StringIO(newline="") for _ in range(self._choices)]
+        called: list[list[ToolCall]] = [[] for _ in range(self._choices)]
         async for index, event in events:
             if isinstance(event, Exception):
                 raise _public(event)
             if isinstance(event, End):
                 self._ends[index] = event
+            elif isinstance(event, ToolCall):
+                called[index].append(event)
             else:
-                parts[index].append(event)
+                texts[index].write(event)
         choices = []
         for index, end in sorted(self._ends.items()):
-            text = "".join(part for part in parts[index] if isinstance(part, str))
-            calls = [_call(part) for part in parts[index] if isinstance(part, ToolCall)]
-            message = {"role": "assistant", "content": text, "refusal": None}
-            message |= {"content": text or None, "tool_calls": calls} if calls else {}  # type: ignore[dict-item]
+            text, calls = texts[index].getvalue(), list(map(_call, called[index]))
+            is_call = calls or (isinstance(self._request, ChatRequest) and self._request.forces_a_call)
+            message = {"role": "assistant", "content": (text or None) if is_call else text, "refusal": None}
+            message |= {"tool_calls": calls} if calls else {}  # type: ignore[dict-item]
             choices.append(_choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._sources

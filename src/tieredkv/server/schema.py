@@ -1,18 +1,32 @@
 """The requests of OpenAI's API, as far as they can be honoured. Any other option is refused by name."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from tieredkv.server import sizing
 
 MOST_CHOICES = 16
 MOST_NEW_TOKENS = 1 << 20
 CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: a model that loops would never run out of room
+MOST_TOOLS = 1024
+MOST_SCHEMA_VALUES = 200_000  # a template may indent each by its depth
+_LONGEST_MESSAGE = 1000  # of an error, which may quote the request
+_IN_JSON_WORDS = {"model_type": "an object", "dict_type": "an object", "list_type": "an array"}
+
+# Only the first error is shown, and each takes a kilobyte. So every list stops at its first.
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+_Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]]
+_BIASES = TypeAdapter(_Biases)
 
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        super().__init__(message[:_LONGEST_MESSAGE])
+        self.param, self.status, self.code = param and param[:_LONGEST_MESSAGE], status, code
 
     @property
     def body(self) -> dict[str, Any]:
@@ -27,7 +41,12 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        """Of the names that it does not know, one is enough for a refusal."""
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known.update(islice((name for name, value in given.items() if name not in known and value is not None), 1))
+        return {name: value for name, value in given.items() if name in known and value is not None}
 
 
 class StreamOptions(_Strict):
@@ -47,13 +66,13 @@ class Generation(_Strict):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=16)
+    stop: _List[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=16)
     seed: int | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: _Biases = {}
     # Not OpenAI's, but usual among local servers.
     top_k: int = Field(0, ge=-1, le=1 << 31)
     min_p: float = Field(0, ge=0, le=1)
@@ -61,10 +80,16 @@ class Generation(_Strict):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if sizing.is_too_dense([body], most := sizing.most_objects(len(body))):
+            raise ApiError(f"a request of this size can have at most {most:,} strings, arrays and objects")
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate(from_json(body))
         except ValidationError as errors:
-            error = errors.errors()[0]
+            error = errors.errors(include_url=False, include_input=False)[0]
+        except ValueError as invalid:
+            raise ApiError(f"the request: Invalid JSON: {invalid}") from None
+        if wanted := _IN_JSON_WORDS.get(error["type"]):
+            error["msg"] = f"Input should be {wanted}"
         # A step in a union's location names a type, not a field.
         steps = [each for each in error["loc"] if isinstance(each, int) or (each != "str" and "[" not in each)]
         param = "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in steps).removeprefix(".")
@@ -81,6 +106,18 @@ class Generation(_Strict):
         idle += [name for name, values in cls._NEUTRAL.items() if any(_same(given.get(name), x) for x in values)]
         return {name: value for name, value in given.items() if name not in idle}
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _first_faulty_part(cls, biases: Any) -> Any:
+        """All of it, if there is none. A dict cannot be told to stop at its first error."""
+        items = iter(biases.items() if isinstance(biases, dict) else ())
+        while part := dict(islice(items, 256)):
+            try:
+                _BIASES.validate_python(part)
+            except ValidationError:
+                return part
+        return biases
+
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
@@ -90,7 +127,7 @@ class Generation(_Strict):
 class CompletionRequest(Generation):
     _NEUTRAL: ClassVar = {"echo": [False], "best_of": [1], "suffix": [""], "logprobs": [False]}
 
-    prompt: list[str] | list[list[Annotated[int, Field(ge=0, strict=True)]]] = Field(min_length=1)
+    prompt: _List[str] | _List[_List[Annotated[int, Field(ge=0, strict=True)]]] = Field(min_length=1)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -115,7 +152,7 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None
-    tool_calls: list[Called] | None = None
+    tool_calls: _List[Called] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -177,12 +214,32 @@ class ChatRequest(Generation):
         "service_tier": ["auto", "default"],
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     response_format: ResponseFormat = ResponseFormat()
-    tools: list[Tool] = Field([], max_length=128)
+    tools: _List[Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @field_validator("messages")
+    @classmethod
+    def _with_few_objects(cls, messages: list[Message]) -> list[Message]:
+        """The arguments of calls are JSON within strings, and are parsed too."""
+        texts = [call.function.arguments.encode() for message in messages for call in message.tool_calls or []]
+        if sizing.is_too_dense(texts, most := sizing.most_objects(sum(map(len, texts)))):
+            raise ValueError(f"the arguments of calls can have at most {most:,} strings, arrays and objects in all")
+        return messages
+
+    @field_validator("tools", "response_format", mode="before")
+    @classmethod
+    def _with_few_values(cls, given: Any) -> Any:
+        if any(True for _ in islice(sizing.values_in(given), MOST_SCHEMA_VALUES, None)):
+            raise ValueError(f"it can have at most {MOST_SCHEMA_VALUES:,} values")
+        return given
 
 
 def _same(left: Any, right: Any) -> bool:

@@ -10,16 +10,18 @@ from tieredkv.archive import recall
 from tieredkv.archive.passage import Passage
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.server import schema
-from tieredkv.server.answer import THINK, Answer, Calling
+from tieredkv.server.answer import THINK, Answer
 from tieredkv.server.archives import Archives
+from tieredkv.server.calls import Calling
 from tieredkv.server.choosing import Chooser
 from tieredkv.server.grammar import Grammar, Grammars
 from tieredkv.server.job import Job
 from tieredkv.server.prompt import Detour, Prompt
 from tieredkv.server.recalling import recalled
-from tieredkv.server.rendering import Renderer
+from tieredkv.server.rendering import Renderer, opens_with_a_space
 from tieredkv.server.room import Room
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
+from tieredkv.server.stops import stops_of
 from tieredkv.server.store import Store
 from tieredkv.server.tools import Syntax
 from tieredkv.stream.decoder import Decoder
@@ -37,6 +39,7 @@ class Service:
         self._archives = None if archive is None else Archives(archive)
         self._encoder, self._size = Encoder(tokenizer), model.config.vocab_size
         self._ends = token_list(model.generation_config.eos_token_id) + token_list(tokenizer.eos_token_id)
+        self._specials = {index: each.content for index, each in tokenizer.added_tokens_decoder.items() if each.special}
         self._template: Template | UnsupportedError
         try:
             self._template = template = Template(model, tokenizer)
@@ -45,6 +48,7 @@ class Service:
         else:
             self._syntax = Syntax.of(template)
             self._renderer = Renderer(template, self._syntax, self._encoder)
+            self._drops_space = opens_with_a_space(template, tokenizer)
             self._grammars = Grammars(tokenizer, self._size, template.stops)
 
     def require_model(self, name: str | None) -> None:
@@ -67,17 +71,16 @@ class Service:
         if isinstance(template := self._template, UnsupportedError):
             raise ApiError(f"{template}, or use /v1/completions", "model")
         calling, grammar = self._calling(request, template), self._format(request)
-        is_forced = bool(calling and calling.is_forced)
         with _blaming("messages"):
-            prompt = self._renderer.prompt(request, is_forced, self._room.pins_for)
+            prompt = self._renderer.prompt(request, self._room.pins_for)
             length = self._room.length(prompt, "messages")
-            passages, detour = self._recall(request, is_forced, prompt, length)
+            passages, detour = self._recall(request, prompt, length)
         length += len(detour.ids) - detour.back if detour else 0
         most = self._room.to_write(length, request.max_completion_tokens or request.max_tokens or CHAT_TOKENS)
         answers = []
         for index in range(request.n):
             own = {"grammar": grammar and grammar.fork(), "calling": calling and calling.fork()}
-            answers.append(self._answer(request, index, template.stops, most, **own))
+            answers.append(self._answer(request, index, template.stops, most, drops_space=self._drops_space, **own))
         return _chained(prompt, answers, passages=passages, detour=detour)
 
     def _check(self, request: Generation) -> None:
@@ -98,11 +101,14 @@ class Service:
         return ids
 
     def _answer(self, request: Generation, index: int, ends: list[int], most: int, **rest: Any) -> Answer:
-        return Answer(Chooser(request, index), Decoder(self._tokenizer), ends, request.stop, most, **rest)
+        stops, chooser, decoder = (
+            stops_of(request.stop, self._specials),
+            Chooser(request, index),
+            Decoder(self._tokenizer),
+        )
+        return Answer(chooser, decoder, [*ends, *stops.tokens], stops.strings, most, stand_ins=stops.stand_ins, **rest)
 
-    def _recall(
-        self, request: ChatRequest, is_forced: bool, prompt: Prompt, length: int
-    ) -> tuple[list[Passage] | None, Detour | None]:
+    def _recall(self, request: ChatRequest, prompt: Prompt, length: int) -> tuple[list[Passage] | None, Detour | None]:
         """Nothing is searched, or even indexed, while the memory holds the whole prompt."""
         if not self._archives or length <= (exact := self._room.exact_tokens(prompt.pins)):
             return None, None
@@ -113,7 +119,7 @@ class Service:
             return None, None
         if not found or not found.passages:
             return [] if found else None, None
-        detour = prompt.detour_to(self._renderer.tokens_alone(found.request, is_forced))
+        detour = prompt.detour_to(self._renderer.tokens_alone(found.request))
         if self._room.to_write(length - detour.back + len(detour.ids), 1) < 1:
             return [], None
         self._store.longest(prompt, detour.back)  # it may have to resume earlier, and so need more tokens
@@ -127,7 +133,7 @@ class Service:
         functions = [tool.function for tool in request.tools]
         if isinstance(choice, schema.Tool):
             functions = [function for function in functions if function.name == choice.function.name]
-        is_forced = choice not in ("none", "auto")
+        is_forced = request.forces_a_call
         if is_forced and not functions:
             raise ApiError("tool_choice asks for a tool that is not among the tools", "tool_choice")
         if choice == "none" or not functions:

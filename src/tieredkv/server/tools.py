@@ -65,15 +65,19 @@ class Syntax:
             own = [message["content"] for message in messages[:1] if message["role"] == "system"]
             plain.append({"role": "system", "content": "\n\n".join([*own, _INSTRUCTIONS.format(tools=listed)])})
             messages = messages[len(own) :]
+        runs: list[list[Message]] = []  # each becomes one message, since some templates want the roles to alternate
         for before, message in zip([USER, *messages], messages, strict=False):
             if message["role"] == "tool":
                 message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
             elif calls := message.get("tool_calls"):
                 written = [f"{self.opener}{_dumped(call['function'])}\n</tool_call>" for call in calls]
                 message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *written]))}
-            if before["role"] == "tool" and message["role"] == "user":  # some templates want the roles to alternate
-                message = {"role": "user", "content": f"{plain.pop()['content']}\n{message['content']}"}
-            plain.append(message)
+            if before["role"] == "tool" and message["role"] == "user":
+                runs[-1].append(message)
+            else:
+                runs.append([message])
+        for run in runs:
+            plain.append({"role": "user", "content": "\n".join(each["content"] for each in run)} if run[1:] else run[0])
         return plain, []
 
 

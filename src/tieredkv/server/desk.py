@@ -1,0 +1,131 @@
+"""Taking a request in, within the server's limits, and seeing it through to its response."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tieredkv.server.engine import Engine
+from tieredkv.server.job import Event, Job
+from tieredkv.server.mailbox import Mailbox
+from tieredkv.server.replies import Reply
+from tieredkv.server.schema import ApiError
+
+BODY_SECONDS = 60  # a client that stalls must not keep its place
+GONE = 499  # nginx's status for a client that left
+LARGE = 1 << 18  # bytes
+
+
+@dataclass(frozen=True)
+class Limits:
+    queue: int  # requests that may wait beside a full batch
+    request_bytes: int
+    api_key: str | None
+
+
+class _Lane:
+    """How many requests are parsed and planned at once. Each takes several times its size, and a share of the GIL."""
+
+    def __init__(self, parsing: int, planning: int) -> None:
+        self.parsing, self.planning = asyncio.Semaphore(parsing), asyncio.Semaphore(planning)
+
+
+class Desk:
+    """It runs on the event loop alone, so it needs no lock."""
+
+    def __init__(self, model: str, engine: Engine, limits: Limits) -> None:
+        self._model, self._engine, self._limits = model, engine, limits
+        self._small, self._large = _Lane(2, 4), _Lane(1, 2)  # apart, so that no chat waits behind documents
+        self._taken = 0
+        self.responses: Counter[int] = Counter()
+
+    async def serve(self, request: Request, parse: Callable[..., Any], plan: Callable[..., Any], send: Any) -> None:
+        self._taken += 1
+        jobs: list[Job] = []
+        watcher, mailbox = None, Mailbox()
+        try:
+            try:
+                asked, lane = await self._parsed(request, parse)
+                watcher = asyncio.create_task(_watch(request, mailbox))
+                async with lane.planning:
+                    if watcher.done():
+                        raise ClientDisconnect
+                    jobs = await run_in_threadpool(plan, asked)
+                self._submit(jobs, mailbox)
+                reply, events = Reply(asked, self._model, len(jobs), jobs[0].passages), mailbox.events(len(jobs))
+                if asked.stream:
+                    headers = {"cache-control": "no-cache"}
+                    response: Response = StreamingResponse(reply.stream(events), 200, headers, "text/event-stream")
+                else:
+                    response = JSONResponse(await reply.whole(events))
+            except ApiError as error:
+                response = refusal(error)
+                error.__traceback__ = error.__context__ = None  # or a cycle keeps the request until a collection
+            self.responses[response.status_code] += 1
+            await send(response)
+        except ClientDisconnect:
+            self.responses[GONE] += 1
+        finally:
+            self._taken -= 1
+            for job in jobs:
+                job.is_over = True
+            if watcher:
+                watcher.cancel()
+
+    async def _parsed(self, request: Request, parse: Callable[..., Any]) -> tuple[Any, _Lane]:
+        body = await self._body(request)
+        lane = self._large if len(body) > LARGE else self._small
+        async with lane.parsing:
+            return await run_in_threadpool(parse, body), lane
+
+    async def _body(self, request: Request) -> bytes:
+        most, places = self._limits.request_bytes, self._engine.batch + self._limits.queue
+        too_large = ApiError(f"a request can have at most {most:,} bytes", status=413, code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        if self._taken > places:
+            raise ApiError(f"the server is busy with {places} requests; try again", None, 429, "rate_limit_exceeded")
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > most:
+                        raise too_large
+        except TimeoutError:
+            raise ApiError(f"the request did not arrive within {BODY_SECONDS} seconds", status=408) from None
+        return bytes(body)
+
+    def _submit(self, jobs: list[Job], mailbox: Mailbox) -> None:
+        loop = asyncio.get_running_loop()
+
+        def send(index: int, event: Event) -> None:
+            loop.call_soon_threadsafe(mailbox.put, index, event)
+
+        for index, job in enumerate(jobs):
+            job.send = partial(send, index)
+        self._engine.submit(jobs)
+
+
+async def _watch(request: Request, mailbox: Mailbox) -> None:
+    """Nothing is sent while a request waits or reads, so only this would notice that its client has left."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    mailbox.put(0, ApiError("the client has left", status=GONE))
+
+
+def refusal(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.detail, status=error.status_code)
+    elif not isinstance(error, ApiError):
+        error = ApiError("the server failed; its log says why", status=500)
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(error.status)
+    return JSONResponse(error.body, error.status, headers)
