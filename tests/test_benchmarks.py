@@ -1,14 +1,20 @@
 """The scripts run, and can tell a miss. Their targets are for real models, so none is tested here."""
 
+import json
+
 import exactness
 import fidelity
+import locomo
 import long_stream
 import per_byte
 import per_byte_report
 import pytest
+import questions
+import skimming
 from common import verdict
 
 from tests.evaluate.folders import save_model_and_text
+from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +56,25 @@ def test_per_byte_resumes_and_its_report_can_tell_a_miss(saved, tmp_path, capsys
     assert not per_byte_report.main([results, "--memory", "sink:4,252", "--plot", str(plot)])
     assert "KL / sink:4,252: 1 (target: at most 0.25) MISSED" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_answer_scores_its_share_of_the_content_words():
+    assert locomo.score("It was in Leeds, of course.", "the nurse in leeds") == 0.5
+
+
+def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, capsys):
+    model = ["--model", str(save_model(tmp_path, TEMPLATE)), "--memory", "adaptive:budget=256"]
+    turns = [{"id": "1", "speaker": "Ann", "text": "I sold my kayak to Odalys."}]
+    turns += [{"id": "2", "speaker": "Bo", "text": PROSE[:1500]}]
+    asked = [{"question": "Who bought the kayak of Ann?", "answer": "Odalys", "evidence": ["1"], "category": 4}]
+    (tmp_path / "data").write_text(json.dumps([{"sessions": [{"date": "May", "turns": turns}], "questions": asked}]))
+    out = ["--out", str(tmp_path / "out")]
+    questions.main([str(tmp_path / "data"), *model, *out, "--window", "sink:4,252", "--conversations", "0"])
+    means = json.loads((tmp_path / "out").read_text())["means"]
+    assert (means["single-hop"]["evidence found"], means["single-hop"][questions.BOTH]) == (1, 0)
+    assert "MISSED" in capsys.readouterr().out
+
+    (tmp_path / "text").write_text(PROSE)
+    figures = skimming.main([str(tmp_path / "text"), *model, "--tokens", "30000", "--facts", "9", "--turns", "3"])
+    assert figures["facts"]["named"] == {"asked": 8, "found": 8, "right": 0}
+    assert figures["turns"]["original first"] == 3

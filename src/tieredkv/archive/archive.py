@@ -7,7 +7,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary, WeakSet
 
 from tieredkv.archive import records, semantic
-from tieredkv.archive.cutting import cut
+from tieredkv.archive.cutting import LONGEST, cut
 from tieredkv.archive.index import Entry, Index, told_and_echoed
 from tieredkv.archive.passage import CONVERSATION, USER, Passage
 from tieredkv.archive.spans import Spans
@@ -19,7 +19,7 @@ DEFAULT_SIZE = "64MiB"
 SMALLEST, LARGEST = Size(1 << 10), Size(16 << 30)
 LONGEST_NAME = 4096  # bytes
 _STEP = 1 << 18  # characters that are cut at a time
-_BATCH = 1024  # passages in one transaction
+_BATCH = 2048  # passages in one transaction
 _SPARE = 16  # a full archive frees this part of itself at once, since each drop costs a save of the whole file
 _VIEWS: "WeakKeyDictionary[Index, WeakSet[Archive]]" = WeakKeyDictionary()
 
@@ -92,11 +92,12 @@ class Archive:
         return (self.passage(position) for position in reversed(range(len(self.ids))))
 
     def add(self, text: str, source: str, page: int | None = None, skimmed: bool = False) -> None:
-        """Go on with the text of `source`. `store` or `close` must follow the last call."""
+        """Go on with the text of `source`. It is indexed in batches, and at the latest when it is needed."""
         end = self._open
         if not end or (end.source, end.page, end.skimmed) != (source, page, skimmed):
-            self.close()
-            last = self.index.last_of(source, self.ids)
+            self._end_passage()
+            last = next((each for each in reversed(self._waiting) if each.source == source), None)
+            last = last or self.index.last_of(source, self.ids)
             end = last.following("") if last and not last.speaker else Passage("", source)
             self._open = end._replace(page=page, skimmed=skimmed)
         self._extend(text)
@@ -112,9 +113,7 @@ class Archive:
 
     def close(self) -> None:
         """End the open passage, so that all the text can be found."""
-        if self._open and self._open.text:
-            self._waiting.append(self._open)
-        self._open = None
+        self._end_passage()
         self.store()
 
     def store(self) -> None:
@@ -157,12 +156,17 @@ class Archive:
                 warnings.warn(full, ArchiveFullWarning, stacklevel=2)
         self._sweep()
 
+    def _end_passage(self) -> None:
+        if self._open and self._open.text:
+            self._waiting.append(self._open)
+        self._open = None
+
     def _extend(self, text: str) -> None:
         for start in range(0, len(text), _STEP):
             assert self._open is not None
             whole, self._open = cut(self._open._replace(text=self._open.text + text[start : start + _STEP]))
             self._waiting += whole
-            if len(self._waiting) >= _BATCH:
+            if len(self._waiting) >= min(_BATCH, self.limit // LONGEST):
                 self.store()
 
     def _sweep(self) -> None:

@@ -25,11 +25,14 @@ Entry = tuple[Passage, bytes]  # with its embedding, which may be empty
 
 _FIELDS = ", ".join(Passage._fields)
 _SCHEMA = f"""
+    PRAGMA page_size = 16384;
+    PRAGMA journal_mode = MEMORY;
     PRAGMA secure_delete = ON;
     CREATE TABLE passages (id INTEGER PRIMARY KEY, {_FIELDS}, vector);
     CREATE INDEX by_source ON passages (source);
     CREATE INDEX embedded ON passages (id) WHERE vector != x'';
     CREATE VIRTUAL TABLE words USING fts5(told, echo, name, content='', columnsize=0, tokenize="{words.TOKENIZER}");
+    INSERT INTO words (words, rank) VALUES ('automerge', 16), ('hashsize', 4194304);
 """
 _BATCH = 2048  # passages in memory at a time
 
@@ -49,7 +52,9 @@ class Index:
     def add(self, entries: Sequence[Entry]) -> Spans:
         with self._transaction() as database:
             first, self._next = self._next, self._next + len(entries)
-            rows = ((number, *passage, vector) for number, (passage, vector) in enumerate(entries, first))
+            rows = (
+                (number, *_row(passage), bytearray(vector)) for number, (passage, vector) in enumerate(entries, first)
+            )
             database.executemany(f"INSERT INTO passages VALUES (?, {'?, ' * len(Passage._fields)}?)", rows)
             texts = ((number, *_columns(passage)) for number, (passage, _) in enumerate(entries, first))
             database.executemany("INSERT INTO words (rowid, told, echo, name) VALUES (?, ?, ?, ?)", texts)
@@ -112,8 +117,14 @@ class Index:
             raise StateError(f"cannot write the archive's index in the temporary folder: {error}") from None
 
 
+def _row(passage: Passage) -> tuple[Any, ...]:
+    """sqlite3 binds None, bool and bytes by a slow path, and int, str and bytearray by a fast one."""
+    return (*passage[:4], passage.page or 0, passage.speaker, passage.turn or 0, int(passage.skimmed))
+
+
 def _passage(row: Sequence[Any]) -> Passage:
-    return Passage._make((*row[:-1], bool(row[-1])))
+    text, source, start, line, page, speaker, turn, skimmed = row
+    return Passage(text, source, start, line, page or None, speaker, turn or None, bool(skimmed))
 
 
 def told_and_echoed(passage: Passage) -> tuple[str, str]:

@@ -36,10 +36,13 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
     """
     question = question_of(message)
     terms, asked = words.terms(question), frozenset(words.words_of(question))
+    earlier: list[Term] = []
     if words.follows_up(question):
         subject, earlier = _subject(archive)
         question = f"{subject} {question}"
-        terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
+    elif words.points_back(question):
+        earlier = [term._replace(is_bonus=True) for term in _subject(archive)[1] if term.is_name]
+    terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
     hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]
     chosen: list[Hit] = []
     for hit in hits:

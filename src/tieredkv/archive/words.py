@@ -18,7 +18,7 @@ _UNSPACED = (
 )
 _UNSPACED_RUN = re.compile(f"([{_UNSPACED}]+)")
 _HIRAGANA = re.compile("[\u3041-\u309f]+")
-_HUMP = re.compile(r"[a-z0-9][A-Z]|[A-Z][A-Z][a-z]{2}")
+_HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|[A-Z][a-z]{2})")  # from the capital, which `re` can scan for
 _HUMPS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
 _JOINED_WORDS = re.compile(r"\w+(?:[-./:@]\w+)*")
@@ -86,8 +86,12 @@ def terms(question: str) -> list[Term]:
 def follows_up(question: str) -> bool:
     """Whether it leans on the turn before, as "And when was that?" does."""
     own = [term for term in terms(question) if not term.is_bonus]
-    leans = not own or (_POINTS_BACK.search(question) and len(own) <= 3 and not any(term.is_name for term in own))
-    return bool(leans and told_and_asked(question)[1])
+    return bool((not own or (len(own) <= 3 and points_back(question))) and told_and_asked(question)[1])
+
+
+def points_back(question: str) -> bool:
+    """Whether it has a word such as "she" or "that", and no name of its own for that word to mean."""
+    return bool(_POINTS_BACK.search(question)) and not any(term.is_name for term in terms(question))
 
 
 def asks_for_an_answer(question: str) -> bool:

@@ -28,7 +28,7 @@ def inspect(
     from tieredkv.memory.files import read_header
 
     archived = inspection_report.archive_of(state)
-    if archived and not read_header(state).tokens_seen:  # all was skimmed
+    if archived and not plot and not read_header(state).tokens_seen:  # all was skimmed
         print(printable(archived))
         return
     found = inspection.inspect(state, row)

@@ -1,0 +1,153 @@
+"""What the memory and the archive each add, on LoCoMo's questions about long conversations.
+
+Every question is asked on a fork, after the whole text has been read.
+"""
+
+import argparse
+import json
+import statistics
+import time
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import locomo
+from common import print_machine, verdict
+
+from tieredkv import Stream, spec
+from tieredkv.archive import recall, semantic
+from tieredkv.archive.archive import DEFAULT_SIZE
+from tieredkv.cli.loading import load_model
+from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.hf import trained_length
+
+MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"
+FOUND, GOLD, FULL = "found passages alone", "gold evidence alone", "full cache"
+ANSWER_TOKENS = 40
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("file", help="locomo.json")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--memory", default=spec.DEFAULT)
+    parser.add_argument("--window", default="sink:4,1020", help="a window of the same bytes")
+    parser.add_argument("--conversations", type=int, nargs="+", default=[2, 3, 4], help="0 and 1 served to tune")
+    parser.add_argument("--single-hop", type=int, default=30, help="questions from each conversation")
+    parser.add_argument("--others", type=int, default=10, help="the same, for each other category")
+    parser.add_argument("--rows", nargs="+", default=[MEMORY, BOTH, WINDOW, FOUND, GOLD], help=f"or {FULL!r}")
+    parser.add_argument("--states", type=Path, help="a folder that keeps what was read, for later runs")
+    parser.add_argument("--out", type=Path, help="a JSON file for the mean scores and each question's")
+    return parser.parse_args(arguments)
+
+
+def having_read(model, tokenizer, memory, conversation, folder):
+    text = "".join(conversation.sessions.values())
+    path = folder and folder / f"{zlib.crc32(f'{model.name_or_path} {memory} {text}'.encode())}.tkv"
+    if path and path.exists():
+        return Stream.load(model, tokenizer, path)
+    stream = Stream(model, tokenizer, memory, archive=DEFAULT_SIZE)
+    for date, text in conversation.sessions.items():
+        stream.feed(text, source=date)
+    if path:
+        stream.save(path)
+    return stream
+
+
+def fitting(conversation, model, tokenizer):
+    """The sessions that leave room for a question within the trained length."""
+    room, count = trained_length(model) - 256, 0
+    for text in conversation.sessions.values():
+        if (room := room - len(tokenizer(text).input_ids)) < 0:
+            break
+        count += 1
+    return conversation.first(count)
+
+
+def asked(stream, question, has_archive=True, shown=""):
+    stream = stream.fork()
+    if not has_archive:
+        stream.resize_archive(None)
+    if question.before:
+        "".join(stream.ask(question.before, ANSWER_TOKENS))
+    answer = stream.ask(shown + question.text, ANSWER_TOKENS)
+    return "".join(answer), answer.passages
+
+
+def answers(streams, question, rows):
+    """The passages that are shown alone are those that the memory was shown, and come with no earlier turn."""
+    alone = replace(question, before=None)
+    both, passages = asked(streams[BOTH], question)
+    ways = {
+        MEMORY: lambda: asked(streams[BOTH], question, has_archive=False)[0],
+        BOTH: lambda: both,
+        WINDOW: lambda: asked(streams[WINDOW], question)[0],
+        FOUND: lambda: asked(streams[GOLD], alone, shown=recall.quoted(passages))[0],
+        GOLD: lambda: asked(streams[GOLD], alone, shown=recall.quoted(question.evidence[::-1]))[0],
+        FULL: lambda: asked(streams[FULL], question, has_archive=False)[0],
+    }
+    shown = "".join(passage.text for passage in passages)
+    found = statistics.mean(each.text.strip()[-40:] in shown or each.text[:40] in shown for each in question.evidence)
+    return {row: ways[row]() for row in rows}, found
+
+
+def measure(options):
+    model, tokenizer = load_model(options.model)
+    counts = dict.fromkeys([*locomo.CATEGORIES.values(), locomo.FOLLOW_UP], options.others)
+    counts["single-hop"] = options.single_hop
+    conversations = locomo.load(options.file)
+    for number in options.conversations:
+        conversation, started = conversations[number], time.perf_counter()
+        if FULL in options.rows:
+            conversation = fitting(conversation, model, tokenizer)
+        specs = {BOTH: options.memory, WINDOW: options.window, FULL: "exact"}
+        wanted = [row for row in specs if row == BOTH or row in options.rows]
+        streams = {row: having_read(model, tokenizer, specs[row], conversation, options.states) for row in wanted}
+        sizes = ", ".join(f"{row}: {stream.cache.nbytes:,} bytes" for row, stream in streams.items())
+        print(f"conversation {number}: {streams[BOTH].tokens:,} tokens; {sizes}", flush=True)
+        streams[GOLD] = Stream(model, tokenizer, options.memory)
+        for question in conversation.sample(counts):
+            given, found = answers(streams, question, options.rows)
+            scores = {row: round(locomo.score(text, question.answer), 3) for row, text in given.items()}
+            yield {"conversation": number, "category": question.category, "evidence found": round(found, 3)} | scores
+        print(f"  in {time.perf_counter() - started:,.0f} s", flush=True)
+
+
+def means(results, rows):
+    categories = dict.fromkeys(result["category"] for result in results)
+    groups = {name: [result for result in results if result["category"] == name] for name in categories}
+    return {
+        name: {"questions": len(group)} | {row: statistics.mean(each[row] for each in group) for row in rows}
+        for name, group in groups.items()
+    }
+
+
+def report(table, rows):
+    print(f"\n{'':22}" + "".join(f"{name + ' (' + str(row['questions']) + ')':>18}" for name, row in table.items()))
+    for row in rows:
+        print(f"{row:22}" + "".join(f"{column[row]:18.3f}" for column in table.values()))
+    single = table.get("single-hop", {})
+    if single.get(GOLD) and BOTH in single:
+        verdict("single-hop, against the gold evidence", single[BOTH] / single[GOLD], at_least=0.9)
+    for name, column in table.items():
+        if MEMORY in column and BOTH in column:
+            verdict(f"{name}, gain over the memory alone", column[BOTH] - column[MEMORY], at_least=0.001)
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    print_machine("cpu")
+    print("search by", "words and meaning" if semantic.is_wanted() else "words alone")
+    results, rows = [], [*options.rows, "evidence found"]
+    for result in measure(options):
+        results.append(result)
+        if options.out:
+            scores = [list(each.values()) for each in results]
+            options.out.write_text(
+                json.dumps({"means": means(results, rows), "fields": list(result), "scores": scores})
+            )
+    report(means(results, rows), rows)
+
+
+if __name__ == "__main__":
+    main()
