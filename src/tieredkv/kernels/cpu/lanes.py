@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from tieredkv.kernels.cpu.halves import widened
+
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
@@ -71,7 +73,9 @@ def load(typing: Any, array: Any, index: Any) -> Any:
         if array.dtype == types.uint16:
             words = builder.zext(stored(ir.IntType(16)), _INTEGERS)
             return builder.bitcast(builder.shl(words, ir.Constant(_INTEGERS, [16] * LANES)), _FLOATS)
-        return builder.fpext(stored(ir.HalfType()), _FLOATS) if array.dtype == types.int16 else stored(ir.FloatType())
+        if array.dtype == types.int16:
+            return widened(context, builder, stored(ir.IntType(16)))
+        return stored(ir.FloatType())
 
     return _LANES(array, types.intp), generate
 

@@ -14,7 +14,7 @@ from tieredkv.kernels.cpu.head import describe_heads
 from tieredkv.kernels.cpu.scratch import Floats
 from tieredkv.kernels.cpu.step import POLICY, step_head
 from tieredkv.kernels.cpu.storage import FORMATS
-from tieredkv.kernels.rules import ClusterRule, FoldRule
+from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
 from tieredkv.memory.call import Call, Projections, Span
 from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.rotary import Rotary
@@ -23,7 +23,15 @@ _POLICY_KERNELS = {FoldRule: fold.after_span, ClusterRule: cluster.after_span}
 
 
 def serves(rule: Any, shape: LayerShape, layout: Layout) -> bool:
-    return rule is not None
+    """The kernels check no bounds, so a layout must hold all that its rule's kernel reaches for."""
+    if type(rule) is FoldRule:
+        stats, probes, registers = (4, 2, 0) if rule.merges else (3, 1, 4) if rule.retains else (3, 0, 0)
+        fits = layout.slot_stats >= stats and layout.probes >= probes and layout.registers >= registers
+        return fits and layout.bank > 0 and layout.novelty == rule.retains
+    if type(rule) is ClusterRule:
+        fits = layout.slot_stats >= 2 and layout.registers > 0 and (layout.probes > 0 or not rule.nerode)
+        return fits and layout.bank > 0 and layout.block == 1 and not layout.quantised
+    return type(rule) is WindowRule and not layout.bank
 
 
 def launch(spans: list[Span], call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor) -> "Launch":

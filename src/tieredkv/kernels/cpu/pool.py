@@ -20,6 +20,9 @@ FAILED = -1
 TASK = Entry(int64, int64, int64)  # takes the address of its arguments, the number of a job, and scratch
 _call_task = TASK.call
 
+# Without OpenMP, Numba has threads of its own, which end the process if two launches meet.
+_OWN_THREADS = threading.Lock()
+
 
 @inner
 def _take_jobs(kernel: int, jobs: int, table: int, scratch: int) -> None:
@@ -47,11 +50,25 @@ def _run_jobs(kernel: int, jobs: int, table: int, threads: int, arenas: int, are
     return wanted if finished == jobs else FAILED
 
 
+def _start_threads(count: int) -> None:
+    config = vars(numba.config)
+    usual = {name: config[name] for name in ("THREADING_LAYER", "THREADING_LAYER_PRIORITY")}
+    config["THREADING_LAYER_PRIORITY"] = ["omp", "tbb", "workqueue"]
+    try:
+        numba.set_num_threads(count)
+    except ValueError:  # the environment names a layer that this system lacks
+        config["THREADING_LAYER"] = "default"
+        numba.set_num_threads(count)
+    finally:
+        config.update(usual)
+
+
 class _Pool(threading.local):
     """Each thread that launches kernels has its own table and arenas."""
 
     def __init__(self) -> None:
         self.torch_threads = self.threads = self.arena_bytes = 0
+        self.takes_turns = False
 
     def run(self, task: int, jobs: int, arguments: Sequence[int]) -> None:
         """Run a task for each job, on as many threads as `torch.set_num_threads` gives."""
@@ -59,20 +76,21 @@ class _Pool(threading.local):
             self._follow_torch()
         table, _, *addresses = self.prepared
         table[ARGUMENTS : ARGUMENTS + len(arguments)] = array("q", arguments)
-        wanted = _run_jobs(task, jobs, *addresses)
+        if self.takes_turns:
+            with _OWN_THREADS:
+                wanted = _run_jobs(task, jobs, *addresses)
+        else:
+            wanted = _run_jobs(task, jobs, *addresses)
         if wanted == FAILED:
             raise MemoryError("the kernels could not allocate their scratch memory")
         if wanted > self.arena_bytes < MOST_KEPT:
             self._make_arenas(min(2 * wanted, MOST_KEPT))
 
     def _follow_torch(self) -> None:
-        wanted, config = torch.get_num_threads(), vars(numba.config)
-        usual, config["THREADING_LAYER_PRIORITY"] = config["THREADING_LAYER_PRIORITY"], ["omp", "tbb", "workqueue"]
-        self.threads = min(wanted, config["NUMBA_NUM_THREADS"])
-        try:
-            numba.set_num_threads(self.threads)
-        finally:
-            config["THREADING_LAYER_PRIORITY"] = usual
+        wanted = torch.get_num_threads()
+        self.threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+        _start_threads(self.threads)
+        self.takes_turns = self.threads > 1 and numba.threading_layer() == "workqueue"
         if torch.get_num_threads() != wanted:  # Numba's start resets the OpenMP pool that the two share
             torch.set_num_threads(wanted)
         self._make_arenas(max(self.arena_bytes, LINE))

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
+from tieredkv.kernels.cpu.halves import narrowed, widened
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.scratch import Floats
 
@@ -25,7 +26,7 @@ class Vectors(NamedTuple):
 @intrinsic
 def _from_float16(typing: Any, bits: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+        return widened(context, builder, args[0])
 
     return types.float32(types.uint16), generate
 
@@ -33,7 +34,7 @@ def _from_float16(typing: Any, bits: Any) -> Any:
 @intrinsic
 def _to_float16(typing: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+        return narrowed(context, builder, args[0])
 
     return types.uint16(types.float32), generate
 
