@@ -1,7 +1,8 @@
 """JSON from a file, checked against the annotations of a dataclass."""
 
 import json
-from typing import Annotated, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
 from pydantic import PlainValidator, TypeAdapter, ValidationError
 
@@ -16,14 +17,18 @@ Count = Annotated[int, PlainValidator(_count)]
 T = TypeVar("T")
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def parsed(kind: type[T], text: str | bytes) -> T:
     """Raises ValueError, in one line that names the first bad field."""
     try:
-        return TypeAdapter(kind).validate_python(json.loads(text))
+        return _adapter(kind).validate_python(json.loads(text))
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        raise ValueError(
-            ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ").lower()])
-        ) from None
+        message = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ").lower()])
+        raise ValueError(" ".join(message.split())) from None  # a key of the file's own is among the words
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

@@ -11,6 +11,9 @@ import torch
 
 from tieredkv import hf, spec, tuned
 from tieredkv.errors import require_extra
+from tieredkv.hf import adapters
+from tieredkv.hf.adapter_folders import tokenizer_of
+from tieredkv.hf.families import family_of
 from tieredkv.stream.text import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")
@@ -33,12 +36,28 @@ class TieredLM(HFLM):
         record = tuned.read(folder) if isinstance(folder, str) else None
         # The harness splits its arguments at commas, so there a spec is written with semicolons.
         memory = str(spec.parse(str(memory or (record.memory if record else spec.DEFAULT)).replace(";", ",")))
+        self._adapter = options.get("peft")
+        if self._adapter:
+            require_extra("tune", "peft")
+            from peft import PeftConfig
+
+            adapters.require_served(PeftConfig.from_pretrained(self._adapter))
         super().__init__(pretrained, **options)
         self._empty = hf.attach_calibrated(self.model, memory, record.calibration if record else None)
 
     @property
     def max_length(self) -> int:
         return self._max_length or self._empty.architecture.limit
+
+    def _get_config(self, *args: Any, **kwargs: Any) -> None:
+        super()._get_config(*args, **kwargs)
+        family_of(self.config)  # refuses a model before its weights are fetched
+
+    def _create_tokenizer(self, pretrained: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+        super()._create_tokenizer(pretrained, tokenizer, *args, **kwargs)
+        if self._adapter and not tokenizer:
+            asked = {name: kwargs[name] for name in ["add_bos_token"] if kwargs.get(name) is not None}
+            self.tokenizer: Any = tokenizer_of(Path(self._adapter), self.tokenizer, self.config, **asked)
 
     def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
         """The harness would try a batch of `max_length` tokens, which has no bound here."""

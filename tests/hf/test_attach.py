@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
@@ -64,12 +65,52 @@ def test_a_cache_of_another_model_is_refused():
         logits_of(second, random_ids(5), tieredkv.attach(first))
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.16.1", "5.28.0.dev0", "6.0.0"])
-def test_a_version_outside_the_range_gets_a_message(version, monkeypatch):
+@pytest.mark.parametrize("version", ["4.57.1", "5.16.1"])
+def test_a_version_below_the_range_gets_a_message(version, monkeypatch):
     model = tiny_model()
     monkeypatch.setattr("tieredkv.hf.versions.transformers.__version__", version)
     with pytest.raises(tieredkv.UnsupportedError, match=f"transformers 5.17 to 5.27, not {version}"):
         tieredkv.attach(model)
+
+
+@pytest.mark.parametrize(("version", "dtype"), [("5.28.0.dev0", torch.float32), ("6.0.0", torch.bfloat16)])
+def test_a_newer_version_is_tried_once_and_warned_of(version, dtype, monkeypatch, recwarn):
+    model = tiny_model(dtype=dtype, attention_dropout=0.5).train()
+    monkeypatch.setattr("tieredkv.hf.versions.transformers.__version__", version)
+    random_state = torch.get_rng_state()
+    caches = [tieredkv.attach(model, "exact") for _ in range(2)]
+    assert [f"transformers {version} is newer" in str(each.message) for each in recwarn] == [True]
+    assert model.training and not caches[0].tokens_seen and torch.equal(torch.get_rng_state(), random_state)
+
+
+def turn_the_other_way(model, monkeypatch):
+    stock = modeling_llama.rotate_half
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: -stock(x))
+
+
+def rename_the_frequencies(model, monkeypatch):
+    del model.model.rotary_emb.original_inv_freq
+
+
+def go_round_our_attention(model, monkeypatch):
+    for layer in model.model.layers:
+        layer.self_attn.config = copy.deepcopy(model.config)
+
+
+def read_the_prompt_again(model, monkeypatch):
+    monkeypatch.setattr(tieredkv.TieredCache, "get_seq_length", lambda *_: 0)
+
+
+@pytest.mark.parametrize(
+    "change", [turn_the_other_way, rename_the_frequencies, go_round_our_attention, read_the_prompt_again]
+)
+def test_a_newer_version_that_fails_the_check_is_refused(change, monkeypatch):
+    model = tiny_model()
+    monkeypatch.setattr("tieredkv.hf.versions.transformers.__version__", "5.29.0")
+    change(model, monkeypatch)
+    with pytest.raises(tieredkv.UnsupportedError, match=r"does not work with transformers 5.29.0 \(.+\): install"):
+        tieredkv.attach(model, "exact")
+    assert "forward" not in vars(model.model)
 
 
 def test_a_budget_beyond_main_memory_is_refused_before_it_is_taken(monkeypatch):

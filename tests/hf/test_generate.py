@@ -149,3 +149,59 @@ def test_beams_that_cross_a_repack_score_as_they_would_alone():
     assert alone.gather(1, out.sequences[0, 50:, None]).sum().item() == pytest.approx(
         out.sequences_scores.item(), abs=1e-2
     )
+
+
+@pytest.mark.parametrize(("length", "recut"), [(2, 1), (12, 1), (12, 3), (32, 1), (34, 4)])
+def test_a_short_history_whose_end_is_cut_differently_is_refused_too(model, length, recut, tmp_path):
+    ids = random_ids(length + 12)
+    after_reading(model, ids[:, :length], "exact").save(tmp_path / "state")
+    cache = tieredkv.load(model, tmp_path / "state")
+    ids[0, length - recut : length] = ids[0, length - recut : length] % 200 + 1
+    with pytest.raises(tieredkv.InputError, match="begin like"):
+        generate(model, ids, cache)
+    assert cache.tokens_seen == length
+
+
+def test_new_ids_that_only_open_as_the_history_does_are_read(model):
+    first, second = random_ids(12), random_ids(20, seed=1)
+    second[0, :3] = first[0, :3]
+    got = generate(model, second, after_reading(model, first, "exact"))
+    assert torch.equal(got, model.generate(torch.cat([first, second], 1), max_new_tokens=12)[:, 12:])
+
+
+@torch.no_grad()
+def after_embeddings(model, ids, span):
+    """The ids in `span` are read as embeddings."""
+    cache = tieredkv.attach(model, "exact")
+    for index, piece in enumerate(ids.tensor_split(span, 1)):
+        inputs = {"inputs_embeds": model.get_input_embeddings()(piece)} if index == 1 else {"input_ids": piece}
+        if piece.numel():
+            model(**inputs, **cache_argument(model, cache))
+    return cache
+
+
+@pytest.mark.parametrize(("read", "span"), [(20, (0, 20)), (20, (5, 20)), (20, (0, 12)), (60, (40, 50))])
+def test_ids_that_were_read_as_embeddings_are_not_read_again(model, read, span, tmp_path):
+    ids = random_ids(read + 10, rows=2)
+    after_embeddings(model, ids[:, :read], span).save(tmp_path / "state")
+    cache = tieredkv.load(model, tmp_path / "state")
+    assert torch.equal(generate(model, ids, cache), model.generate(ids, max_new_tokens=12))
+    assert cache.tokens_seen == read + 10 + 11
+
+
+@pytest.mark.parametrize(("span", "length"), [((0, 20), 20), ((0, 12), 30), ((5, 20), 30)])
+def test_new_ids_after_embeddings_are_read_in_full(model, span, length):
+    first, second = random_ids(20), random_ids(length, seed=1)
+    got = generate(model, second, after_embeddings(model, first, span))
+    assert torch.equal(got, model.generate(torch.cat([first, second], 1), max_new_tokens=12)[:, 20:])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_a_second_generate_takes_embeddings(model, options):
+    ids, cache, embed = random_ids(20), tieredkv.attach(model, "exact"), model.get_input_embeddings()
+    ids = torch.cat([ids, generate(model, None, cache, inputs_embeds=embed(ids)), random_ids(5, seed=1)], 1)
+    with pytest.raises(tieredkv.InputError, match="31 columns that the cache has read and more"):
+        generate(model, None, cache, inputs_embeds=embed(ids[:, -6:]))
+    got = generate(model, None, cache, inputs_embeds=embed(ids), **options)
+    assert torch.equal(got, model.generate(inputs_embeds=embed(ids), max_new_tokens=12, **options))
+    assert cache.tokens_seen == 37 + 11

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +11,11 @@ import torch
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.evaluate.comparison import compare
+from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
+from tieredkv.machine.layer import kernels_for
 from tieredkv.policies import registry
 from tieredkv.policies.adaptive import Adaptive
+from tieredkv.policies.evict import Evict
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "memories.md").read_text()
 EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
@@ -77,3 +80,28 @@ def test_a_name_that_cannot_work_is_refused(name, message):
     policy = dataclass(frozen=True)(type("Mine", (tieredkv.BudgetedPolicy,), {"name": name}))
     with pytest.raises(tieredkv.SpecError, match=message):
         tieredkv.register_policy(policy)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"rule": lambda self, shape, layout: (1.0, 2.0)},
+        {"rule": lambda self, shape, layout: ClusterRule(0.0, 0.0, 1.0, 0.0, nerode=1)},
+        {"rule": lambda self, slots: slots.heat},
+        {"rule": "coldest"},
+        {"planned": lambda self, *args: replace(Evict.planned(self, *args), rule=FoldRule(True, 0, 0, 0))},
+    ],
+)
+def test_nothing_in_an_outside_policy_reaches_a_kernel(members):
+    tieredkv.register_policy(dataclass(frozen=True)(type("Mine", (Evict,), {"name": "mine", **members})))
+    model, ids = tiny_model(), random_ids(200)
+    cache, usual = tieredkv.attach(model, "mine:budget=96"), tieredkv.attach(model, "evict:budget=96")
+    usual.memory.use_kernels = False
+    got = logits_of(model, ids, cache)
+    assert cache.counts["deaths"] and torch.equal(got, logits_of(model, ids, usual))
+
+
+@pytest.mark.parametrize("rule", [(1.0,), WindowRule(), FoldRule(True, 0, 0, 1), ClusterRule(0.0, 0.0, 1.0, 0.0)])
+def test_the_kernels_decline_a_rule_that_its_layout_has_no_room_for(rule):
+    (plan,), serves = tieredkv.attach(tiny_model(), "evict:budget=96").memory.plans[0], kernels_for("cpu").serves
+    assert serves(plan.rule, plan.shape, plan.layout) and not serves(rule, plan.shape, plan.layout)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tieredkv import calibrations, tuned
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.errors import InputError, require_extra
+from tieredkv.errors import InputError, UnsupportedError, require_extra
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
@@ -21,12 +21,23 @@ AUTO = "auto"  # accelerate spreads the layers over the GPUs, and then main memo
 
 
 def load_model(
-    name: str | None, device: str | None = None, dtype: str | None = None
+    name: str | None, device: str | None = None, dtype: str | None = None, trained_length: int | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Takes the options as given, None for a default. Reads only safetensors, and runs no code of the model's."""
+    from tieredkv.hf.families import checked_length
+    from tieredkv.hf.versions import require_supported
+
+    require_supported()
+    checked_length(trained_length)
+    model, tokenizer = _load_named(name or DEFAULT_MODEL, device, dtype)
+    if trained_length is not None:
+        model.config.trained_length = trained_length
+    return model, tokenizer
+
+
+def _load_named(name: str, device: str | None, dtype: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     from huggingface_hub import try_to_load_from_cache
 
-    name = name or DEFAULT_MODEL
     if Path(name).is_dir():
         # A state file records this name, and may be resumed from another folder.
         return _load_folder(Path(name).resolve(), device, dtype)
@@ -84,17 +95,30 @@ def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> tuple[
 
     import peft
     import torch
+    from transformers import GenerationConfig
+
+    from tieredkv.hf import adapter_folders, adapters
 
     try:
-        base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
-        if not (folder / "adapter_model.safetensors").is_file():  # peft would unpickle a .bin
-            raise InputError("it has no adapter_model.safetensors")
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        adapters.require_served(config)
+        base = config.base_model_name_or_path
+        if not (folder / adapter_folders.WEIGHTS).is_file():  # peft would unpickle a .bin
+            raise InputError(f"it has no {adapter_folders.WEIGHTS}")
         if not base or Path(base, tuned.ADAPTER_CONFIG).is_file():
             raise InputError("it names no base model, or one that is an adapter too")
-        model, tokenizer = load_model(base, device, dtype)
+        model, usual = load_model(base, device, dtype)
+        tokenizer = adapter_folders.tokenizer_of(folder, usual, model.config)
+        adapter_folders.fit_embeddings(folder, model)
+        if len(tokenizer) > max(len(usual), model.config.vocab_size):
+            raise InputError(f"its tokenizer has {len(tokenizer):,} tokens, and it has no embeddings for the new ones")
+        if (folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
         adapted: Any = peft.PeftModel.from_pretrained(model, folder)
         # Merged into 16-bit weights, much of a small change would be rounded away.
         model = adapted.merge_and_unload() if model.dtype == torch.float32 else adapted.get_base_model()
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot load the adapter {folder}: {error}") from None
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the adapter {folder}: {_first_line(error)}") from None
     model.name_or_path = model.config.name_or_path = str(folder)
@@ -129,6 +153,8 @@ def _load(source: str, device: str, dtype: str | None, local: bool) -> tuple[Pre
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging as transformers_logging
 
+    from tieredkv.hf.families import family_of
+
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     if not local and sys.stderr.isatty():
@@ -138,8 +164,10 @@ def _load(source: str, device: str, dtype: str | None, local: bool) -> tuple[Pre
     # Most processors have no fast 16-bit arithmetic.
     dtype = dtype or ("float32" if device.startswith("cpu") else "auto")
     try:
+        config = AutoConfig.from_pretrained(source, **options)
+        family_of(config)  # refuses it before any weight is fetched
         # Quantised weights must be loaded where they will stay.
-        is_quantised = hasattr(AutoConfig.from_pretrained(source, **options), "quantization_config")
+        is_quantised = hasattr(config, "quantization_config")
         placing = {"device_map": device} if device == AUTO or is_quantised else {}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options, **placing
@@ -147,6 +175,8 @@ def _load(source: str, device: str, dtype: str | None, local: bool) -> tuple[Pre
         model, report = loaded
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
         model = (model if placing else model.to(device)).eval()
+    except UnsupportedError:
+        raise
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the model {source}: {_first_line(error)}") from None
     # transformers makes up both rather than fail.
@@ -161,11 +191,12 @@ def _device(name: str | None) -> str:
     import torch
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == AUTO and accelerator:
+    if name == AUTO and accelerator and accelerator.type != "mps":  # a Mac's GPU adds no memory to spread over
         require_extra("auto", "accelerate")
         return AUTO
     if name is None or name == AUTO:
-        return str(accelerator or "cpu")
+        # Any other accelerator runs the PyTorch reference, whose time goes in Python.
+        return str(accelerator) if accelerator and accelerator.type == "cuda" else "cpu"
     try:
         torch.zeros(1, device=name).item()
     except Exception as error:  # each backend has its own way to say that it is missing

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from tieredkv import spec
-from tieredkv.errors import InputError, StateError
+from tieredkv.errors import InputError, SpecError, StateError
 from tieredkv.kernels.rules import EPOCH
 from tieredkv.memory import files
 from tieredkv.memory.quantise import SCALE_BYTES
 from tieredkv.memory.slots import FREE
+from tieredkv.memory.validity import parts_of
 from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.kmeans import KMeans
 
@@ -69,20 +70,15 @@ class Inspection:
 
 def inspect(path: files.FilePath, row: int = 0) -> Inspection:
     header, tensors = files.read(path)
-    if not header.rows or not header.rows[0].get("length"):
-        raise InputError(f"{path} has read nothing yet")
-    if not 0 <= row < len(header.rows):
+    if header.rows and not 0 <= row < len(header.rows):
         raise InputError(f"{path} has rows from 0 to {len(header.rows) - 1}, and no row {row}")
-    policy = spec.parse(header.spec)
+    if not header.rows or not header.rows[row]["length"]:
+        raise InputError(f"{path} has read nothing yet" + f" in row {row}" * (len(header.rows) > 1))
     try:
+        policy = spec.parse(header.spec)
         length, trained = header.rows[row]["length"], header.trained_length or math.inf
         cap = trained // 2 if isinstance(policy, BudgetedPolicy) and length >= trained else math.inf
-        parts: dict[tuple[int, int], dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
-            *place, name = key.split(".")
-            its_row, layer, part = map(int, place)
-            if its_row == row:
-                parts.setdefault((layer, part), {})[name] = tensor
+        parts = {place[1:]: state for place, state in parts_of(tensors).items() if place[0] == row}
         heads = []
         for (layer, part), state in sorted(parts.items()):
             retrieving = header.allotment["retrieval_heads"][layer] if header.allotment else []
@@ -91,22 +87,27 @@ def inspect(path: files.FilePath, row: int = 0) -> Inspection:
             others = [index for index in range(count + len(retrieving)) if index not in retrieving]
             for at, index in enumerate(retrieving if retrieves else others[:count]):
                 own = {name: tensor[at] for name, tensor in state.items()}
-                heads.append(_head(layer, index, own, policy, retrieves, length, cap))
+                heads.append(_head(layer, index, own, policy, retrieves, length, cap, header.kept))
+    except SpecError as error:
+        raise StateError(f"{path} cannot be opened: {error}") from error
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
     return Inspection(header, length, cap, sorted(heads, key=lambda head: (head.layer, head.index)))
 
 
 def _head(
-    layer: int, index: int, state: dict[str, Tensor], policy: Any, retrieves: bool, length: int, cap: float
+    layer: int, index: int, state: dict[str, Tensor], policy: Any, retrieves: bool, length: int, cap: float, kept: int
 ) -> Head:
     nbytes, (exact, width) = sum(each.nbytes for each in state.values()), state["keys"].shape
     pins = getattr(policy, "pins", 0)
     if "bank_stats" not in state:
-        pins *= exact == pins + getattr(policy, "window", -1)  # else it is the layer's own sliding window
+        if exact != pins + getattr(policy, "window", -1):  # it is the layer's own sliding window
+            pins = min(kept, exact)
         pinned, none = min(pins, length), torch.zeros(0)
         return Head(layer, index, "window", nbytes, pinned, min(exact, length) - pinned, 0, "", none, none, none > 0, 0)
 
+    if exact <= pins + isinstance(policy, BudgetedPolicy):
+        raise ValueError(f"{exact} exact slots cannot hold {pins} pinned tokens and a ring")
     bias, ages = state["bank_stats"][:2, state["bank_stats"][0] > FREE / 2].float()
     block = (exact - pins) // 2 if isinstance(policy, BudgetedPolicy) else 1
     ring, pinned = exact - pins - block, min(pins, length)

@@ -8,14 +8,19 @@ from torch import Tensor
 
 from tieredkv import calibrations
 from tieredkv import spec as specs
-from tieredkv.errors import SpecError, StateError
+from tieredkv.errors import SpecError, StateError, UnsupportedError
 from tieredkv.hf import calibration, forward
 from tieredkv.hf.cache import TieredCache
-from tieredkv.hf.families import Architecture, describe
+from tieredkv.hf.families import TRAINED_LENGTHS, Architecture, describe, length_by_hand
 from tieredkv.hf.generate import Generate, KeepCache
+from tieredkv.hf.trial import blaming_the_version, try_if_untested
 from tieredkv.hf.versions import decoder_of, require_supported
+from tieredkv.machine.memory import Memory
 from tieredkv.memory import files
 from tieredkv.policies.allotment import Allotment
+from tieredkv.policies.pinning import SINKS, all_slide
+
+_ALLOTMENT_SLACK = 1.5  # an even share can fall short of a small budget, by a slot in each head
 
 
 def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
@@ -26,13 +31,15 @@ def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
 def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None) -> TieredCache:
     """As `attach`, with `scores` for the model's own calibration."""
     policy = specs.parse(spec)
-    require_supported()
-    architecture = describe(model)
+    architecture = _described(model)
     shapes, cache = architecture.shapes, TieredCache(architecture, policy)  # a bad budget is refused before calibrating
     _require_room(model.device, cache)
     _install(model, architecture)
     heads = policy.choose_heads(shapes, lambda: scores or calibration.kept_or_measured(model, architecture))
-    return TieredCache(architecture, policy, policy.allot(shapes, heads)) if heads else cache
+    cache = TieredCache(architecture, policy, policy.allot(shapes, heads)) if heads else cache
+    if (pins := getattr(policy, "pins", 0)) > SINKS:
+        cache.pin(pins)
+    return cache
 
 
 def calibration_of(cache: TieredCache) -> calibrations.Scores | None:
@@ -55,31 +62,20 @@ def calibrate(model: Any, ids: Tensor | None = None) -> list[list[float]]:
 
 def load(model: Any, path: files.Source) -> TieredCache:
     """The cache that `cache.save(path)` wrote, attached to `model`, which must be the model that it came from."""
-    require_supported()
-    architecture = describe(model)
-    cache = load_for(architecture, path, model.device)
+    header, tensors = files.read(path)
+    architecture = _described(model)
+    if length_by_hand(model.config) is None:  # a state goes on with the trained length that it began with
+        length = header.trained_length or model.config.max_position_embeddings
+        if length != architecture.shapes[0].trained_length and length in TRAINED_LENGTHS:
+            architecture = _described(model, length)
+    cache = _restored(architecture, path, model.device, header, tensors)
     _install(model, architecture)
     return cache
 
 
 def load_for(architecture: Architecture, path: files.Source, device: torch.device) -> TieredCache:
     """As `load`, for a model that is attached and described already."""
-    header, tensors = files.read(path)
-    if header.dtype != architecture.dtype:
-        raise StateError(f"{path} was saved from a model in {header.dtype}, and this one is in {architecture.dtype}")
-    if header.fingerprint != architecture.fingerprint:
-        other = header.model if header.model != architecture.name else "with other weights or another config"
-        raise StateError(f"{path} was saved from another model, {other}")
-    try:
-        allotment = Allotment.restore(header.allotment, architecture.shapes) if header.allotment else None
-        cache = TieredCache(architecture, specs.parse(header.spec), allotment)
-        _require_room(device, cache)
-        cache.memory.restore(header.tokens_seen, header.rows, tensors)
-    except SpecError as error:
-        raise StateError(f"{path} cannot be opened: {error}") from error
-    except (KeyError, TypeError, ValueError) as error:
-        raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
-    return cache
+    return _restored(architecture, path, device, *files.read(path))
 
 
 def detach(model: Any) -> None:
@@ -90,8 +86,71 @@ def detach(model: Any) -> None:
         KeepCache.remove(module)
 
 
+def _described(model: Any, length: int | None = None) -> Architecture:
+    require_supported()
+    with blaming_the_version():
+        return describe(model, length)
+
+
+def _restored(
+    architecture: Architecture,
+    path: files.Source,
+    device: torch.device,
+    header: files.Header,
+    tensors: dict[str, Tensor],
+) -> TieredCache:
+    _require_own(architecture, path, header)
+    try:
+        policy, shapes = specs.parse(header.spec), architecture.shapes
+        if header.kept and not (all_slide(shapes) and header.kept <= getattr(policy, "pins", header.kept)):
+            raise ValueError(f"it cannot have kept {header.kept} pinned tokens")
+        allotment = Allotment.restore(header.allotment, shapes) if header.allotment else None
+        cache = TieredCache(architecture, policy, allotment, header.kept)
+        _require_room(device, cache)
+        if allotment:  # until the repack no tensor bears it out
+            even = Memory(policy, shapes, kept=header.kept)
+            if not even.allotment or cache.memory.row_bytes > _ALLOTMENT_SLACK * even.row_bytes:
+                raise ValueError(f"its allotment does not fit {policy}")
+        cache.memory.restore(header.tokens_seen, header.rows, tensors)
+    except SpecError as error:
+        raise StateError(f"{path} cannot be opened: {error}") from error
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
+        raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
+    return cache
+
+
+def _require_own(model: Architecture, path: files.Source, header: files.Header) -> None:
+    if header.dtype != model.dtype:
+        raise StateError(f"{path} was saved from a model in {header.dtype}, and this one is in {model.dtype}")
+    if header.weights != model.weights if header.weights else header.fingerprint != model.fingerprint:
+        name = " ".join(header.model.split())
+        other = name if header.model != model.name else "with other weights or another config"
+        raise StateError(f"{path} was saved from another model, {other}")
+    if header.weights and header.adapters != model.adapters:
+        then = (
+            "with no adapter"
+            if not header.adapters
+            else "under another adapter"
+            if model.adapters
+            else "under an adapter"
+        )
+        raise StateError(f"{path} was saved from another model, {then}: choose the adapters that were in force then")
+    if (length := model.shapes[0].trained_length) != (header.trained_length or length):
+        raise StateError(f"{path} was saved with a trained length of {header.trained_length:,}, not {length:,}")
+
+
 def _install(model: Any, architecture: Architecture) -> None:
-    forward.install(decoder_of(model), architecture.fingerprint)
+    try:
+        with blaming_the_version():
+            _wrap(model, architecture)
+            try_if_untested(model, architecture)
+    except UnsupportedError:
+        detach(model)
+        raise
+
+
+def _wrap(model: Any, architecture: Architecture) -> None:
+    forward.install(decoder_of(model), architecture.weights)
     # A wrapper such as peft's calls the `generate` of the model inside it.
     generators = [module for module in model.modules() if hasattr(type(module), "prepare_inputs_for_generation")]
     if generators:

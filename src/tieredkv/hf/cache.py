@@ -17,6 +17,7 @@ from tieredkv.machine.memory import Memory
 from tieredkv.memory import files
 from tieredkv.policies.allotment import Allotment
 from tieredkv.policies.base import Policy
+from tieredkv.policies.pinning import all_slide, keeping
 
 NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
 _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
@@ -25,10 +26,12 @@ _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
 class TieredCache(Cache):
     """Made by `tieredkv.attach` and `tieredkv.load`, and passed to the model like any other cache."""
 
-    def __init__(self, architecture: Architecture, policy: Policy, allotment: Allotment | None = None) -> None:
+    def __init__(
+        self, architecture: Architecture, policy: Policy, allotment: Allotment | None = None, kept: int = 0
+    ) -> None:
         super().__init__(layers=[])
         self.architecture = architecture
-        self.memory = Memory(policy, architecture.shapes, allotment)
+        self.memory = Memory(policy, architecture.shapes, allotment, kept)
         self._take_handle()
 
     @staticmethod
@@ -68,7 +71,7 @@ class TieredCache(Cache):
 
     def emptied(self) -> "TieredCache":
         """A new cache with the same memory, which has read nothing."""
-        return TieredCache(self.architecture, self.memory.policy, self.memory.allotment)
+        return TieredCache(self.architecture, self.memory.policy, self.memory.allotment, self.memory.kept)
 
     @staticmethod
     def joined(caches: list["TieredCache"]) -> "TieredCache":
@@ -89,8 +92,12 @@ class TieredCache(Cache):
                 if tokens >= policy.pins + policy.window:
                     raise SpecError(f"{tokens} pinned tokens leave no window in {policy}")
                 policy = replace(policy, window=policy.pins + policy.window - tokens)
-            policy, shapes, allotment = replace(policy, pins=tokens), self.architecture.shapes, self.memory.allotment
-            self.memory = Memory(policy, shapes, policy.allot(shapes, allotment and allotment.retrieval_heads))
+            policy = replace(policy, pins=tokens)
+        shapes, allotment = self.architecture.shapes, self.memory.allotment
+        kept = max(tokens, self.memory.kept) if all_slide(shapes) else 0
+        if (policy, kept) != (self.memory.policy, self.memory.kept):
+            planner, seen_as = keeping(policy, shapes, kept)
+            self.memory = Memory(policy, shapes, planner.allot(seen_as, allotment and allotment.retrieval_heads), kept)
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""
@@ -102,7 +109,8 @@ class TieredCache(Cache):
         model, policy = self.architecture, spec.in_full(self.memory.policy)
         allotment = asdict(self.memory.allotment) if self.memory.allotment else None
         described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
-        return files.Header(*described, notes or {}, allotment, model.shapes[0].trained_length), tensors
+        later = (model.shapes[0].trained_length, model.weights, model.adapters, self.memory.kept)
+        return files.Header(*described, notes or {}, allotment, *later), tensors
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -145,7 +153,7 @@ class TieredCache(Cache):
             raise UnsupportedError(f"crop {NO_ROLLBACK}; fork() the cache beforehand instead")
 
     def reset(self) -> None:
-        self.memory = Memory(self.memory.policy, self.architecture.shapes, self.memory.allotment)
+        self.memory = Memory(self.memory.policy, self.architecture.shapes, self.memory.allotment, self.memory.kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.tokens_seen:

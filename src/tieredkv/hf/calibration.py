@@ -11,6 +11,7 @@ from tieredkv.calibrations import Scores
 from tieredkv.errors import InputError, StateError
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture
+from tieredkv.hf.reading import evaluating
 from tieredkv.hf.versions import cache_argument, decoder_of, input_device
 from tieredkv.kernels.reference import read
 from tieredkv.machine.memory import Memory
@@ -56,24 +57,18 @@ def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -
     trials = ids.unfold(0, wanted // TRIALS, wanted // TRIALS)[:TRIALS]
 
     bos = getattr(model.config, "bos_token_id", None)
-    modes = {module: module.training for module in decoder.modules()}
     totals = [torch.zeros(shape.heads, device="cpu") for shape in shapes]
-    try:
-        decoder.eval()
-        with progress_bar() as bar:
-            task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
-            for trial in trials:
-                cache = TieredCache(architecture, Exact())
-                cache.memory = _Watched(architecture, totals, again=len(trial))
-                tokens = torch.cat([trial, trial[:passage]])
-                if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
-                    tokens[0] = bos
-                for piece in tokens.split(passage):
-                    decoder(piece[None].to(input_device(model)), **cache_argument(model, cache))
-                    bar.advance(task)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(decoder), progress_bar() as bar:
+        task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
+        for trial in trials:
+            cache = TieredCache(architecture, Exact())
+            cache.memory = _Watched(architecture, totals, again=len(trial))
+            tokens = torch.cat([trial, trial[:passage]])
+            if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
+                tokens[0] = bos
+            for piece in tokens.split(passage):
+                decoder(piece[None].to(input_device(model)), **cache_argument(model, cache))
+                bar.advance(task)
     return [(total / len(trials)).tolist() for total in totals]
 
 

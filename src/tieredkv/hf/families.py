@@ -1,15 +1,16 @@
 """The architectures that are known to work, and what the memory must know about each."""
 
-import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from tieredkv.errors import UnsupportedError
-from tieredkv.hf.versions import decoder_of
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.hf import adapters, identity
+from tieredkv.hf.versions import decoder_of, rope_parameters
 from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.memory.rotary import Rotary
+
+TRAINED_LENGTHS = range(2, 1 + (1 << 26))  # that can be given by hand; the kernels keep a table in proportion
+_STRETCHED = ("linear", "llama3")  # their factor says nothing of the length, unless the config gives the one before it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Architecture:
     learned_positions: bool
     limit: int = UNLIMITED  # the most tokens that a sequence may have
     limit_reason: str = ""
+    weights: str = ""  # like `fingerprint` and `adapters`, a digest from identity.py
+    adapters: str = ""
 
     @property
     def dtype(self) -> str:
@@ -55,48 +58,96 @@ class Architecture:
 
 
 def trained_length(model: Any) -> int:
-    return model.config.max_position_embeddings
+    """The greatest distance that the model knows. `config.trained_length` gives it by hand."""
+    config = model.config
+    length = config.max_position_embeddings
+    if (given := length_by_hand(config)) is not None:
+        return given if rope_parameters(config) else min(given, length)
+    # A config with YaRN often keeps the length from before the scaling.
+    for rope in rope_parameters(config):
+        original, factor = rope.get("original_max_position_embeddings"), rope.get("factor")
+        if (
+            original
+            and factor
+            and (rope["rope_type"] == "yarn" or (rope["rope_type"] in _STRETCHED and length <= original))
+        ):
+            length = max(length, int(original * factor))
+    return length
 
 
-def describe(model: Any) -> Architecture:
-    """Raises UnsupportedError for a model that cannot be served."""
-    if not hasattr(model, "config"):
-        raise UnsupportedError(f"expected a transformers model, not {type(model).__name__}")
-    decoder, config = decoder_of(model), model.config
-    family = FAMILIES.get(config.model_type)
-    if family is None or not type(decoder).__module__.startswith("transformers.models."):
-        raise UnsupportedError(
-            f"the architecture {config.model_type} ({type(decoder).__name__}) is not supported; "
-            f"these are: {', '.join(FAMILIES)}"
-        )
+def length_by_hand(config: Any) -> int | None:
+    return checked_length(getattr(config, "trained_length", None))
+
+
+def checked_length(given: Any) -> int | None:
+    if given is not None and (type(given) is not int or given not in TRAINED_LENGTHS):
+        raise InputError(f"a trained length is a whole number from 2 to {TRAINED_LENGTHS[-1]:,}, not {given!r}")
+    return given
+
+
+def family_of(config: Any) -> Family:
+    """Raises UnsupportedError for what the config alone shows cannot be served."""
+    if config.model_type not in FAMILIES:
+        raise _unknown(config.model_type)
     for feature in ("use_bidirectional_attention", "add_cross_attention"):
         if getattr(config, feature, False):
             raise UnsupportedError(f"{config.model_type} with {feature} is not supported")
     if not getattr(config, "is_causal", True):
         raise UnsupportedError(f"{config.model_type} with is_causal=False is not supported")
+    return FAMILIES[config.model_type]
 
-    shapes = tuple(_shape(decoder, family, index) for index in range(config.num_hidden_layers))
-    architecture = Architecture(config.name_or_path, _fingerprint(decoder, shapes), shapes, family.learned_positions)
+
+def describe(model: Any, length: int | None = None) -> Architecture:
+    """Raises UnsupportedError for a model that cannot be served. `length` stands for its trained length."""
+    if not hasattr(model, "config"):
+        raise UnsupportedError(f"expected a transformers model, not {type(model).__name__}")
+    decoder, config = decoder_of(model), model.config
+    family = family_of(config)
+    if not type(decoder).__module__.startswith("transformers.models."):
+        raise _unknown(f"{config.model_type} ({type(decoder).__name__})")
+    for adapter in getattr(model, "peft_config", {}).values():
+        adapters.require_served(adapter)
+
+    # The digests go by the config's own length, so that no other makes it another model.
+    stated, shapes = (
+        tuple(_shape(decoder, family, index, each) for index in range(config.num_hidden_layers))
+        for each in (config.max_position_embeddings, length or trained_length(model))
+    )
+    samples = identity.sampled(decoder)
+    return Architecture(
+        config.name_or_path,
+        identity.fingerprint(samples, stated),
+        shapes,
+        family.learned_positions,
+        *_limit(config, family),
+        weights=identity.of_weights(decoder, samples, stated),
+        adapters=identity.of_adapters(decoder),
+    )
+
+
+def _unknown(name: str) -> UnsupportedError:
+    return UnsupportedError(f"the architecture {name} is not supported; these are: {', '.join(FAMILIES)}")
+
+
+def _limit(config: Any, family: Family) -> tuple[int, str]:
     if family.learned_positions:
-        reason = f"{config.model_type} has learned positions"
-        return replace(architecture, limit=trained_length(model), limit_reason=reason)
-    rope = config.rope_parameters
-    for each in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        if each["rope_type"] in ("dynamic", "longrope"):
-            switch = each["original_max_position_embeddings"] if each["rope_type"] == "longrope" else None
-            reason = f"{config.model_type} has {each['rope_type']} RoPE scaling, which changes every key"
-            return replace(architecture, limit=switch or trained_length(model), limit_reason=reason)
-    return architecture
+        return config.max_position_embeddings, f"{config.model_type} has learned positions"
+    for rope in rope_parameters(config):
+        if rope["rope_type"] in ("dynamic", "longrope"):
+            switch = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+            reason = f"{config.model_type} has {rope['rope_type']} RoPE scaling, which changes every key"
+            return switch or config.max_position_embeddings, reason
+    return UNLIMITED, ""
 
 
-def _shape(decoder: Any, family: Family, index: int) -> LayerShape:
+def _shape(decoder: Any, family: Family, index: int, length: int) -> LayerShape:
     config = decoder.config
     queries = config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or queries
     width = getattr(config, "head_dim", None) or config.hidden_size // queries
     kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
     window = config.sliding_window if family.slides and kind != "full_attention" else None
-    if not window or window >= trained_length(decoder):
+    if not window or window >= length:
         window = UNLIMITED
 
     frequencies = []
@@ -104,30 +155,4 @@ def _shape(decoder: Any, family: Family, index: int) -> LayerShape:
         prefix = f"{kind}_" if hasattr(decoder.rotary_emb, f"{kind}_inv_freq") else ""
         frequencies = getattr(decoder.rotary_emb, f"{prefix}original_inv_freq").tolist()
     rotary = Rotary(tuple(frequencies), family.interleaved)
-    return LayerShape(heads, queries // heads, width, decoder.dtype, rotary, trained_length(decoder), window)
-
-
-def _fingerprint(decoder: Any, shapes: tuple[LayerShape, ...]) -> str:
-    """A digest of the layers' geometry and of a sample of each weight matrix, whatever its name or device."""
-    parts = [f"{s.heads} {s.group} {s.width} {s.window} {s.trained_length}".encode() for s in shapes]
-    parts += [f"{min(s.rotary.frequencies, default=0):.1e}".encode() for s in shapes]
-    offloaded = {}
-    for name, module in decoder.named_modules():
-        if weights := getattr(getattr(module, "_hf_hook", None), "weights_map", None):
-            offloaded[name] = weights
-    for name, weight in decoder.named_parameters():
-        if weight.is_meta:  # accelerate has put it on disk or in main memory
-            owner, _, own_name = name.rpartition(".")
-            weight = offloaded[owner][own_name].to(weight.dtype)
-        parts += _samples(weight)
-    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:32]
-
-
-def _samples(weight: Any) -> list[bytes]:
-    if hasattr(weight, "__tensor_flatten__"):  # a quantised tensor, which wraps its codes and scales
-        return [part for name in weight.__tensor_flatten__()[0] for part in _samples(getattr(weight, name))]
-    if getattr(weight, "quant_state", None):  # bitsandbytes reorders 4-bit codes when it first uses them
-        return [b"4 bits"]
-    flat = weight.detach().flatten()
-    sample = flat[:: max(1, len(flat) // 61)].cpu().clone(memory_format=torch.contiguous_format)
-    return [sample.view(torch.uint8).numpy().tobytes()]
+    return LayerShape(heads, queries // heads, width, decoder.dtype, rotary, length, window)

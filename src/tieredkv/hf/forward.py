@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
-from tieredkv.hf import operators
+from tieredkv.hf import identity, operators
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.checkpointing import rerun_within
 from tieredkv.hf.passes import Piece
@@ -71,7 +71,7 @@ class Forward(Wrapper):
         return self._run(cache, arguments, args, kwargs) if torch.is_grad_enabled() else self._trace(cache, arguments)
 
     def require_own(self, cache: TieredCache) -> None:
-        if cache.architecture.fingerprint not in self.fingerprints:
+        if cache.architecture.weights not in self.fingerprints:
             raise StateError(f"this cache belongs to another model, {cache.architecture.name or 'with other weights'}")
 
     @torch.compiler.disable(reason="a pass with a tieredkv cache is compiled only under torch.no_grad()")
@@ -87,6 +87,8 @@ class Forward(Wrapper):
 
     def _read(self, cache: TieredCache, arguments: dict[str, Any]) -> Any:
         tokens, mask = self._check(cache, arguments)
+        if not cache.tokens_seen:  # another adapter may have been chosen since `attach`
+            cache.architecture = replace(cache.architecture, adapters=identity.of_adapters(self.module))
         everything, (rows, columns) = Piece.of(cache, tokens, mask), tokens.shape[:2]
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
@@ -177,8 +179,8 @@ def _attention(
     return tieredkv_pass.step(module.layer_idx, Projections(query, key, value, scaling, softcap or 0.0)), None
 
 
-def install(decoder: Any, fingerprint: str) -> None:
+def install(decoder: Any, weights: str) -> None:
     AttentionInterface.register(ATTENTION, _attention)
     Forward.install(decoder)
-    decoder.forward.fingerprints.add(fingerprint)
+    decoder.forward.fingerprints.add(weights)
     decoder.forward.linear_layers = linear_layers(decoder)

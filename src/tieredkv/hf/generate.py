@@ -11,7 +11,7 @@ from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.hf.cache import NO_ROLLBACK, TieredCache
 from tieredkv.hf.versions import cache_argument
 from tieredkv.hf.wrapper import Wrapper, take_cache
-from tieredkv.machine.memory import OPENING, History
+from tieredkv.memory.history import History
 
 ROLLBACK_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "penalty_alpha")
 
@@ -43,11 +43,20 @@ class Generate(Wrapper):
         if not cache.tokens_seen:
             return self.__wrapped__(inputs, generation_config, *args, **kwargs)
 
-        if ids is None or kwargs.get("inputs_embeds") is not None:
-            raise InputError("generate needs input_ids to continue a cache; pass embeddings to the model itself")
-        if len(ids) != cache.batch_size:
-            raise InputError(f"this cache holds a batch of {cache.batch_size}, and was given a batch of {len(ids)}")
-        kwargs["attention_mask"] = _mask_with_past(cache, ids, kwargs.get("attention_mask"))
+        embeddings, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+        tokens = ids if embeddings is None else embeddings
+        if tokens is None:
+            raise InputError("generate needs input_ids or inputs_embeds to continue a cache")
+        if len(tokens) != cache.batch_size:
+            raise InputError(f"this cache holds a batch of {cache.batch_size}, and was given a batch of {len(tokens)}")
+        if embeddings is None:
+            kwargs["attention_mask"] = _mask_with_past(cache, tokens, mask)
+        elif tokens.shape[1] <= cache.tokens_seen or (mask is not None and mask.shape != tokens.shape[:2]):
+            # transformers always skips as many embeddings as the cache has read.
+            raise InputError(
+                f"inputs_embeds must be the {cache.tokens_seen} columns that the cache has read and more, with a mask "
+                "of just that size. To read only new embeddings, pass them to the model itself"
+            )
         seen, copies = cache.tokens_seen, max(option("num_beams") or 1, option("num_return_sequences") or 1)
         cache.batch_repeat_interleave(copies)
         try:
@@ -76,13 +85,13 @@ def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) 
         return mask
     if mask.shape != ids.shape:
         raise InputError(f"attention_mask must have {columns} columns, or {seen + columns} with those already read")
-    given = map(History().extended, ids[:, :seen].cpu(), mask[:, :seen].cpu().bool())
-    pairs = list(zip(given, (row.history for row in cache.memory.rows), strict=True))
-    # The padding of a row that ended early was read as tokens, whatever a later mask says of it.
-    same = all(a.padded == b.padded or (a.length, a.checksum) == (b.length, b.checksum) for a, b in pairs)
+    past, histories = ids[:, :seen].cpu(), [row.history for row in cache.memory.rows]
+    given = list(map(History().extended, past, mask[:, :seen].cpu().bool()))
+    same = all(map(History.is_given, histories, past, given))
     if same and columns > seen:
         return given_mask
-    if same or any(min(a.length, b.length) >= OPENING and a.opening == b.opening for a, b in pairs):
+    # Any ids match embeddings, so no more of them than were read must be new ones.
+    if (same and not histories[0].embedded) or any(map(History.begins_like, histories, given)):
         raise InputError(
             f"these ids begin like the {seen} tokens that the cache has read, but are not those and more. Pass just "
             f"the new ids; if these are all new, say so with an attention_mask of {seen + columns} columns"

@@ -8,6 +8,7 @@ from torch import Tensor
 from tieredkv.errors import UnsupportedError
 from tieredkv.hf.cache import TieredCache
 from tieredkv.memory.call import Call
+from tieredkv.memory.history import EMBEDDING
 
 
 class Piece(NamedTuple):
@@ -28,7 +29,7 @@ class Piece(NamedTuple):
             if max(map(sum, zip(lengths, counts, strict=False))) > model.limit:
                 raise UnsupportedError(f"{model.limit_reason}, so it stops at {model.limit:,} tokens")
         # Embeddings have no ids to recognise a history by.
-        return cls(tokens.cpu() if tokens.dim() == 2 else torch.full((rows, columns), -1, device="cpu"), real)
+        return cls(tokens.cpu() if tokens.dim() == 2 else torch.full((rows, columns), EMBEDDING, device="cpu"), real)
 
     def columns(self, span: slice) -> "Piece":
         return Piece(self.ids[:, span], None if self.real is None else self.real[:, span])

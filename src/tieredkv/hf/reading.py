@@ -1,5 +1,7 @@
 """Passes over an attached model that are not compiled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,18 @@ from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.forward import ONE_AT_A_TIME
 from tieredkv.hf.products import fastest_products, linear_layers
 from tieredkv.hf.versions import cache_argument, decoder_of, input_device
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Each module then goes back to its own mode."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def read(model: Any, ids: list[int], cache: TieredCache) -> None:

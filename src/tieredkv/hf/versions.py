@@ -11,13 +11,28 @@ from packaging.version import Version
 from tieredkv.errors import UnsupportedError
 
 OLDEST, NEWEST = (5, 17), (5, 27)
+TESTED = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
 CACHE_KEYWORDS = ("cache", "past_key_values")
 
 
 def require_supported() -> None:
-    if not OLDEST <= Version(transformers.__version__).release[:2] <= NEWEST:
-        oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST))
-        raise UnsupportedError(f"tieredkv works with transformers {oldest} to {newest}, not {transformers.__version__}")
+    """A newer version is let through, to be tried on the model."""
+    if _installed() < OLDEST:
+        raise UnsupportedError(f"tieredkv works with transformers {TESTED}, not {transformers.__version__}")
+
+
+def is_untested() -> bool:
+    return _installed() > NEWEST
+
+
+def _installed() -> tuple[int, ...]:
+    return Version(transformers.__version__).release[:2]
+
+
+def rope_parameters(config: Any) -> list[dict[str, Any]]:
+    """One set for the whole model, or one for each type of layer; none without RoPE."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope] if "rope_type" in rope else [rope[kind] for kind in sorted(rope) if isinstance(rope[kind], dict)]
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:

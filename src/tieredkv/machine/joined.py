@@ -24,7 +24,7 @@ class Joined(Memory):
             member.require_whole()
             member.forget_launches()  # its states may be replaced without its knowing
             member.rows = member.rows if member.columns_seen else [Row()]
-        for _, neighbours in groupby(members, lambda member: (member.policy, member.allotment)):
+        for _, neighbours in groupby(members, lambda member: (member.policy, member.allotment, member.kept)):
             alike, start = list(neighbours), len(self.rows)
             self.rows += [member.rows[0] for member in alike]
             group = copy(alike[0])

@@ -1,6 +1,5 @@
 """The memory of a whole model: independent rows, each with a state for each part of each layer."""
 
-import zlib
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,30 +10,15 @@ from torch import Tensor
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.machine import layer
 from tieredkv.memory.call import Call, Projections
+from tieredkv.memory.history import OPENING, History
 from tieredkv.memory.layout import EVENTS, UNLIMITED, LayerShape
 from tieredkv.memory.state import State
+from tieredkv.memory.validity import history_of
 from tieredkv.policies.allotment import Allotment
 from tieredkv.policies.base import Policy
+from tieredkv.policies.pinning import keeping
 
-OPENING = 32  # tokens by which a history is recognised even if its later part differs
-
-
-@dataclass(frozen=True)
-class History:
-    """How many real tokens a row has read, and checksums of ids: of all those, of the opening, and with the padding."""
-
-    length: int = 0
-    checksum: int = 0
-    opening: int = 0
-    padded: int = 0
-
-    def extended(self, ids: Tensor, real: Tensor) -> "History":
-        """`real` picks the tokens of `ids` [columns] that are not padding."""
-        columns = ids.numpy().astype("<i8")
-        data = columns[real.numpy()]
-        opening = zlib.crc32(data[: max(0, OPENING - self.length)].tobytes(), self.opening)
-        padded = zlib.crc32(columns.tobytes(), self.padded)
-        return History(self.length + len(data), zlib.crc32(data.tobytes(), self.checksum), opening, padded)
+__all__ = ["OPENING", "History", "Memory", "Row"]
 
 
 @dataclass(eq=False)
@@ -53,11 +37,16 @@ class Row:
 class Memory:
     """A pass is `begin`, then `step` for each layer in order, then `finish`."""
 
-    def __init__(self, policy: Policy, shapes: tuple[LayerShape, ...], allotment: Allotment | None = None) -> None:
-        """Without an `allotment` it treats all heads alike."""
-        self.policy, self.shapes = policy, shapes
-        self.allotment = allotment or policy.allot(shapes, None)
-        self.plans = policy.plan(shapes, self.allotment)
+    def __init__(
+        self, policy: Policy, shapes: tuple[LayerShape, ...], allotment: Allotment | None = None, kept: int = 0
+    ) -> None:
+        """Without an `allotment` it treats all heads alike. `kept` pinned tokens outlast the model's own window."""
+        self.policy, self.shapes, self.kept = policy, shapes, kept
+        planner, seen_as = keeping(policy, shapes, kept)
+        self.allotment = allotment or planner.allot(seen_as, None)
+        self.plans = planner.plan(seen_as, self.allotment)
+        if not planner.is_built_in:  # the kernels trust a plan's sizes and its policy's positions
+            self.plans = tuple(tuple(plan.without_kernels() for plan in parts) for parts in self.plans)
         self.rows: list[Row] = []
         self.columns_seen = 0
         self.use_kernels = True
@@ -172,7 +161,7 @@ class Memory:
         if self._layers_done != len(self.plans):
             raise UnsupportedError(f"only {self._layers_done} of the model's {len(self.plans)} layers used the cache")
         for row, row_ids, columns, count in zip(self.rows, ids, call.columns, call.counts, strict=True):
-            row.history = row.history.extended(row_ids, columns[:count])
+            row.history = row.history.extended(row_ids, columns[:count], self.columns_seen)
         self.columns_seen += ids.shape[1]
         self._layers_done = 0
 
@@ -188,7 +177,7 @@ class Memory:
         chosen = [self.rows[index] for index in indices]
         self.rows = [row.copy() if any(row is other for other in chosen[:i]) else row for i, row in enumerate(chosen)]
 
-    def export(self) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
+    def export(self) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
         """The rows' histories and tensors, for a file."""
         self.require_whole()
         tensors: dict[str, Tensor] = {}
@@ -201,19 +190,17 @@ class Memory:
                     tensors |= {prefix + name: each for name, each in vars(state).items() if each.numel()}
         return [vars(row.history) for row in self.rows if row.states], tensors
 
-    def restore(self, columns_seen: int, histories: list[dict[str, int]], tensors: dict[str, Tensor]) -> None:
+    def restore(self, columns_seen: int, histories: list[dict[str, Any]], tensors: dict[str, Tensor]) -> None:
         """The reverse of `export`. Raises KeyError, TypeError or ValueError for anything that it could not write."""
         for number, saved in enumerate(histories):
-            row = Row(History(**saved))
-            if not all(type(value) is int and value >= 0 for value in (columns_seen, *saved.values())):
-                raise ValueError("a count is not a natural number")
+            row = Row(history_of(saved, columns_seen))
+            length = row.history.length
             for index, plans in enumerate(self.plans):
                 row.states.append([])
                 for part, plan in enumerate(plans):
-                    state = State.empty(plan.shape, plan.after(row.history.length).layout, torch.device("cpu"))
-                    if plan.layout.grows:
-                        state.grow(row.history.length)
-                    state.fill(tensors, f"{number}.{index}.{part}.")
-                    row.states[index].append(state)
+                    layout, prefix = plan.after(length).layout, f"{number}.{index}.{part}."
+                    row.states[index].append(State.restored(plan.shape, layout, length, tensors, prefix))
             self.rows.append(row)
+        if self.nbytes != sum(tensor.nbytes for tensor in tensors.values()):
+            raise ValueError("it has tensors that this memory has not")
         self.columns_seen = columns_seen

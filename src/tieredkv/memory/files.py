@@ -21,9 +21,10 @@ from tieredkv.atomic import PRIVATE, replace_file
 from tieredkv.checked import Count, parsed
 from tieredkv.container import Container
 from tieredkv.errors import StateError
+from tieredkv.memory import validity
 
 FORMAT_VERSION = container.VERSION
-_MEMORY_VERSION = 2
+_MEMORY_VERSION = 3
 FilePath = str | os.PathLike[str]
 Source = FilePath | Container
 
@@ -37,10 +38,13 @@ class Header:
     dtype: str
     spec: str
     tokens_seen: Count
-    rows: list[dict[str, Count]]
+    rows: list[dict[str, Any]]  # a History each
     notes: dict[str, Any]
     allotment: dict[str, Any] | None = None
-    trained_length: Count | None = None  # for those who look at a state without its model
+    trained_length: Count | None = None
+    weights: str | None = None  # where it is given, it and `adapters` know the model, and `fingerprint` does not
+    adapters: str = ""
+    kept: Count = 0  # pinned tokens that outlast the model's own window
 
 
 def serialised(header: Header, tensors: dict[str, Tensor]) -> bytes:
@@ -73,6 +77,10 @@ def read(path: Source) -> tuple[Header, dict[str, Tensor]]:
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
     if int(metadata["tieredkv"]) == 1:  # all the heads of a layer were one part
         tensors = {".0.".join(name.rsplit(".", 1)): tensor for name, tensor in tensors.items()}
+    try:
+        validity.check_tensors(tensors, [row["length"] for row in header.rows], header.dtype)
+    except ValueError as error:
+        raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from None
     return header, tensors
 
 
@@ -118,6 +126,7 @@ def _header(path: Source, metadata: dict[str, str]) -> Header:
                 f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
             )
         header = parsed(Header, metadata["header"])
+        _check(header, version)
     except (KeyError, ValueError) as error:
         raise StateError(f"{path} is damaged: its header cannot be read ({error})") from error
     if version == 1 and header.spec.startswith("adaptive:"):
@@ -125,8 +134,18 @@ def _header(path: Source, metadata: dict[str, str]) -> Header:
     return header
 
 
+def _check(header: Header, version: int) -> None:
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    if header.dtype not in validity.DTYPES:
+        raise ValueError(f"dtype: it must be {' or '.join(validity.DTYPES)}")
+    validity.check_rows(header.rows, header.tokens_seen)
+    if header.allotment is not None:
+        validity.check_allotment(header.allotment)
+
+
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(header.encode())
+    digest = hashlib.sha256(header.encode(errors="surrogatepass"))
     for name in sorted(tensors):
         digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

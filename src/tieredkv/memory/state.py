@@ -1,6 +1,6 @@
 """The stored state of some heads of one layer of one sequence, and its unpacked form."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 import torch.nn.functional as F
@@ -99,6 +99,21 @@ class State:
         missing = -(-tokens // GROWTH) * GROWTH - self.keys.shape[1]
         if missing > 0:
             self.keys, self.values = F.pad(self.keys, (0, 0, 0, missing)), F.pad(self.values, (0, 0, 0, missing))
+
+    @classmethod
+    def restored(
+        cls, shape: LayerShape, layout: Layout, tokens: int, tensors: dict[str, Tensor], prefix: str
+    ) -> "State":
+        """On the CPU. Sizes come from a file's header, so nothing is allocated that its tensors do not bear out."""
+        needed = layout.nbytes(shape) + layout.grows * tokens * shape.token_bytes
+        names = (prefix + each.name for each in fields(cls))
+        if needed > sum(tensors[name].nbytes for name in names if name in tensors):
+            raise ValueError(f"a tensor of {prefix[:-1]} is missing, or has the wrong size or type")
+        state = cls.empty(shape, layout, torch.device("cpu"))
+        if layout.grows:
+            state.grow(tokens)
+        state.fill(tensors, prefix)
+        return state
 
     def fill(self, tensors: dict[str, Tensor], prefix: str) -> None:
         """Take the values of saved tensors, which must be of just the sizes and types that are here."""

@@ -1,7 +1,7 @@
 """What every policy is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -29,6 +29,9 @@ class Plan:
         """The plan of a state that has read this many tokens."""
         return self.packed if self.packed and tokens > self.repack_at else self
 
+    def without_kernels(self) -> "Plan":
+        return replace(self, rule=None, packed=self.packed and self.packed.without_kernels())
+
 
 Plans = tuple[tuple[Plan, ...], ...]  # [layer][part]
 
@@ -54,6 +57,11 @@ class Policy:
         items = [f"{'' if name in self.positional else name + '='}{getattr(self, name)}" for name in names]
         return f"{self.name}:{','.join(items)}" if items else self.name
 
+    @property
+    def is_built_in(self) -> bool:
+        """Only these have kernels. An outside class may change any method, and mean anything by `rule`."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
     def choose_heads(self, shapes: tuple[LayerShape, ...], scores: Callable[[], list[list[float]]]) -> Heads | None:
         """The retrieval heads, if it treats them apart. `scores` gives the model's calibration, which takes time."""
         return None
@@ -70,8 +78,7 @@ class Policy:
         raise NotImplementedError
 
     def planned(self, shape: LayerShape, layout: Layout) -> Plan:
-        # A subclass may change any method, so it does not inherit its parent's kernel.
-        rule = self.rule(shape, layout) if "rule" in vars(type(self)) else None
+        rule = self.rule(shape, layout) if self.is_built_in else None
         return Plan(self, shape, layout, rule, tuple(range(shape.heads)))
 
     def rule(self, shape: LayerShape, layout: Layout) -> Any:
