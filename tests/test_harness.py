@@ -3,6 +3,7 @@
 import json
 from importlib import import_module
 
+import peft
 import pytest
 
 import tieredkv
@@ -66,3 +67,21 @@ def test_tasks_run_through_the_memory(tmp_path, monkeypatch):
     assert exact[2] == stock[2] != small[2]
     for kind in (0, 1):
         assert exact[kind] == pytest.approx(stock[kind], abs=1e-2) != small[kind]
+
+
+def test_an_adapter_brings_its_template_and_what_cannot_be_served_is_refused_before_it_is_loaded(tmp_path):
+    base, harness = save_model(tmp_path / "model"), import_module("tieredkv.harness").TieredLM
+    configs = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj"]),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+    }
+    for name, config in configs.items():
+        peft.get_peft_model(load_model(str(base))[0], config).save_pretrained(tmp_path / name)
+    (tmp_path / "lora" / "chat_template.jinja").write_text("Mine")
+    assert harness(str(tmp_path / "lora"), "exact", device="cpu").tokenizer.chat_template == "Mine"
+
+    (base / "model.safetensors").unlink()
+    (base / "config.json").write_text(json.dumps({"model_type": "opt"}))
+    for folder, cause in ((tmp_path / "prompt", "PROMPT_TUNING"), (base, "architecture opt")):
+        with pytest.raises(tieredkv.UnsupportedError, match=cause):
+            harness(str(folder), "exact", device="cpu")

@@ -1,8 +1,7 @@
 """JSON from a file, checked against the annotations of a dataclass."""
 
 import json
-from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import PlainValidator, TypeAdapter, ValidationError
 
@@ -17,15 +16,10 @@ Count = Annotated[int, PlainValidator(_count)]
 T = TypeVar("T")
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 def parsed(kind: type[T], text: str | bytes) -> T:
     """Raises ValueError, in one line that names the first bad field."""
     try:
-        return _adapter(kind).validate_python(json.loads(text))
+        return TypeAdapter(kind).validate_python(json.loads(text))
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         message = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ").lower()])

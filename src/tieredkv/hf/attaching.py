@@ -135,7 +135,7 @@ def _require_own(model: Architecture, path: files.Source, header: files.Header) 
             else "under an adapter"
         )
         raise StateError(f"{path} was saved from another model, {then}: choose the adapters that were in force then")
-    if (length := model.shapes[0].trained_length) != (header.trained_length or length):
+    if header.trained_length not in (None, length := model.shapes[0].trained_length):
         raise StateError(f"{path} was saved with a trained length of {header.trained_length:,}, not {length:,}")
 
 

@@ -97,7 +97,8 @@ class TieredCache(Cache):
         kept = max(tokens, self.memory.kept) if all_slide(shapes) else 0
         if (policy, kept) != (self.memory.policy, self.memory.kept):
             planner, seen_as = keeping(policy, shapes, kept)
-            self.memory = Memory(policy, shapes, planner.allot(seen_as, allotment and allotment.retrieval_heads), kept)
+            heads = allotment.retrieval_heads if allotment else None
+            self.memory = Memory(policy, shapes, planner.allot(seen_as, heads), kept)
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""

@@ -51,8 +51,8 @@ def check_allotment(allotment: dict[str, Any]) -> None:
         raise ValueError("its allotment has a field too few or too many")
     if not all(type(allotment[name]) is int and allotment[name] > 0 for name in ("retrieval_slots", "local_slots")):
         raise ValueError("a number of slots is not a whole number above 0")
-    layers = allotment["retrieval_heads"]
-    for heads in layers if isinstance(layers, list) else [None]:
+    layers: Any = allotment["retrieval_heads"]
+    for heads in layers if isinstance(layers, list) else [layers]:
         are_numbers = isinstance(heads, list) and all(type(head) is int and head >= 0 for head in heads)
         if not are_numbers or heads != sorted(set(heads)):
             raise ValueError("its retrieval heads are not a rising list for each layer")
