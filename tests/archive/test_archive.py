@@ -112,6 +112,20 @@ def test_case_and_spacing_hide_nothing_that_is_to_be_forgotten(text, is_in):
     assert Wanted("Tom Lee").is_in(text) == is_in
 
 
+@pytest.mark.parametrize(
+    ("wanted", "text"),
+    [
+        ("紫色长颈鹿七号", "口令是紫色\n长颈鹿七号"),
+        ("hunter2", "密码是Hunter2请记住"),
+        ("Odalys", "Odal\xadys"),
+        ("4111111111111111", "4111 1111 1111 1111"),
+        ("4111 1111", "41111111"),
+    ],
+)
+def test_a_text_to_forget_is_found_as_it_is_really_written(wanted, text):
+    assert Wanted(wanted).is_in(text)
+
+
 def test_answers_that_give_a_source_away_go_with_it():
     archive = holding("The vault opens with the word quillfeather. It is on the second floor of the bank.")
     archive.add("The bank has a second door, a floor, and a good word for it.", "b")

@@ -91,6 +91,21 @@ def test_two_hundred_answers_do_not_crowd_out_their_source(library):
         assert recalled(archive, question)[0].text == fact
 
 
+@pytest.mark.parametrize(
+    ("told", "question"),
+    [
+        ("I am allergic to penicillin, is ibuprofen safe?", "What medicine am I allergic to?"),
+        ("我的猫叫小白，你觉得怎么样？", "我的猫叫什么名字？"),
+        ("State Farm is my insurer.", "Which company is my insurer?"),
+        ("Remind me that the boiler engineer is Tomasz.", "Who services the boiler?"),
+    ],
+)
+def test_a_fact_within_a_request_is_recalled(told, question):
+    archive = Archive()
+    talk(archive, told, "Fine.", *["It rains today.", "So it does."] * 30)
+    assert recalled(archive, question)[0].text == told
+
+
 def test_what_only_the_assistant_said_is_recalled():
     archive = Archive()
     talk(archive, "Suggest a name for my boat.", "Call it the Saucy Pelican.", "Thanks.", "You are welcome.")

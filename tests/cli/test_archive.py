@@ -80,6 +80,40 @@ def test_a_file_that_is_read_again_replaces_its_passages(call):
     assert found(call, "lease") == [("papers/lease.txt", "The lease was signed by Bram Okafor.")]
 
 
+def test_a_file_is_known_by_where_it_is_and_not_by_its_name(call, monkeypatch, tmp_path):
+    for month in ("jan", "feb"):
+        (tmp_path / month).mkdir()
+        monkeypatch.chdir(tmp_path / month)
+        Path("notes.txt").write_text(f"The walrus of {month}.")
+        assert "replaced" not in call("run", "notes.txt", "--state", "../s").err
+    monkeypatch.chdir(tmp_path)
+    Path("jan/notes.txt").write_text("The walrus of January.")
+    call("run", "jan/notes.txt", "--state", "s")
+    expected = [(str(tmp_path / "feb/notes.txt"), "The walrus of feb."), ("notes.txt", "The walrus of January.")]
+    assert sorted(found(call, "walrus")) == expected
+
+
+def test_a_base_model_continues_a_prompt_unbroken_and_looks_up_a_question(call, command, folders):  # noqa: F811
+    def run(prompt, *more):
+        return command(
+            "run", "papers", "--model", folders["base"], "--memory", "sink:4,252", *SHORT, "--prompt", prompt, *more
+        )
+
+    for prompt in ("The lease was signed by", "\n"):
+        assert (done := run(prompt)).out == run(prompt, "--archive", "off").out and "source" not in done.err
+    assert "sources" in run("Who signed the lease?").err
+    assert "sources" in run("The lease was signed by", "--archive", "1MiB").err
+
+
+def test_a_mistyped_forget_does_not_empty_a_memory_that_is_the_only_copy(call):
+    call("run", "papers", "--archive", "off", "--state", "s")
+    before = read_header("s").tokens_seen
+    assert "same command again" in call("chat", "--state", "s", "--archive", "1MiB", lines=["/forget\tno\0such"]).err
+    assert read_header("s").tokens_seen == before
+    call("chat", "--state", "s", "--archive", "1MiB", lines=["/forget walrus"] * 2)
+    assert read_header("s").tokens_seen == 0
+
+
 def test_a_full_archive_says_so(call):
     Path("long").write_text(PROSE)
     done = call("run", "long", "--skim", "--archive", "8KiB", "--state", "s")

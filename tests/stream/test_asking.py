@@ -118,6 +118,33 @@ def test_an_answer_in_progress_is_not_searched_and_is_kept_when_dropped(tmp_path
     assert answer.text.startswith(Stream.load(stream.model, TOKENIZER, tmp_path / "state").search("zebra")[0].text)
 
 
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+def test_an_answer_written_in_place_also_ends_when_another_begins(template, tmp_path):
+    stream = begin(tokenizer=tokenizer_of("bytes", template))
+    script(stream.model, whole(TOKENIZER, "zebra zebra crossing"))
+    first = stream.ask("First?", 99, leave_open=True)
+    next(first)
+    stream.save(tmp_path / "state")
+    assert [each.text for each in stream.archive.newest()] == ["First?"]
+    second = "".join(stream.ask("Second?", 3))
+    assert list(first) == []
+    assert [each.text for each in stream.archive.newest()] == [second, "Second?", first.text, "First?"]
+
+
+@pytest.mark.parametrize("form", ["{q}\n\n{text}", "{text}\n\n{q}", "{text}\n\n{q}\n\nThanks!"])
+def test_a_long_message_is_searched_for_its_own_question(form):
+    answer = begin().ask(form.format(q=QUESTION, text=PROSE[:1500] + "\n\n" + FACT + PROSE[1500:3000]))
+    assert "Odalys" in answer.passages[0].text
+
+
+def test_a_save_does_not_cut_a_word(tmp_path):
+    stream = begin()
+    stream.feed(FACT[:-7], source="a")
+    stream.save(tmp_path / "state")
+    stream.feed(FACT[-7:], source="a")
+    assert [(each.text, each.start) for each in stream.search("Ferreira")] == [(FACT, 0)]
+
+
 def test_a_source_is_added_to_or_replaced():
     stream = begin()
     stream.feed("The walrus sleeps. ", source="log")
@@ -171,6 +198,23 @@ def test_forgetting_reaches_pinned_text_notes_and_names(tmp_path):
         assert secret not in TOKENIZER.decode(list(stream._recent))
 
 
+def test_forgetting_reaches_answers_to_an_earlier_reading_and_answers_not_begun():
+    stream = well_read()
+    say(stream, QUESTION, "Odalys")
+    stream.feed(FACT, source="lease.txt", replace=True)
+    waiting = stream.ask(QUESTION)
+    stream.forget(source="lease.txt")
+    assert waiting.passages and list(waiting) == [] and not stream.holds("Odalys")
+
+
+def test_forgetting_reaches_what_only_the_last_tokens_hold():
+    stream = begin()
+    stream.read("My password is Hunter2.")
+    assert stream.holds("Hunter2")
+    stream.forget(text="Hunter2")
+    assert stream.tokens == 0
+
+
 def test_forgetting_what_was_never_read_leaves_the_memory_alone():
     stream = well_read()
     tokens = stream.tokens
@@ -202,7 +246,7 @@ def test_the_third_format_opens_whole():
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda stream: stream.ask(" "), "not empty"),
+        (lambda stream: stream.ask(""), "not empty"),
         (lambda stream: stream.ask(["Why?"]), "a string"),
         (lambda stream: stream.ask("\ud800"), "surrogate"),
         (lambda stream: stream.ask("Why?", -1), "max_new_tokens"),

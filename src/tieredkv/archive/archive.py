@@ -41,6 +41,10 @@ def check_source(name: str, page: int | None = None) -> str:
     return name
 
 
+def _is_one_word(pair: str) -> bool:
+    return len(pair) == 2 and pair.isalnum()
+
+
 class Archive:
     """A set of the passages of an `Index`. Forks share the index, and each sees only its own set.
 
@@ -100,6 +104,10 @@ class Archive:
             last = last or self.index.last_of(source, self.ids)
             end = last.following("") if last and not last.speaker else Passage("", source)
             self._open = end._replace(page=page, skimmed=skimmed)
+            if last and last.following("") == self._open and _is_one_word(last.text[-1:] + text[:1]):
+                ids = self.of_source(source)  # a search or a save has cut a word in two
+                self.remove(Spans.of([ids.at(len(ids) - 1)]))
+                self._open = last
         self._extend(text)
 
     def add_message(self, text: str, speaker: str, embed: bool = True) -> None:

@@ -1,9 +1,7 @@
 """Finding everything in an archive that gives a text away."""
 
 import re
-import unicodedata
 from collections import deque
-from collections.abc import Iterator
 from functools import cache
 
 from tieredkv.archive import words
@@ -15,15 +13,18 @@ from tieredkv.archive.spans import Spans
 QUOTATION = 4  # words in a row
 _REDACTED = "[forgotten]"
 _SPACE = re.compile(r"\s+")
+_LETTER = rf"[^\W_{words.UNSPACED}]"
+# Where a space or a line break may come or go: within a number, and in scripts that have no spaces.
+_LOOSE_GAP = re.compile(rf"(?<=\d) ?(?=\d)|(?<=[{words.UNSPACED}]) ?(?=\S)|(?<=\S) ?(?=[{words.UNSPACED}])")
 
 
 class Wanted:
     """A text to forget. Spacing does not count, nor does case where it stands as whole words: "Tom" spares "atom"."""
 
     def __init__(self, text: str) -> None:
-        self.text = _normal(text).strip()
-        exact = re.escape(self.text)
-        self.pattern = re.compile(rf"{exact}|(?i:(?<![^\W_]){exact}(?![^\W_]))")
+        characters = _LOOSE_GAP.split(_normal(text).strip())
+        exact, self.longest = " ?".join(map(re.escape, characters)), 2 * len(_normal(text))
+        self.pattern = re.compile(rf"{exact}|(?<!{_LETTER})(?i:{exact})(?!{_LETTER})")
 
     def is_in(self, other: str) -> bool:
         return bool(self.pattern.search(_normal(other)))
@@ -38,25 +39,24 @@ def having(archive: Archive, wanted: Wanted) -> Spans:
         tail, own = tails.setdefault(passage.source, deque()), _normal(passage.text)
         before = "".join(text for _, text in tail)
         own = own.lstrip() if before.endswith(" ") else own
-        start = max(0, len(before) - len(wanted.text) + 1)
-        match = wanted.pattern.search(before + own, start)
+        matches = wanted.pattern.finditer(before + own, max(0, len(before) - wanted.longest))
+        match = next((each for each in matches if each.end() > len(before)), None)
         if match or wanted.pattern.search(own):
             found.append(number)
         at = match.start() if match else len(before)
         found += [earlier for earlier, text in tail if (at := at - len(text)) < 0]
         tail.append((number, own))
-        while sum(len(text) for _, text in tail) - len(tail[0][1]) >= len(wanted.text):
+        while sum(len(text) for _, text in tail) - len(tail[0][1]) >= wanted.longest:
             tail.popleft()
     return Spans.of(found)
 
 
 def drawn_from(archive: Archive, ids: Spans) -> Spans:
-    """Later answers that quote the passages `ids`, or use a word that only those passages told."""
+    """The answers that quote the passages `ids`, or use a word that only those passages told."""
     if not ids:
         return ids
-    answers = {
-        number: passage for number, passage in _messages(archive, after=ids.at(0)) if passage.speaker == ASSISTANT
-    }
+    messages = archive.index.entries(archive.of_source(CONVERSATION) - ids)
+    answers = {number: passage for number, (passage, _) in messages if passage.speaker == ASSISTANT}
     others = archive.ids - ids - Spans.of(answers)
 
     @cache
@@ -86,10 +86,5 @@ def redact_names(archive: Archive, wanted: Wanted) -> bool:
     return bool(named)
 
 
-def _messages(archive: Archive, after: int) -> Iterator[tuple[int, Passage]]:
-    ids = archive.of_source(CONVERSATION) - Spans([0, after + 1])
-    return ((number, passage) for number, (passage, _) in archive.index.entries(ids))
-
-
 def _normal(text: str) -> str:
-    return _SPACE.sub(" ", unicodedata.normalize("NFKC", text))
+    return _SPACE.sub(" ", words.plain(text))

@@ -83,10 +83,10 @@ class Index:
 
     def having(self, phrase: str, column: Column) -> Ids:
         quoted = phrase.replace('"', " ")  # within quotes nothing else is syntax
-        return self._ids("SELECT rowid FROM words WHERE words MATCH ?", f'{column} : "{quoted}"')
+        return self._ids("SELECT group_concat(rowid) FROM words WHERE words MATCH ?", f'{column} : "{quoted}"')
 
     def of_source(self, source: str) -> Ids:
-        return self._ids("SELECT id FROM passages WHERE source = ? ORDER BY id", source)
+        return self._ids("SELECT group_concat(id) FROM passages WHERE source = ?", source)
 
     def last_of(self, source: str, ids: Spans) -> Passage | None:
         query = f"SELECT {_FIELDS} FROM passages WHERE source = ? AND id >= ? AND id < ? ORDER BY id DESC LIMIT 1"
@@ -102,7 +102,8 @@ class Index:
         return np.array([row[0] for row in rows], np.int64), [row[1] for row in rows]
 
     def _ids(self, query: str, *values: Any) -> Ids:
-        return np.fromiter((row[0] for row in self._rows(query, *values)), np.int64)
+        """As one string, which is several times faster than a row for each."""
+        return np.fromstring(self._rows(query, *values)[0][0] or "", np.int64, sep=",")
 
     def _rows(self, query: str, *values: Any) -> list[Any]:
         with self.lock:

@@ -10,7 +10,7 @@ from tieredkv.archive.ranking import Hit, adds_nothing, rank
 from tieredkv.archive.words import Term
 
 MOST_TOKENS = 320  # of passages for one answer
-LONGEST_QUESTION = 1000  # characters. Of a longer message, the end is the question
+LONGEST_QUESTION = 1000  # characters. A longer message holds a text as well as a question
 NEAR = 0.5  # of the best score, below which a passage only distracts
 EARLIER = 0.6  # what the words of the turn before count for in a follow-up
 _LOOK_BACK = 32  # passages
@@ -22,11 +22,16 @@ def tokens_for(exact_tokens: int) -> int:
 
 
 def question_of(message: str) -> str:
-    """The message, or the last lines or words of a long one."""
+    """The message, or of a long one a paragraph that asks, at its end or its start. Failing that, its end."""
     if len(message) <= LONGEST_QUESTION:
         return message
-    end = message[-LONGEST_QUESTION:].rstrip()
-    return end.rpartition("\n\n")[2] if "\n\n" in end else end.partition(" ")[2] or end
+    end, start = message.rstrip()[-LONGEST_QUESTION:], message.lstrip()[:LONGEST_QUESTION]
+    cut, *last = end.split("\n\n")
+    first, is_whole, _ = start.partition("\n\n")
+    for paragraph in [*last[:-3:-1], *[first] * bool(is_whole)]:
+        if words.told_and_asked(paragraph)[1]:
+            return paragraph
+    return last[-1] if last else cut.partition(" ")[2] or cut
 
 
 def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Callable[[str], int]) -> list[Passage]:
@@ -43,6 +48,9 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
     elif words.points_back(question):
         earlier = [term._replace(is_bonus=True) for term in _subject(archive)[1] if term.is_name]
     terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
+    if len(message) > LONGEST_QUESTION:  # its own text may be more than the memory holds
+        archive = archive.fork()
+        archive.add_message(message, USER, embed=False)
     hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]
     chosen: list[Hit] = []
     for hit in hits:

@@ -13,10 +13,10 @@ TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* Co M*'"
 MOST_TERMS = 64  # of a long message, the last ones
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul. Korean has spaces, but joins particles to its nouns.
-_UNSPACED = (
+UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff"
 )
-_UNSPACED_RUN = re.compile(f"([{_UNSPACED}]+)")
+_UNSPACED_RUN = re.compile(f"([{UNSPACED}]+)")
 _HIRAGANA = re.compile("[\u3041-\u309f]+")
 _HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|[A-Z][a-z]{2})")  # from the capital, which `re` can scan for
 _HUMPS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
@@ -25,9 +25,10 @@ _JOINED_WORDS = re.compile(r"\w+(?:[-./:@]\w+)*")
 _WORD = re.compile(r"[^\W_]+")
 _INVISIBLE = re.compile("[\xad\u200c\u200d\u2060\ufe00-\ufe0f\ufeff]")
 _SENTENCE = re.compile(r"[^\n]+?(?:[.!?]+(?=\s)|[。！？]|$)", re.MULTILINE)
+_CLAUSE = re.compile(r".+?(?:[,;:](?=\s)|[，；：]|$)")
 _REQUEST = re.compile(
     r"[?？؟]\W*$|^\W*(?:(?:please|now|and|so|ok|okay|again)\W+)*(?:what|which|who|whose|why|how|can you|could you|"
-    r"tell|remind|give|repeat|say|show|explain|describe|list|name the|state|summari[sz]e|write|find)\b",
+    r"tell|remind(?! me that)|give|repeat|say|show|explain|describe|list|name the|state the|summari[sz]e|write|find)\b",
     re.IGNORECASE,
 )
 
@@ -59,7 +60,7 @@ class Term(NamedTuple):
 
 
 def indexed(text: str) -> str:
-    text = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", _plain(text)) if not text.isascii() else text
+    text = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", plain(text)) if not text.isascii() else text
     if _HUMP.search(text):
         text += " " + " ".join(_HUMPS.sub(" ", word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word))
     return text
@@ -70,13 +71,17 @@ def told_and_asked(message: str) -> tuple[str, str]:
     told: list[str] = []
     asked: list[str] = []
     for sentence in _SENTENCE.findall(message):
-        (asked if _REQUEST.search(sentence) else told).append(sentence)
+        # "I am allergic to nuts, is this safe?" asks from its last clause on, or from the first that opens a request.
+        clauses = _CLAUSE.findall(sentence)
+        first = next((at for at, clause in enumerate(clauses) if _REQUEST.search(clause)), len(clauses))
+        told += ["".join(clauses[:first])] * (first > 0)
+        asked += ["".join(clauses[first:])] * (first < len(clauses))
     return " ".join(told), " ".join(asked)
 
 
 def terms(question: str) -> list[Term]:
     found: list[Term] = []
-    for sentence in _SENTENCE.findall(_plain(question)):
+    for sentence in _SENTENCE.findall(plain(question)):
         for number, run in enumerate(_UNSPACED_RUN.split(sentence)):
             found += _unspaced_terms(run) if number % 2 else _spaced_terms(run)
     unique = {term.words.casefold(): term for term in found}
@@ -142,5 +147,5 @@ def _words(text: str, pattern: re.Pattern[str]) -> list[str]:
     return [text[match.start() : match.end()] for match in pattern.finditer(masked)]
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))

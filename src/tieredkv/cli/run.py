@@ -92,7 +92,7 @@ def run(
             starting.warm_up(stream)
         with compile_notice():
             session.read(pin, documents, skim, raw)
-            session.write(prompt, max_new_tokens, sampling)
+            session.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, starting.OFF))
         if state:
             session.save(state)
     tell(session.summary() + (f"; saved to {state}" if state else ""))

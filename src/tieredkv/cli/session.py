@@ -6,12 +6,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from tieredkv.archive.words import told_and_asked
 from tieredkv.cli.answers import show, tell_sources
 from tieredkv.cli.progress import tell
 from tieredkv.cli.reading import Reader
 from tieredkv.documents import Document
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import framing
+from tieredkv.stream.chat import Prose, framing
 
 
 class Session:
@@ -29,20 +30,25 @@ class Session:
         tokens, started = self.stream.tokens, time.perf_counter()
         if instructions:
             self._chat.instruct(instructions)
-        reader = Reader(self.stream, skim=skim, raw=raw)
+        reader = Reader(self.stream, self._notes, skim=skim, raw=raw)
         reader.read(documents)
+        self._notes = self._notes | reader.sources.notes
         if skim:
             self._record("skimmed", reader.characters, "characters", started)
         else:
             self._record("read", self.stream.tokens - tokens, "tokens", started)
         self._report += reader.remarks
 
-    def write(self, prompt: str | None, count: int, sampling: dict[str, Any]) -> None:
-        """Prints the text as it comes."""
+    def write(self, prompt: str | None, count: int, sampling: dict[str, Any], must_search: bool = False) -> None:
+        """Prints the text as it comes. Passages would break into a text that a base model is to continue."""
+        is_continued = isinstance(self._chat, Prose) and not must_search and not self.stream.memory_lacks_text
+        if prompt and is_continued and not told_and_asked(prompt)[1]:
+            self.stream.feed(prompt)
+            prompt = None
         if prompt:
             answer = self.stream.ask(prompt, count, leave_open=True, **sampling)
             started = self._show(answer)
-            written, is_cut_short = answer.outcome.tokens, answer.outcome.is_cut_short
+            written, is_cut_short = answer.turn.tokens, answer.turn.is_cut_short
             if count:
                 tell_sources(answer)
         elif count:

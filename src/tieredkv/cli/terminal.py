@@ -15,8 +15,9 @@ from tieredkv.archive.passage import CONVERSATION
 from tieredkv.cli.answers import show, tell_sources
 from tieredkv.cli.lines import HISTORY_NOTE, History, read_message
 from tieredkv.cli.progress import compile_notice, tell
-from tieredkv.cli.reading import Reader, source_names
+from tieredkv.cli.reading import Reader
 from tieredkv.cli.search import show_passages
+from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT, find
 from tieredkv.errors import InputError, SpecError, TieredKVError
 from tieredkv.stream import Stream
@@ -49,6 +50,7 @@ class Terminal:
         self._encoding, self._history = encoding, History(notes.get(HISTORY_NOTE, "[]"))
         self._speed: float | None = None
         self._unsaved = False
+        self._doubted: str | None = None  # a text to forget that no passage had
         chat = Chat(stream)
         if not stream.tokens:
             try:
@@ -90,7 +92,7 @@ class Terminal:
         if not line.startswith("/") or line.startswith("//"):
             self._answer(line.removeprefix("/"))
             return
-        command, _, argument = line.strip().partition(" ")
+        command, argument, *_ = *line.split(maxsplit=1), ""
         commands: dict[str, Callable[[str], None]] = {
             "/read": self._read,
             "/skim": partial(self._read, skim=True),
@@ -112,9 +114,9 @@ class Terminal:
             started = time.perf_counter()
             show(answer)
             tell_sources(answer)
-            if answer.outcome.is_cut_short:
+            if self._conversation.is_cut_short:
                 tell(f"the answer was cut short by --max-new-tokens {self._most_tokens}")
-            self._speed = answer.outcome.tokens / (time.perf_counter() - started)
+            self._speed = self._conversation.answer_tokens / (time.perf_counter() - started)
         except KeyboardInterrupt:
             tell("stopped")
         finally:
@@ -128,11 +130,12 @@ class Terminal:
         path, before = os.path.expanduser(_unquoted(name)), self._stream.tokens  # noqa: PTH111
         try:
             with self._conversation.change() as chat:
-                reader = Reader(chat.stream, skim=skim)
+                reader = Reader(chat.stream, self._notes, skim=skim)
                 reader.read(find(path, encoding=self._encoding, note=tell), apart=True)
         except KeyboardInterrupt:
             tell(f"stopped; nothing of {path} was kept")
             return
+        self._notes = self._notes | reader.sources.notes
         self._save()
         done = f"skimmed {reader.characters:,} characters" if skim else f"read {self._stream.tokens - before:,} tokens"
         tell("; ".join([done, *reader.remarks, "now ask about them"]))
@@ -140,19 +143,41 @@ class Terminal:
     def _search(self, query: str) -> None:
         if not query:
             raise InputError("/search needs words to look for")
-        show_passages(self._stream.search(query))
+        show_passages(self._with_archive().search(query))
 
     def _forget(self, what: str) -> None:
         """The name of a source means that source, and anything else is a text."""
         self._history.drop(lambda line: line.startswith("/forget"))
-        if not (what := _unquoted(what)):
+        if not (what := _unquoted(what)).strip():
             raise InputError("/forget needs the name of a source, or a text")
-        source = what if what in self._stream.sources else source_names(self._stream).get(os.path.realpath(what))
-        count = self._conversation.forget(source=source, text=None if source else what)
+        before, is_repeated = self._with_archive(), what == self._doubted
+        source = what if what in before.sources else Sources(before.sources, self._notes).find(what)
+        if not (source or is_repeated or before.holds(what)) and before.archive_lacks_text:
+            self._doubted = what
+            tell("no passage has that text, but the memory has read more than the archive holds")
+            tell("to empty the memory of all but its recent passages, give the same command again")
+            return
+        try:
+            count = self._conversation.forget(source=source, text=None if source else what)
+        except KeyboardInterrupt:
+            tell("stopped; nothing was forgotten")
+            return
         with _uninterrupted():
-            self._history.drop(lambda line: source == CONVERSATION or Wanted(what).is_in(line))
+            # A search for a source's words gives them away too.
+            names, commands = [Wanted(what), Wanted(source or what)], ("/search",) if count else ()
+            self._history.drop(
+                lambda line: source == CONVERSATION or line.startswith(commands) or any(n.is_in(line) for n in names)
+            )
             self._save()
-        tell(f"forgot {count:,} passage{'s' * (count != 1)}; the memory now holds {self._stream.tokens:,} tokens")
+        after, notes = self._stream, len(before.reminders) - len(self._stream.reminders)
+        forgotten = [f"{count:,} passage{'s' * (count != 1)}"] + [f"{notes} note{'s' * (notes > 1)}"] * bool(notes)
+        forgotten += ["the system message"] * (before.system != after.system)
+        tell(f"forgot {' and '.join(forgotten)}; the memory now holds {after.tokens:,} tokens")
+
+    def _with_archive(self) -> Stream:
+        if not self._stream.archive:
+            raise InputError("this needs an archive, and the chat has none: start it with --archive SIZE")
+        return self._stream
 
     def _pin(self, note: str) -> None:
         if note:

@@ -1,19 +1,51 @@
-"""What `Stream.ask` returns."""
+"""One turn of `Stream.ask`, and the answer that it returns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tieredkv.archive.passage import Passage
+from tieredkv.archive.recall import question_of
+from tieredkv.stream.chat import Chat, Prose, S, framing
 
 
 @dataclass
-class Outcome:
-    """How far an answer has come."""
+class Turn:
+    """A question, what is shown with it for this answer only, and how far the answer has come."""
 
+    question: str
+    shown: str
+    leave_open: bool
     pieces: list[str] = field(default_factory=list)
     tokens: int = 0
+    is_on_a_fork: bool = False
     has_ended: bool = False
     is_cut_short: bool = False  # by `max_new_tokens`
+
+    def begin(self, chat: Chat[S] | Prose[S]) -> Chat[S] | Prose[S]:
+        """The chat in which to write the answer: `chat` itself where its tokens can stay, or else a fork."""
+        if self._is_read_first:
+            chat.ask(self.question)
+        self.is_on_a_fork = bool(self.shown) or (isinstance(chat, Chat) and not self.leave_open)
+        writer = framing(chat.stream.fork()) if self.is_on_a_fork else chat
+        if self.shown:
+            writer.add(self.shown + question_of(self.question))
+        writer.end_message()
+        return writer
+
+    def read_into(self, chat: Chat[S] | Prose[S]) -> None:
+        """Bring the lasting memory up to date with a turn that was written on a fork."""
+        if not self._is_read_first:
+            chat.ask(self.question)
+        if self.leave_open and (self.is_cut_short or not self.has_ended):
+            chat.end_message()
+            chat.stream.read(self.pieces)
+        else:
+            chat.read_answer("".join(self.pieces))
+
+    @property
+    def _is_read_first(self) -> bool:
+        """Passages come before the question. A long message is read only once, so its question comes again."""
+        return not self.shown or question_of(self.question) != self.question
 
 
 class Answer(Iterator[str]):
@@ -23,8 +55,8 @@ class Answer(Iterator[str]):
     from one that needed none.
     """
 
-    def __init__(self, pieces: Iterator[str], outcome: Outcome, passages: list[Passage], was_searched: bool) -> None:
-        self._pieces, self.outcome, self.passages, self.was_searched = pieces, outcome, passages, was_searched
+    def __init__(self, pieces: Iterator[str], turn: Turn, passages: list[Passage], was_searched: bool) -> None:
+        self._pieces, self.turn, self.passages, self.was_searched = pieces, turn, passages, was_searched
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -32,4 +64,4 @@ class Answer(Iterator[str]):
     @property
     def text(self) -> str:
         """All that has been written so far."""
-        return "".join(self.outcome.pieces)
+        return "".join(self.turn.pieces)

@@ -19,7 +19,7 @@ class ArchivingStream(TextStream):
         self.archive: Archive | None = None
         self._pinned: tuple[tuple[str, bool], ...] = ()  # each pinned text, and whether it is markup
         self._generated: list[str] = []  # in the memory, and not yet in the archive
-        self._memory_lacks_text = self._archive_lacks_text = False  # that the other has
+        self.memory_lacks_text = self._archive_lacks_text = False  # that the other has
 
     def feed(
         self,
@@ -75,6 +75,11 @@ class ArchivingStream(TextStream):
     def sources(self) -> list[str]:
         """The names of what the archive holds, oldest first."""
         return self.archive.sources if self.archive else []
+
+    @property
+    def archive_lacks_text(self) -> bool:
+        """Whether the memory may hold something that is in no passage."""
+        return not self.archive or self._archive_lacks_text or self.archive.dropped > 0
 
     def resize_archive(self, size: str | int | None) -> None:
         """Give the stream an archive from here on, change its size, or with None take it away."""
@@ -136,7 +141,7 @@ class ArchivingStream(TextStream):
                 new, self._archive_lacks_text = False, True
             parts = self._encoder.split_markup(piece) if markup else [piece]
             archive.add("".join(part if isinstance(part, str) else "\n" for part in parts), source, page, skim)
-            self._memory_lacks_text |= skim
+            self.memory_lacks_text |= skim
             yield piece
 
     def _noted(self, pieces: Iterator[str]) -> Iterator[str]:

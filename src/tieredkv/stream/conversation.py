@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tieredkv.errors import InputError
-from tieredkv.stream.answer import Answer
+from tieredkv.stream.answer import Answer, Turn
 from tieredkv.stream.chat import Chat
 from tieredkv.stream.stream import Stream
 
@@ -19,8 +19,16 @@ class Conversation:
     def __init__(self, chat: Chat[Stream]) -> None:
         self.chat = chat
         self._earlier: deque[Chat[Stream]] = deque(maxlen=UNDO_DEPTH)
-        self._asked: tuple[Chat[Stream], Answer] | None = None
-        self.is_cut_short, self.answer_tokens = False, 0  # of the last answer that was kept
+        self._asked: Chat[Stream] | None = None  # holds the answer in progress
+        self._last = Turn("", "", False)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self._last.is_cut_short
+
+    @property
+    def answer_tokens(self) -> int:
+        return self._last.tokens
 
     @contextmanager
     def change(self) -> Iterator[Chat[Stream]]:
@@ -38,17 +46,17 @@ class Conversation:
     def answer(self, message: str, max_new_tokens: int, **options: Any) -> Answer:
         """Whether the answer ends or is stopped, `keep` then makes it part of the conversation."""
         self._asked, chat = None, self.chat.fork()
-        self._asked = chat, chat.stream.ask(message, max_new_tokens, **options)
-        return self._asked[1]
+        answer = chat.stream.ask(message, max_new_tokens, **options)
+        self._asked, self._last = chat, answer.turn
+        return answer
 
     def keep(self) -> bool:
         """Whether there was a turn to keep. A message that was stopped before its answer began is dropped."""
         asked, self._asked = self._asked, None
-        if not asked or not ((outcome := asked[1].outcome).pieces or outcome.has_ended):
+        if not asked or not (self._last.pieces or self._last.has_ended):
             return False
-        asked[0].stream.keep_answer()
-        self.is_cut_short, self.answer_tokens = outcome.is_cut_short, outcome.tokens
-        self._step_to(asked[0])
+        asked.stream.keep_answer()
+        self._step_to(asked)
         return True
 
     def forget(self, *, source: str | None = None, text: str | None = None) -> int:

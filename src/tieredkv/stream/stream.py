@@ -11,7 +11,7 @@ from tieredkv.archive.passage import USER
 from tieredkv.errors import InputError, StateError
 from tieredkv.memory import files
 from tieredkv.spec import DEFAULT
-from tieredkv.stream.answer import Answer, Outcome
+from tieredkv.stream.answer import Answer, Turn
 from tieredkv.stream.archiving import ArchivingStream
 from tieredkv.stream.chat import framing
 from tieredkv.stream.notes import RECORD_NOTE, WAITING_NOTE, Record
@@ -46,7 +46,8 @@ class Stream(ArchivingStream):
     def _set_up(self, model: Any, tokenizer: Any, compile: bool) -> None:
         super()._set_up(model, tokenizer, compile)
         self.reminders: tuple[str, ...] = ()
-        self._unkept: tuple[Outcome, bool] | None = None  # an answer on a fork, and whether its turn may stay open
+        self._turn: Turn | None = None  # whose answer is in progress
+        self._forgettings = 0
 
     def ask(self, question: str, max_new_tokens: int = 256, *, leave_open: bool = False, **options: Any) -> Answer:
         """One turn in the model's chat template, with the options of `generate`. Iterating the answer writes it.
@@ -54,29 +55,23 @@ class Stream(ArchivingStream):
         The question and the answer join the stream; the passages do not. The answer is read back as the template
         writes a past turn, unless `leave_open`, which lets `generate` go on with one that was cut short.
         """
-        if not _is_text(question):
+        if not isinstance(question, str) or not "".join(checked_pieces(question)):
             raise InputError(f"a question is a string that is not empty, not {question!r}")
         self._sampler(max_new_tokens, options)
         framing(self)  # refuses a template that cannot be used
         self.keep_answer()
         exact, passages = self.cache.memory.exact_tokens, []
-        searches = bool(self.archive) and (self._memory_lacks_text or self.tokens + self.count_tokens(question) > exact)
+        searches = bool(self.archive) and (self.memory_lacks_text or self.tokens + self.count_tokens(question) > exact)
         if self.archive and searches:
             passages = recall.recall(self.archive, question, recall.tokens_for(exact), self.count_tokens)
-        outcome, shown = Outcome(), recall.quoted(passages, self.reminders)
-        pieces = self._answer(question, shown, outcome, leave_open, max_new_tokens, options)
-        return Answer(pieces, outcome, passages, searches)
+        turn = Turn(question, recall.quoted(passages, self.reminders), leave_open)
+        return Answer(self._write(turn, self._forgettings, max_new_tokens, options), turn, passages, searches)
 
     def keep_answer(self) -> None:
-        unkept, self._unkept = self._unkept, None
-        if unkept:
-            (outcome, leave_open), chat = unkept, framing(self)
-            self._generated += outcome.pieces
-            if leave_open and (outcome.is_cut_short or not outcome.has_ended):
-                chat.end_message()
-                self.read(outcome.pieces)
-            else:
-                chat.read_answer("".join(outcome.pieces))
+        turn, self._turn = self._turn, None
+        if turn and turn.is_on_a_fork:
+            turn.read_into(framing(self))
+            self._generated += turn.pieces
         super().keep_answer()
 
     def remind(self, note: str) -> None:
@@ -88,6 +83,12 @@ class Stream(ArchivingStream):
         if size > room:
             raise InputError(f"the notes would take {size:,} tokens, and this memory has room for {room:,}")
         self.reminders = notes
+
+    def holds(self, text: str) -> bool:
+        """Whether a passage, a name, a note, pinned text or the last tokens have it, as `forget` would match it."""
+        archive, wanted = self._require_archive("forgetting"), forgetting.Wanted(text)
+        others = [*archive.sources, *self.reminders, self.system or "", self._pinned_text, self.recent_text]
+        return any(map(wanted.is_in, others)) or bool(forgetting.having(archive, wanted))
 
     def forget(self, *, source: str | None = None, text: str | None = None) -> int:
         """Drop a source, or every passage that has `text`, with the answers drawn from them. Returns how many.
@@ -102,25 +103,25 @@ class Stream(ArchivingStream):
         ids = forgetting.having(archive, wanted) if wanted else archive.of_source(source or "")
         if source and not ids:
             raise InputError(f"the archive has no source named {source}")
+        self._forgettings += 1
         ids |= forgetting.drawn_from(archive, ids)
         archive.remove(ids)
         is_elsewhere = wanted and self._forget_elsewhere(archive, wanted)
-        if ids or is_elsewhere or self._archive_lacks_text or archive.dropped:
+        if ids or is_elsewhere or self.archive_lacks_text:
             self._rebuild_memory(archive)
         return len(ids)
 
     def save(self, path: str | os.PathLike[str], notes: dict[str, str] | None = None) -> None:
         """Write the memory, the waiting text and the archive to one file, atomically. The stream does not change."""
-        if self._unkept:
+        if self._turn or self._generated:
             self.fork().save(path, notes)
             return
-        self._archive_generated()
         archive = self.archive
         if archive:
             archive.close()
         record = Record(self.speaker, self.system, list(self._pinned), list(self.reminders))
         record.archive_limit, record.dropped = (archive.limit, archive.dropped) if archive else (None, 0)
-        record.memory_lacks_text, record.archive_lacks_text = self._memory_lacks_text, self._archive_lacks_text
+        record.memory_lacks_text, record.archive_lacks_text = self.memory_lacks_text, self._archive_lacks_text
         notes = {**(notes or {}), WAITING_NOTE: self._waiting_text(), RECORD_NOTE: str(record)}
         if archive:
             storage.save(archive, path, files.serialised(*self.cache.exported(notes)))
@@ -154,51 +155,51 @@ class Stream(ArchivingStream):
     def _adopt(self, record: Record, file: container.Container | None) -> None:
         self.speaker, self.system = record.speaker, record.system
         self.reminders, self._pinned = tuple(record.reminders), tuple(record.opening)
-        self._memory_lacks_text, self._archive_lacks_text = record.memory_lacks_text, record.archive_lacks_text
+        self.memory_lacks_text, self._archive_lacks_text = record.memory_lacks_text, record.archive_lacks_text
         if file:
             self.archive = storage.load(file, parse_size(record.archive_limit or 0))
             self.archive.dropped = record.dropped
 
-    def _answer(
-        self, question: str, shown: str, outcome: Outcome, leave_open: bool, most: int, options: dict[str, Any]
-    ) -> Iterator[str]:
+    def _write(self, turn: Turn, forgettings: int, max_new_tokens: int, options: dict[str, Any]) -> Iterator[str]:
+        if forgettings != self._forgettings:  # its passages may be gone
+            return
         self.keep_answer()
-        chat = framing(self)
-        chat.ask(question)
         if self.archive:
-            self.archive.add_message(question, USER)
-        unkept = (outcome, leave_open) if shown or (self.speaker and not leave_open) else None
-        if unkept:
-            chat = framing(self.fork())
-            chat.stream.archive, self._unkept = None, unkept
-        if shown:
-            chat.add(shown + recall.question_of(question))
-        chat.end_message()
-        before = chat.stream.tokens
-        for piece in chat.generate(most, **options):
-            outcome.pieces.append(piece)
+            self.archive.add_message(turn.question, USER)
+        writer = turn.begin(framing(self))
+        if turn.is_on_a_fork:
+            writer.stream.archive = None
+        pieces, before = writer.generate(max_new_tokens, **options), writer.stream.tokens
+        self._turn = turn
+        for piece in pieces:
+            turn.pieces.append(piece)
             yield piece
-            if self._unkept is not unkept:
+            if self._turn is not turn:
                 return
-        outcome.tokens, outcome.has_ended, outcome.is_cut_short = chat.stream.tokens - before, True, not chat.answered
+        turn.tokens, turn.has_ended, turn.is_cut_short = writer.stream.tokens - before, True, not writer.answered
         self.keep_answer()
 
+    @property
+    def _pinned_text(self) -> str:
+        return "".join(piece for piece, _ in self._pinned)
+
     def _forget_elsewhere(self, archive: Archive, wanted: forgetting.Wanted) -> bool:
-        """Drop the names, notes and instructions that have the text, and tell if there were any."""
+        """Drop the names, notes and instructions that have the text, and tell if they or the last tokens had it."""
         before = (self.reminders, self.system, self._pinned)
         self.reminders = tuple(note for note in self.reminders if not wanted.is_in(note))
         self.system = None if wanted.is_in(self.system or "") else self.system
-        self._pinned = () if wanted.is_in("".join(piece for piece, _ in self._pinned)) else self._pinned
-        return forgetting.redact_names(archive, wanted) or before != (self.reminders, self.system, self._pinned)
+        self._pinned = () if wanted.is_in(self._pinned_text) else self._pinned
+        is_changed = forgetting.redact_names(archive, wanted) or before != (self.reminders, self.system, self._pinned)
+        return is_changed or wanted.is_in(self.recent_text)
 
     def _rebuild_memory(self, archive: Archive) -> None:
-        in_turns, self._memory_lacks_text = bool(self.speaker), True
+        in_turns, self.memory_lacks_text = bool(self.speaker), True
         self.restart()
         for piece, markup in self._pinned:
             self.read(piece, pin=True, markup=markup)
         if self.system:
             framing(self).instruct(self.system)
-        self._memory_lacks_text, self._archive_lacks_text = not replay(self, archive, in_turns), False
+        self.memory_lacks_text, self._archive_lacks_text = not replay(self, archive, in_turns), False
 
 
 def _is_text(value: Any) -> bool:

@@ -80,6 +80,11 @@ class TextStream:
         return ids[-1] if ids else None
 
     @property
+    def recent_text(self) -> str:
+        """The end of the stream, as far back as a state file quotes it."""
+        return self.tokenizer.decode([*self._recent, *self._unread, *self._encoder.peek()])
+
+    @property
     def first_tokens(self) -> list[int]:
         """What the tokenizer puts before a text, such as a BOS."""
         return self._encoder.first_tokens
