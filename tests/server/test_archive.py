@@ -100,9 +100,13 @@ def test_a_request_finds_nothing_of_another_or_of_its_system_message(server):
     assert server.chat({"role": "system", "content": FACT}, *FILLER, QUESTION).sources == []
 
 
-def test_a_document_is_searched_for_the_question_that_it_came_with(server):
-    reply, text = shown(server, f"{FACT}\n\n{PROSE[:3000]}\n\n{QUESTION}")
-    assert FACT in reply.sources[0]["text"] and text.index(PROSE[2900:3000]) < text.rindex(FACT) < text.index(QUESTION)
+@pytest.mark.parametrize("form", ["{0}\n\n{1}", "{1}\n\n{0}"])
+def test_a_document_is_searched_for_the_question_that_it_came_with(server, form):
+    message = form.format(f"{PROSE[:500]}\n\n{FACT}\n\n{PROSE[500:3000]}", QUESTION)
+    reply, text = shown(server, message)
+    added = text.partition(message)[2]
+    assert any(FACT in source["text"] for source in reply.sources)
+    assert FACT in added and added.endswith(f"\n\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_a_tool_result_is_searched_with_the_last_question_and_stays_text(server):

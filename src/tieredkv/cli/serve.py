@@ -49,7 +49,7 @@ def serve(
         str,
         typer.Option(
             metavar="SIZE|off",
-            help="Search a long conversation's own text for each question, in an archive of this size.",
+            help="Keep each conversation's text too, and show the model what bears on a question.",
         ),
     ] = ARCHIVE,
 ) -> None:

@@ -30,23 +30,20 @@ def recalled(
         return None
 
     text, question = last.content or "", recall.question_of(asked)
-    if last.role == "user":
-        cut = text.rfind(question) if question in text else 0
-        before, after = text[:cut], text[cut:]
-        searched = before  # a document may come with its question
-    else:
-        # Before the question itself, they would cost a read of every result since, and might not outlast it.
-        before, after = text + "\n\n", question
-        searched = text if recall.question_of(text) != text else ""
-
     history = [Said(_SPEAKERS[each.role], _text_of(each)) for each in spoken.values()]
-    archive = archives.of(history + [Said(_SPEAKERS[last.role], searched)] * bool(searched), len(history))
+    is_long = recall.question_of(text) != text  # then it may itself be more than the memory holds
+    archive = archives.of(history + [Said(_SPEAKERS[last.role], text)] * is_long, len(history))
     passages = recall.recall(archive, question, most_tokens, count_tokens)
-    if last.role == "user" and before and not before.endswith("\n"):
-        before += "\n\n"
+    # After a document or a tool's result the question comes again: passages put before those might not outlast them.
+    before = text + "\n\n" if is_long or last.role == "tool" else ""
     messages = list(request.messages)
-    messages[at] = last.model_copy(update={"content": before + recall.quoted(passages) + after})
+    messages[at] = last.model_copy(update={"content": before + recall.quoted(passages) + question})
     return Recalled(passages, request.model_copy(update={"messages": messages}))
+
+
+def warm_up(archives: Archives) -> None:
+    """Load whatever models the search uses, which the first long conversation would otherwise wait for."""
+    recall.recall(archives.of([Said(USER, "The ferry leaves at noon.")], 1), "When does the ferry leave?", 0, len)
 
 
 def _text_of(message: schema.Message) -> str:

@@ -17,7 +17,7 @@ from tieredkv.server.choosing import Chooser
 from tieredkv.server.grammar import Grammar, Grammars
 from tieredkv.server.job import Job
 from tieredkv.server.prompt import Detour, Prompt
-from tieredkv.server.recalling import recalled
+from tieredkv.server.recalling import recalled, warm_up
 from tieredkv.server.rendering import Renderer, opens_with_a_space
 from tieredkv.server.room import Room
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
@@ -50,6 +50,8 @@ class Service:
             self._renderer = Renderer(template, self._syntax, self._encoder)
             self._drops_space = opens_with_a_space(template, tokenizer)
             self._grammars = Grammars(tokenizer, self._size, template.stops)
+            if self._archives:
+                warm_up(self._archives)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.name):
