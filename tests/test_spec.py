@@ -1,5 +1,12 @@
-import pytest
+from dataclasses import fields
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tieredkv
+from tests.memory.fuzzing import fuzzed
+from tests.models import logits_of, random_ids, tiny_model
 from tieredkv import SpecError
 from tieredkv.spec import in_full, parse
 
@@ -47,6 +54,7 @@ def test_a_spec_is_read_as_people_write_it(written, canonical):
         ("adaptive:pins=1,pins=2", "given twice"),
         ("kmeans:m=1.5", "m must be a whole number"),
         ("kmeans:rope=yes", "raw or none or reindex"),
+        ("adaptive:bits=a\nb", r"not 'a\\nb'"),
         ("exact:budget=256", "the form is exact$"),
         ("", "choose from adaptive"),
         (256, "is a string"),
@@ -55,3 +63,62 @@ def test_a_spec_is_read_as_people_write_it(written, canonical):
 def test_a_bad_spec_gets_the_valid_form(spec, message):
     with pytest.raises(SpecError, match=message):
         parse(spec)
+
+
+NAMES = ["adaptive", "evict", "exact", "sink", "kmeans", "tiered"]
+OPTIONS = {name: [option.name for option in fields(parse(name))] for name in NAMES}
+WORDS = ["8/4", "4", "16", "uniform", "reindex", "none", "dpmeans", "max", "0.5", "1e-320", "1e308", "20KiB", "90kB"]
+ODD = [
+    "",
+    "nan",
+    "-inf",
+    "1e999",
+    "-0",
+    "1_0",
+    "١٢٨",
+    "²",
+    "9" * 400,
+    "9" * 5000,
+    "0B",
+    "0.1B",
+    "1e3MiB",
+    "true",
+    "a\nb",
+]
+PLAUSIBLE = st.integers(0, 6).map(str) | st.integers(60, 140).map(str) | st.sampled_from(WORDS)
+
+
+@st.composite
+def specs(draw, values, extra_keys):
+    name = draw(st.sampled_from(NAMES))
+    keys = draw(st.lists(st.sampled_from([*OPTIONS[name], *extra_keys] or [""]), max_size=3, unique=True))
+    return f"{name}:" + ",".join(f"{key}{'=' * bool(key)}{draw(values)}" for key in keys)
+
+
+@fuzzed(500)
+@given(specs(PLAUSIBLE | st.sampled_from(ODD) | st.text(max_size=4), ["", "m"]) | st.text() | st.sampled_from(ODD))
+def test_any_text_is_refused_in_one_line_or_is_a_spec_that_reads_back(text):
+    try:
+        policy = parse(text)
+    except SpecError as error:
+        assert "\n" not in str(error)
+    else:
+        assert parse(str(policy)) == parse(in_full(policy)) == policy
+
+
+@pytest.fixture(scope="module")
+def models():
+    return [tiny_model(kind, max_position_embeddings=160, sliding_window=100) for kind in ("llama", "mistral")]
+
+
+@fuzzed(80)
+@given(text=specs(PLAUSIBLE, []), slides=st.booleans())
+def test_any_spec_that_is_accepted_reads_saves_and_loads(models, tmp_path_factory, text, slides):
+    model, path = models[slides], tmp_path_factory.getbasetemp() / "fuzzed.tkv"
+    try:
+        cache = tieredkv.attach(model, text)
+    except SpecError:
+        return
+    assert logits_of(model, random_ids(200), cache).isfinite().all()
+    cache.save(path)
+    assert logits_of(model, random_ids(3), tieredkv.load(model, path)).equal(logits_of(model, random_ids(3), cache))

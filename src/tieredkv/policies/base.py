@@ -48,7 +48,8 @@ class Policy:
         for option in fields(self):
             value = getattr(self, option.name)
             if "accepts" in option.metadata and not option.metadata["accepts"](value):
-                raise SpecError(f"{self.name}: {option.name} must be {option.metadata['valid']}, not {value}")
+                given = repr(value) if isinstance(value, str) else value
+                raise SpecError(f"{self.name}: {option.name} must be {option.metadata['valid']}, not {given}")
 
     def __str__(self) -> str:
         """The spec, as short as it can be."""
