@@ -66,6 +66,23 @@ def test_passages_keep_to_their_room(library):
     assert 0 < sum(len(each.text) for each in few) <= 404 < sum(len(each.text) for each in many) <= 1300
 
 
+@pytest.mark.parametrize(
+    ("after", "question", "shown"),
+    [
+        ("Rain fell all day.", "How heavy is the harbour crane?", ""),
+        ("It was twice that once. Rain fell.", "How heavy is the harbour crane?", "It was twice that once. "),
+        ("Each crane has a driver.", "How heavy is the harbour crane?", None),
+        ("Rain fell all day.", "Tell me about the harbour crane", None),
+    ],
+)
+def test_a_statement_that_stands_alone_is_shown_alone(after, question, shown):
+    before, fact, archive = "Dinner is at six.\n", "The harbour crane weighs 4120 kilograms.\n", Archive()
+    archive.add(before + fact + after, "log")
+    (found,) = recalled(archive, question)
+    expected = (before + fact + after, 0, 1) if shown is None else (fact + shown, len(before), 2)
+    assert (found.text, found.start, found.line) == expected
+
+
 def test_a_file_is_found_by_its_name():
     archive = Archive()
     archive.add("Buy milk and eggs.", "notes/shopping_list.md")

@@ -5,6 +5,7 @@ from itertools import islice
 
 from tieredkv.archive import words
 from tieredkv.archive.archive import Archive
+from tieredkv.archive.excerpt import lone_statement
 from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
 from tieredkv.archive.ranking import Hit, adds_nothing, rank
 from tieredkv.archive.words import Term
@@ -12,6 +13,7 @@ from tieredkv.archive.words import Term
 MOST_TOKENS = 320  # of passages for one answer
 LONGEST_QUESTION = 1000  # characters. A longer message holds a text as well as a question
 NEAR = 0.5  # of the best score, below which a passage only distracts
+RIVAL = 0.75  # the same, beside a sentence that answers by itself
 EARLIER = 0.6  # what the words of the turn before count for in a follow-up
 _LOOK_BACK = 32  # passages
 
@@ -52,6 +54,9 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
         archive = archive.fork()
         archive.add_message(message, USER, embed=False)
     hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]
+    if hits and (lone := lone_statement(_with_neighbours(archive, hits[0].position), question, terms)):
+        rivals = [hit for hit in hits[1:] if hit.score >= RIVAL * hits[0].score and not hit.is_context]
+        hits = [hits[0]._replace(passage=lone), *(hit for hit in rivals if lone.text.strip() not in hit.passage.text)]
     chosen: list[Hit] = []
     for hit in hits:
         cost = count_tokens(hit.passage.text)
@@ -88,6 +93,11 @@ def _subject(archive: Archive) -> tuple[str, list[Term]]:
         if passage.speaker == USER and not words.follows_up(passage.text):
             return passage.text, [term._replace(share=EARLIER * term.share) for term in terms[-words.MOST_TERMS :]]
     return "", []
+
+
+def _with_neighbours(archive: Archive, position: int) -> Passage:
+    near = range(max(position - 1, 0), min(position + 2, len(archive.ids)))
+    return _joined([Hit(at, archive.passage(at), 0, True) for at in sorted(near, key=lambda at: at != position)])[0]
 
 
 def _joined(hits: list[Hit]) -> list[Passage]:
