@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tieredkv.errors import ArchiveFullWarning, InputError, SpecError, StateError, TieredKVError, UnsupportedError
+from tieredkv.errors import (
+    ArchiveFullWarning,
+    InputError,
+    SpecError,
+    StateError,
+    TieredKVError,
+    UnsupportedError,
+    UntestedVersionWarning,
+)
 
 if TYPE_CHECKING:
     from tieredkv.hf import CompiledStep, TieredCache, attach, detach, load
@@ -23,6 +31,7 @@ __all__ = [
     "TieredCache",
     "TieredKVError",
     "UnsupportedError",
+    "UntestedVersionWarning",
     "attach",
     "detach",
     "load",

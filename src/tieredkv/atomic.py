@@ -29,13 +29,11 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
     """
     target = Path(path).resolve()
     remove_drafts(target)
-    draft = hidden_beside(target, secrets.token_hex(8) + DRAFT)
+    draft, file = _new_draft(target, mode)
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            with suppress(OSError):  # some file systems have no locks
-                _claim(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -47,13 +45,16 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
 
 
 def remove_drafts(path: str | os.PathLike[str]) -> None:
-    """Those of `path` that a killed process left."""
+    """Those of `path` that a killed process left. A living writer holds a lock on its own."""
     pattern = hidden_beside(path, f"*{DRAFT}")
     for draft in pattern.parent.glob(pattern.name):
         with suppress(OSError):
+            if sys.platform == "win32":  # which removes no open file
+                draft.unlink()
+                continue
             with draft.open("rb") as file:
-                _claim(file)
-            draft.unlink()
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()
 
 
 def hidden_beside(path: str | os.PathLike[str], ending: str) -> Path:
@@ -62,7 +63,13 @@ def hidden_beside(path: str | os.PathLike[str], ending: str) -> Path:
     return target.parent / f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.{ending}"
 
 
-def _claim(file: BinaryIO) -> None:
-    """Raises OSError while its writer lives. Windows refuses to remove an open file anyway."""
-    if sys.platform != "win32":
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _new_draft(target: Path, mode: int) -> tuple[Path, BinaryIO]:
+    while True:
+        draft = hidden_beside(target, secrets.token_hex(8) + DRAFT)
+        file = open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115 (it is returned)
+        if sys.platform != "win32":
+            with suppress(OSError):  # some file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+        if draft.exists():  # until it was locked, another writer could take it for a dead one
+            return draft, file
+        file.close()

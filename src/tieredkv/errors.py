@@ -27,6 +27,10 @@ class ArchiveFullWarning(UserWarning):
     """An archive has begun to drop its oldest passages."""
 
 
+class UntestedVersionWarning(UserWarning):
+    """transformers is newer than the versions that were tested, and passed a quick check."""
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Name what to install, where an import would end in a traceback."""
     if missing := [module for module in modules if find_spec(module) is None]:

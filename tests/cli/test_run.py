@@ -139,6 +139,7 @@ def test_resuming_takes_its_settings_from_the_state_and_refuses_others(run, comm
 
     assert_refused(command("run", "--state", "s", "--memory", "exact"), "--memory")
     assert_refused(command("run", "--state", "s", "--dtype", "float32"), "--dtype")
+    assert_refused(command("run", "--state", "s", "--trained-length", 333), "--trained-length")
     assert_refused(command("run", "--state", "s", "--pin", "Late."), "--pin")
     assert_refused(command("run", "--state", "s", "--from", "branch"), "would replace")
     assert_refused(command("run", "--state", "s", "--model", save_model(tmp_path / "other", seed=1)), "model")
@@ -168,6 +169,12 @@ def test_bad_input_is_refused_before_a_model_loads(run, command, folders, loads,
     loads.append(lambda _: pytest.fail("a model was loaded"))
     assert_refused(command("run", *arguments, "--model", folders["base"]), cause)
     assert Path("doc").read_text() == TEXT
+
+
+def test_the_trained_length_can_be_given(run, folders):
+    run("doc", *fresh(folders["base"]), "--trained-length", 333, "--state", "s")
+    run("--state", "s", *SHORT)
+    assert read_header("s").trained_length == 333
 
 
 def test_instructions_too_large_to_pin_are_refused(run, command, folders):

@@ -29,6 +29,7 @@ def chat(
     compile: options.Compile = False,
     archive: options.Archive = None,
     encoding: Encoding = None,
+    trained_length: options.TrainedLength = None,
 ) -> None:
     """Talk with a model, in a conversation that never fills.
 
@@ -40,7 +41,7 @@ def chat(
     check_encoding(encoding)
     with holding(state):
         resumed = starting.state_to_resume(source, state)
-        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
+        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile, trained_length)
         starting.set_archive(stream, archive, resumed, state)
 
         from tieredkv.cli.terminal import Terminal

@@ -67,6 +67,7 @@ def compare(
     model_name: options.Model = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    given_length: options.TrainedLength = None,
 ) -> None:
     """Measure memories beside the full cache, on your text.
 
@@ -89,7 +90,7 @@ def compare(
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
-    model, tokenizer = load_model(model_name, device, dtype)
+    model, tokenizer = load_model(model_name, device, dtype, given_length)
     count = length or min(DEFAULT_LENGTH, trained_length(model))
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
     if length is not None and len(ids) < length:

@@ -26,13 +26,19 @@ Device = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="cpu, cuda:1, mps... or auto, to spread it.  [default: the accelerator, else cpu]",
+        help="cpu, cuda:1, mps... or auto, to spread it.  [default: cuda if there is one, else cpu]",
     ),
 ]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     typer.Option(
         "--dtype", help="The type of the weights and the memory.  [default: float32 on a CPU, else the model's]"
+    ),
+]
+TrainedLength = Annotated[
+    int | None,
+    typer.Option(
+        "--trained-length", metavar="N", help="How far back the model can attend.  [default: what its config says]"
     ),
 ]
 Compile = Annotated[

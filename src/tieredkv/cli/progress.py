@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tieredkv.errors import ArchiveFullWarning
+from tieredkv.errors import ArchiveFullWarning, UntestedVersionWarning
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -30,6 +30,8 @@ def telling_warnings() -> Iterator[None]:
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if category is ArchiveFullWarning:
             tell(f"{message}; --archive SIZE gives it more room")
+        elif category is UntestedVersionWarning:
+            tell(str(message))
         else:
             usual(message, category, *place, **more)
 

@@ -52,6 +52,7 @@ def run(
     ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Take every file as plain text, with no name before it.")] = False,
     encoding: Encoding = None,
+    trained_length: options.TrainedLength = None,
 ) -> None:
     """Read files, then continue them or answer a prompt.
 
@@ -79,7 +80,7 @@ def run(
             # A continuation would be saved as if it were part of the document.
             max_new_tokens = 0 if state and paths and not prompt else DEFAULT_NEW_TOKENS
 
-        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile)
+        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile, trained_length)
         starting.set_archive(stream, archive, resumed, state)
         if skim and not stream.archive:
             raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive SIZE")

@@ -52,6 +52,7 @@ def serve(
             help="Keep each conversation's text too, and show the model what bears on a question.",
         ),
     ] = ARCHIVE,
+    trained_length: options.TrainedLength = None,
 ) -> None:
     """Serve the model with OpenAI's API. A conversation never fills, and only its new part is read."""
     if api_key == "":
@@ -72,7 +73,7 @@ def serve(
 
         import uvicorn  # isort: skip (tieredkv.server says what to install if it is missing)
 
-        loaded, tokenizer = load_model(model, device, dtype)
+        loaded, tokenizer = load_model(model, device, dtype, trained_length)
         logging.basicConfig(format="tieredkv: %(message)s")
         threading.stack_size(trial.STACK_BYTES)
         with compile_notice():

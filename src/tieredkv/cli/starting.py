@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
 from tieredkv.cli.progress import compile_notice, tell
@@ -17,13 +17,28 @@ _MEMORY_NOTE = "memory"  # the spec as it was asked for, since pinning changes t
 Opened = tuple["Stream", dict[str, str]]  # with the notes to save beside it
 
 
+class _Chosen(NamedTuple):
+    model: str | None
+    memory: str | None
+    device: str | None
+    dtype: str | None
+    compile: bool
+    trained_length: int | None
+
+
 def open_stream(
-    resumed: Path | None, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
+    resumed: Path | None,
+    model: str | None,
+    memory: str | None,
+    device: str | None,
+    dtype: str | None,
+    compile: bool,
+    trained_length: int | None = None,
 ) -> Opened:
     if compile:
         keep_compiled_code()
-    chosen = (model, memory, device, dtype, compile)
-    return _resume(resumed, *chosen) if resumed else _begin(*chosen)
+    chosen = _Chosen(model, memory, device, dtype, compile, trained_length)
+    return _resume(resumed, chosen) if resumed else _begin(chosen)
 
 
 def check_archive(size: str | None) -> None:
@@ -65,9 +80,10 @@ def seed(given: int | None) -> None:
         torch.manual_seed(given % 2**64)
 
 
-def _begin(model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool) -> Opened:
+def _begin(chosen: _Chosen) -> Opened:
+    model, memory, device, dtype, compile, trained_length = chosen
     memory = chosen_memory(memory, model)
-    loaded = load_model(model, device, dtype)
+    loaded = load_model(model, device, dtype, trained_length)
 
     from tieredkv.stream import Stream
 
@@ -75,12 +91,11 @@ def _begin(model: str | None, memory: str | None, device: str | None, dtype: str
         return Stream(*loaded, memory, compile=compile), {_MEMORY_NOTE: memory}
 
 
-def _resume(
-    path: Path, model: str | None, memory: str | None, device: str | None, dtype: str | None, compile: bool
-) -> Opened:
+def _resume(path: Path, chosen: _Chosen) -> Opened:
     from tieredkv import spec
     from tieredkv.memory.files import read_header
 
+    model, memory, device, dtype, compile, trained_length = chosen
     header = read_header(path)
     if memory is not None:
         memory, saved = str(spec.parse(memory)), str(spec.parse(header.spec))
@@ -88,6 +103,8 @@ def _resume(
             raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
     if dtype not in (None, header.dtype):
         raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")
+    if trained_length not in (None, header.trained_length):
+        raise StateError(f"{path} was saved with another trained length; leave --trained-length out")
     if not (model or header.model):
         raise StateError(f"{path} does not name its model: give --model")
     loaded = load_model(model or header.model, device, header.dtype)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tieredkv.errors import TieredKVError, UnsupportedError
+from tieredkv.errors import TieredKVError, UnsupportedError, UntestedVersionWarning
 from tieredkv.hf.cache import TieredCache
 from tieredkv.hf.families import Architecture
 from tieredkv.hf.reading import evaluating
@@ -21,10 +21,6 @@ TOKENS = 24
 TOLERANCE, ROUGH_TOLERANCE = 0.01, 0.12
 
 _passed: set[tuple[str, str]] = set()
-
-
-class UntestedVersionWarning(UserWarning):
-    """transformers is newer than the versions that were tested, and passed a quick check."""
 
 
 @contextmanager
