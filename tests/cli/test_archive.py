@@ -6,7 +6,6 @@ import pytest
 
 from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
-from tieredkv.cli.locking import holding
 from tieredkv.memory.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
@@ -153,18 +152,6 @@ def test_an_answer_with_sources_that_was_cut_short_goes_on(call):
 def test_bad_input_is_refused_before_a_model_loads(call, loads, arguments, cause):  # noqa: F811
     loads.append(lambda _: pytest.fail("a model was loaded"))
     assert_refused(call(*arguments, code=1), cause)
-
-
-@pytest.mark.parametrize("second", [["run", "papers"], ["chat"]])
-def test_a_state_that_another_command_may_save_is_refused_but_can_be_read(call, second):
-    call("run", "papers/lease.txt", "--state", "s")
-    Path("link").symlink_to("s")
-    with holding(Path("s")):
-        for name in ("s", "link"):
-            assert_refused(call(*second, "--state", name, code=1), "in use")
-        call("run", "--from", "s", *QUESTION)
-    call(*second, "--state", "s")
-    assert sorted(path.name for path in Path().iterdir()) == ["link", "papers", "s"]
 
 
 def test_chat_searches_pins_and_forgets(call, read):

@@ -222,3 +222,18 @@ def test_compile_gives_the_same_text_also_from_a_state(run, folders, graphs, mon
     compiled = run("--from", "state", *SHORT, "--compile")
     assert compiled.out == plain.out and "compiling the step" in compiled.err and len(graphs) == 1
     assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "compiled")
+
+
+@pytest.mark.parametrize("second", [["run", "doc", "--state", "link"], ["chat", "--state", "s"]])
+def test_a_state_that_one_command_may_save_is_refused_to_another_but_can_be_read(run, command, folders, loads, second):
+    def meanwhile(_):
+        loads.clear()
+        assert_refused(command(*second), "in use")
+        run("--from", "s", *SHORT)
+
+    run("doc", *fresh(folders["chat"]), "--state", "s")
+    Path("link").symlink_to("s")
+    loads.append(meanwhile)
+    run("doc", "--state", "s")
+    assert not loads and command(*second).code == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["doc", "link", "s"]
