@@ -64,13 +64,13 @@ def fitting(conversation, model, tokenizer):
     return conversation.first(count)
 
 
-def asked(stream, question, has_archive=True, shown=""):
+def asked(stream, question, has_archive=True, shown=()):
     stream = stream.fork()
     if not has_archive:
         stream.resize_archive(None)
     if question.before:
         "".join(stream.ask(question.before, ANSWER_TOKENS))
-    answer = stream.ask(shown + question.text, ANSWER_TOKENS)
+    answer = stream.ask(recall.quoted(shown, message=question.text) + question.text, ANSWER_TOKENS)
     return "".join(answer), answer.passages
 
 
@@ -82,8 +82,8 @@ def answers(streams, question, rows):
         MEMORY: lambda: asked(streams[BOTH], question, has_archive=False)[0],
         BOTH: lambda: both,
         WINDOW: lambda: asked(streams[WINDOW], question)[0],
-        FOUND: lambda: asked(streams[GOLD], alone, shown=recall.quoted(passages))[0],
-        GOLD: lambda: asked(streams[GOLD], alone, shown=recall.quoted(question.evidence[::-1]))[0],
+        FOUND: lambda: asked(streams[GOLD], alone, shown=passages)[0],
+        GOLD: lambda: asked(streams[GOLD], alone, shown=question.evidence[::-1])[0],
         FULL: lambda: asked(streams[FULL], question, has_archive=False)[0],
     }
     shown = "".join(passage.text for passage in passages)

@@ -32,7 +32,7 @@ def parse(arguments):
     parser.add_argument("--tokens", type=int, default=1_000_000, help="the short text has a hundredth of them")
     parser.add_argument("--facts", type=int, default=64)
     parser.add_argument("--turns", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=1, help="0 served to tune")
+    parser.add_argument("--seed", type=int, default=2, help="0 and 1 served to tune")
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
     parser.add_argument("--out", type=Path, help="a JSON file for the figures")
     return parser.parse_args(arguments)

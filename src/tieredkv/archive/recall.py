@@ -66,10 +66,12 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
     return _joined(chosen)
 
 
-def quoted(passages: Sequence[Passage], notes: Sequence[str] = ()) -> str:
-    """What comes before the question. It is plain text, and must be tokenised as such."""
+def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), message: str = "") -> str:
+    """What comes before `message`. It is plain text, and must be tokenised as such."""
     blocks = [_origin(passage) + passage.text.strip() for passage in reversed(passages)]
-    return "".join(block + "\n\n" for block in [*blocks, *notes])
+    # Without the label a small model often takes the question for a new subject, and leaves the passages aside.
+    label = "Question: " if passages and words.told_and_asked(question_of(message))[1] else ""
+    return "".join(block + "\n\n" for block in [*blocks, *notes]) + label
 
 
 def heading(source: str, page: int | None = None) -> str:

@@ -37,7 +37,7 @@ def recalled(
     # After a document or a tool's result the question comes again: passages put before those might not outlast them.
     before = text + "\n\n" if is_long or last.role == "tool" else ""
     messages = list(request.messages)
-    messages[at] = last.model_copy(update={"content": before + recall.quoted(passages) + question})
+    messages[at] = last.model_copy(update={"content": before + recall.quoted(passages, message=question) + question})
     return Recalled(passages, request.model_copy(update={"messages": messages}))
 
 
