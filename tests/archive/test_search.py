@@ -6,7 +6,7 @@ from tests.archive.test_archive import quick
 from tests.stream.vocabularies import PROSE
 from tieredkv.archive import semantic
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.passage import ASSISTANT, USER
+from tieredkv.archive.passage import ASSISTANT, USER, Passage
 from tieredkv.archive.ranking import search
 from tieredkv.archive.recall import quoted, recall
 
@@ -81,6 +81,13 @@ def test_a_statement_that_stands_alone_is_shown_alone(after, question, shown):
     (found,) = recalled(archive, question)
     expected = (before + fact + after, 0, 1) if shown is None else (fact + shown, len(before), 2)
     assert (found.text, found.start, found.line) == expected
+
+
+def test_a_question_is_labelled_except_after_a_transcript():
+    prose, transcript = [Passage("It weighs a ton.")], [Passage("Is it heavy?\nAnn: It weighs a ton.")]
+    assert quoted(prose, message="How heavy?").endswith("ton.\n\nQuestion: ")
+    assert quoted(prose, message="Heavy.").endswith("ton.\n\n") and quoted([], message="How heavy?") == ""
+    assert quoted(transcript, message="How heavy?").endswith("ton.\n\n")
 
 
 def test_a_file_is_found_by_its_name():

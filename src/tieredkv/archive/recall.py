@@ -1,5 +1,6 @@
 """What a model is shown of the archive before it answers."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 
@@ -16,6 +17,7 @@ NEAR = 0.5  # of the best score, below which a passage only distracts
 RIVAL = 0.75  # the same, beside a sentence that answers by itself
 EARLIER = 0.6  # what the words of the turn before count for in a follow-up
 _LOOK_BACK = 32  # passages
+_SPEAKER = re.compile(r"(?:^|\] )[A-Z]\w*(?: \w+)?: \S", re.MULTILINE)
 
 
 def tokens_for(exact_tokens: int) -> int:
@@ -69,8 +71,9 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
 def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), message: str = "") -> str:
     """What comes before `message`. It is plain text, and must be tokenised as such."""
     blocks = [_origin(passage) + passage.text.strip() for passage in reversed(passages)]
-    # Without the label a small model often takes the question for a new subject, and leaves the passages aside.
-    label = "Question: " if passages and words.told_and_asked(question_of(message))[1] else ""
+    # Without a label a small model often leaves the passages aside. After a transcript it takes one for a speaker.
+    is_labelled = passages and not _SPEAKER.search(passages[0].text) and words.told_and_asked(question_of(message))[1]
+    label = "Question: " if is_labelled else ""
     return "".join(block + "\n\n" for block in [*blocks, *notes]) + label
 
 
