@@ -130,6 +130,22 @@ def test_a_fact_within_a_request_is_recalled(told, question):
     assert recalled(archive, question)[0].text == told
 
 
+@pytest.mark.parametrize(
+    ("told", "question"),
+    [
+        ("I work as a nurse.", "What is my job?"),
+        ("I'm a welder, by the way.", "What do I do for a living?"),
+        ("We moved, and I live in Leeds now.", "Which city am I in?"),
+        ("My favourite class is pottery.", "Which class is my favourite?"),
+    ],
+)
+def test_a_question_about_the_user_goes_to_what_the_user_told(library, told, question):
+    archive = library.fork()
+    archive.add("The job of this class is to name a favourite city.", "notes")
+    talk(archive, told, "Fine.", *["It rains today.", "So it does."] * 30)
+    assert recalled(archive, question)[0].text == told
+
+
 def test_what_only_the_assistant_said_is_recalled():
     archive = Archive()
     talk(archive, "Suggest a name for my boat.", "Call it the Saucy Pelican.", "Thanks.", "You are welcome.")
@@ -142,11 +158,11 @@ def test_the_extra_finds_a_fact_that_shares_no_word_with_the_question(monkeypatc
         archive = Archive()
         talk(archive, "I work as a nurse in Leeds.", "Nice.", "My cat likes boxes.", "They do.", "It rains.", "Oh.")
         archive.add(PROSE[:2000], "manual", skimmed=True)
-        return archive, [passage.text for passage in recalled(archive, "What is my job?")]
+        return archive, [passage.text for passage in recalled(archive, "What does my pet enjoy?")]
 
     assert asked()[1] == []
     monkeypatch.delenv(semantic.SWITCH)
     archive, found = asked()
-    assert found[0] == "I work as a nurse in Leeds."
+    assert found[0] == "My cat likes boxes."
     assert len(archive.index.vectors()[1]) == 3  # skimming stays fast
     assert recalled(archive, "Who won the World Cup in 1998?") == []

@@ -70,7 +70,8 @@ class Matches:
         """[terms, passages]."""
         has = np.zeros((len(self._terms), self.count), bool)
         for row, term in zip(has, self._terms, strict=True):
-            row[self._archive.ids.positions(self._archive.index.having(term.words, column))] = True
+            for phrase in (term.words, *term.also):
+                row[self._archive.ids.positions(self._archive.index.having(phrase, column))] = True
         return has
 
     def _weight(self, term: Term, frequency: int) -> float:

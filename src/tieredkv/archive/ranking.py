@@ -10,7 +10,7 @@ from tieredkv.archive import semantic, words
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.index import told_and_echoed
 from tieredkv.archive.matching import Matches
-from tieredkv.archive.passage import ASSISTANT, USER, Passage
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
 from tieredkv.archive.words import Term
 
 # Shares of a full match. Under WEAK a passage is beside the point, and over STRONG the reranker cannot make it so.
@@ -18,6 +18,7 @@ WEAK, STRONG = 0.35, 0.6
 UNRELATED = -7.0  # the reranker's logit, midway between questions about a text and questions about something else
 LOGIT = 0.04  # what one counts for, where the best match of words counts 1
 ASKING = 0.7  # a message that also asks is more likely to repeat a subject than to tell of it
+OWN = 2.5  # what the user told counts this much more in a question about the user
 ECHO = 1.5  # an earlier answer must match this much better than anything that was told
 _BY_WORDS, _BY_MEANING = 8, 4  # passages that the reranker reads
 _CANDIDATES, _MOST_SEEN, _OF_AN_ANSWER = 24, 2000, 3  # passages
@@ -43,7 +44,16 @@ def rank(archive: Archive, question: str, terms: Sequence[Term], count: int = 0)
     if not terms or not archive.ids:
         return []
     matches, asked = Matches(archive, terms), frozenset(words.words_of(question))
-    scores = dict(islice(_told(matches, asked), 3 * count + _CANDIDATES))
+    scores = dict(islice(_told(matches, asked, matches.likely()), 3 * count + _CANDIDATES))
+    if words.is_about_the_user(question):
+        messages = archive.of_source(CONVERSATION)
+        likely = (
+            at for at in islice(matches.likely(), _MOST_SEEN) if messages.holds(np.array([archive.ids.at(at)]))[0]
+        )
+        own = islice(_told(matches, asked, likely), _CANDIDATES)
+        scores |= {
+            at: OWN * score for at, score in own if _is_relevant(matches, at, score) and _is_own(matches, at, asked)
+        }
     best = max(scores.values(), default=0)
     hits = [
         Hit(at, matches.passage(at), score / best, _is_relevant(matches, at, score), not matches.has_a_term(at))
@@ -62,9 +72,9 @@ def rank(archive: Archive, question: str, terms: Sequence[Term], count: int = 0)
     return hits + [echo for echo in echoes if all(echo.position != hit.position for hit in hits)]
 
 
-def _told(matches: Matches, asked: frozenset[str]) -> Iterator[tuple[int, float]]:
+def _told(matches: Matches, asked: frozenset[str], likely: Iterator[int]) -> Iterator[tuple[int, float]]:
     seen = set()
-    for position in islice(matches.likely(), _MOST_SEEN):
+    for position in islice(likely, _MOST_SEEN):
         passage, score = matches.passage(position), matches.score(position)
         if not score or (key := (passage.source, passage.text)) in seen:
             continue
@@ -73,6 +83,10 @@ def _told(matches: Matches, asked: frozenset[str]) -> Iterator[tuple[int, float]
             score *= ASKING
         if told_and_echoed(passage)[0].strip():
             yield position, score
+
+
+def _is_own(matches: Matches, position: int, asked: frozenset[str]) -> bool:
+    return matches.passage(position).speaker == USER and not adds_nothing(matches.passage(position), asked)
 
 
 def _is_relevant(matches: Matches, position: int, score: float) -> bool:

@@ -50,6 +50,19 @@ _POINTS_BACK = re.compile(
     re.IGNORECASE,
 )
 _YOU_SAID = re.compile(r"\b(?:did you|your|you (?:\w+ed|said|told|wrote|gave|made|chose))\b", re.IGNORECASE)
+_ABOUT_ME = re.compile(r"\b(?:my|our)\b|(?<!how )\b(?:am|do|did|was) I\b", re.IGNORECASE)
+# People ask for these facts about themselves in other words than they told them in.
+_ALSO_TOLD_AS = {
+    word: group.partition(": ")[2].split(", ")
+    for group in (
+        "job profession occupation career living work: i work, my job, i am a, i m a, i am an, i m an",
+        "name: i am, i m, call me",
+        "city town hometown home address live: i live, i moved, i am from, i m from",
+        "age old: years old, i turned, born",
+        "birthday: born",
+    )
+    for word in group.partition(":")[0].split()
+}
 
 
 class Term(NamedTuple):
@@ -57,6 +70,7 @@ class Term(NamedTuple):
     share: float = 1.0  # of a word's weight
     is_name: bool = False  # written as a name or an identifier is
     is_bonus: bool = False  # a passage lacks nothing without it
+    also: tuple[str, ...] = ()  # phrases that count as it does
 
 
 def indexed(text: str) -> str:
@@ -84,6 +98,8 @@ def terms(question: str) -> list[Term]:
     for sentence in _SENTENCE.findall(plain(question)):
         for number, run in enumerate(_UNSPACED_RUN.split(sentence)):
             found += _unspaced_terms(run) if number % 2 else _spaced_terms(run)
+    if is_about_the_user(question):
+        found = [term._replace(also=tuple(_ALSO_TOLD_AS.get(term.words.lower(), ()))) for term in found]
     unique = {term.words.casefold(): term for term in found}
     return list(unique.values())[-MOST_TERMS:]
 
@@ -97,6 +113,10 @@ def follows_up(question: str) -> bool:
 def points_back(question: str) -> bool:
     """Whether it has a word such as "she" or "that", and no name of its own for that word to mean."""
     return bool(_POINTS_BACK.search(question)) and not any(term.is_name for term in terms(question))
+
+
+def is_about_the_user(question: str) -> bool:
+    return bool(_ABOUT_ME.search(question))
 
 
 def asks_for_an_answer(question: str) -> bool:
