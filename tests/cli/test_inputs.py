@@ -122,3 +122,24 @@ def test_an_opening_has_the_tokens_of_the_whole_and_grows_when_more_are_needed(t
         text = opening.text(tokenizer, count)
         assert len(text) <= longest
         assert first_tokens(tokenizer, text, count).equal(first_tokens(tokenizer, whole, count))
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "text"),
+    [
+        ("Fuß“ im café".encode("cp1252"), None, "Fuß“ im café"),
+        ("😀 the café".encode()[1:], None, "\ufffd\ufffd\ufffd the café"),
+        ("“Hi” café".encode()[1:-1], None, "\ufffd\ufffdHi” caf\ufffd"),
+        ("It is so—".encode()[:-1], None, "It is so\ufffd"),
+        ("Привет мир".encode("utf-16-le"), "utf-16", "Привет мир"),
+    ],
+)
+def test_a_few_odd_bytes_do_not_change_how_the_rest_is_read(tmp_path, data, encoding, text):
+    (tmp_path / "file").write_bytes(data)
+    assert read_text(tmp_path / "file", encoding) == text
+
+
+def test_cyrillic_utf_16_without_a_mark_is_refused(tmp_path):
+    (tmp_path / "file").write_bytes("Привет мир".encode("utf-16-le"))
+    with pytest.raises(InputError, match="--encoding"):
+        read_text(tmp_path / "file")

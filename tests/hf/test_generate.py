@@ -151,7 +151,7 @@ def test_beams_that_cross_a_repack_score_as_they_would_alone():
     )
 
 
-@pytest.mark.parametrize(("length", "recut"), [(2, 1), (12, 1), (12, 3), (32, 1), (34, 4)])
+@pytest.mark.parametrize(("length", "recut"), [(3, 1), (12, 1), (12, 3), (32, 1), (34, 4)])
 def test_a_short_history_whose_end_is_cut_differently_is_refused_too(model, length, recut, tmp_path):
     ids = random_ids(length + 12)
     after_reading(model, ids[:, :length], "exact").save(tmp_path / "state")
@@ -162,11 +162,20 @@ def test_a_short_history_whose_end_is_cut_differently_is_refused_too(model, leng
     assert cache.tokens_seen == length
 
 
-def test_new_ids_that_only_open_as_the_history_does_are_read(model):
-    first, second = random_ids(12), random_ids(20, seed=1)
-    second[0, :3] = first[0, :3]
+@pytest.mark.parametrize(("length", "shared"), [(2, 1), (6, 3), (11, 6), (12, 3)])
+def test_new_ids_that_only_open_as_the_history_does_are_read(model, length, shared):
+    first, second = random_ids(length), random_ids(20, seed=1)
+    second[0, :shared] = first[0, :shared]
     got = generate(model, second, after_reading(model, first, "exact"))
-    assert torch.equal(got, model.generate(torch.cat([first, second], 1), max_new_tokens=12)[:, 12:])
+    assert torch.equal(got, model.generate(torch.cat([first, second], 1), max_new_tokens=12)[:, length:])
+
+
+def test_ids_that_cannot_be_checked_against_embeddings_are_skipped_with_a_warning(model):
+    cache = tieredkv.attach(model, "exact")
+    with torch.no_grad():
+        model(inputs_embeds=model.get_input_embeddings()(random_ids(20)), **cache_argument(model, cache))
+    with pytest.warns(UserWarning, match="first 20 ids.*45 columns"):
+        generate(model, random_ids(25), cache)
 
 
 @torch.no_grad()

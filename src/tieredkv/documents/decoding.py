@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -10,6 +11,10 @@ from tieredkv.documents.rejoined import rejoined
 from tieredkv.errors import InputError
 
 HEAD = 4096  # bytes that may hold a byte order mark or a declared encoding
+_UPPER_BYTE = re.compile(r"[\x03-\x06]")  # in UTF-16, of Greek, Cyrillic, Hebrew and Arabic
+# What `tail -c` and `head -c` leave of a character. 0xAB at the start is more likely «.
+_CUT = re.compile(rb"\A(?!\xab)[\x80-\xbf]{1,3}|[\xe0-\xf4][\x80-\xbf]{1,2}\Z")
+_SHARP_S = re.compile("[\u07c0-\u07ff]")  # what ß before a quotation mark is as UTF-8
 _BINARY = "is binary, or text that needs --encoding, such as Shift JIS or UTF-16 with no byte order mark"
 
 
@@ -40,11 +45,15 @@ def decode(
         return
     head, marked = EncodingDetector.strip_byte_order_mark(head)
     named = marked or reading.encoding or declared(head)
+    if named and not marked and (name := codecs.lookup(named).name) in ("utf-16", "utf-32"):
+        named = f"{name}-le"
     with io.TextIOWrapper(rejoined(head, file), named or "utf-8", "replace" if named else "surrogateescape") as stream:
-        good = bad = 0
+        good = bad = cut = 0
         was_noted, is_start = False, True
         while text := stream.read(PART_LENGTH):
             junk, encoding = text.count("\0"), named or "UTF-8"
+            if is_start and not named:
+                junk += len(_UPPER_BYTE.findall(text))
             if named:
                 bad += text.count("\ufffd")
             elif not text.isascii():
@@ -53,7 +62,10 @@ def decode(
                 text, valid = data.decode("utf-8", "replace"), data.decode("utf-8", "ignore")
                 good += len(valid) - len(valid.encode("ascii", "ignore"))
                 bad += len(text) - len(valid)
-                if bad > good:
+                cut += sum(
+                    len(edge.decode("utf-8", "replace")) for edge in _CUT.findall(data) if good or edge[0] > 0xBF
+                )
+                if bad - cut > good - len(_SHARP_S.findall(valid)) and bad > cut:
                     text, encoding = data.decode("windows-1252", "replace"), ""
                     junk += text.count("\ufffd")
             if is_start and junk > max(1, len(text) // 100):  # of random bytes, 2.3% are NUL or not Windows-1252

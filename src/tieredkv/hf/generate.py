@@ -1,5 +1,6 @@
 """The stock `generate`, kept from skipping or re-reading tokens and from features that need a rollback."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.hf.cache import NO_ROLLBACK, TieredCache
 from tieredkv.hf.versions import cache_argument
 from tieredkv.hf.wrapper import Wrapper, take_cache
-from tieredkv.memory.history import History
+from tieredkv.memory.history import EMBEDDING, History
 
 ROLLBACK_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "penalty_alpha")
 
@@ -89,6 +90,9 @@ def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) 
     given = list(map(History().extended, past, mask[:, :seen].cpu().bool()))
     same = all(map(History.is_given, histories, past, given))
     if same and columns > seen:
+        if histories[0].embedded == seen and set(histories[0].first) == {EMBEDDING}:
+            new = f"if all are new, say so with an attention_mask of {seen + columns} columns"
+            warnings.warn(f"the first {seen} ids are taken for the embeddings that were read; {new}", stacklevel=3)
         return given_mask
     # Any ids match embeddings, so no more of them than were read must be new ones.
     if (same and not histories[0].embedded) or any(map(History.begins_like, histories, given)):

@@ -47,5 +47,5 @@ class History:
         """Whether they share the opening, or all of a short history but its loose end."""
         if min(self.length, given.length) >= OPENING and self.opening == given.opening:
             return True
-        shared = min(OPENING, max(self.length - LOOSE_END, (self.length + 1) // 2))
-        return 0 < shared <= len(self.first) and self.first[:shared] == given.first[:shared]
+        shared = min(OPENING, self.length - min(LOOSE_END, max(1, self.length // 4)))
+        return 1 < shared <= len(self.first) and self.first[:shared] == given.first[:shared]  # one may be a BOS
