@@ -13,7 +13,7 @@ from tieredkv.errors import InputError
 HEAD = 4096  # bytes that may hold a byte order mark or a declared encoding
 _UPPER_BYTE = re.compile(r"[\x03-\x06]")  # in UTF-16, of Greek, Cyrillic, Hebrew and Arabic
 # What `tail -c` and `head -c` leave of a character. 0xAB at the start is more likely «.
-_CUT = re.compile(rb"\A(?!\xab)[\x80-\xbf]{1,3}|[\xe0-\xf4][\x80-\xbf]{1,2}\Z")
+_CUT = re.compile(rb"\A(?!\xab)[\x80-\xbf]{1,3}|(?:[\xe0-\xf4]|[\xf0-\xf4][\x80-\xbf])[\x80-\xbf]\Z")
 _SHARP_S = re.compile("[\u07c0-\u07ff]")  # what ß before a quotation mark is as UTF-8
 _BINARY = "is binary, or text that needs --encoding, such as Shift JIS or UTF-16 with no byte order mark"
 
