@@ -129,12 +129,13 @@ def report(table, rows):
     print(f"\n{'':22}" + "".join(f"{name + ' (' + str(row['questions']) + ')':>18}" for name, row in table.items()))
     for row in rows:
         print(f"{row:22}" + "".join(f"{column[row]:18.3f}" for column in table.values()))
-    single = table.get("single-hop", {})
+    single, met = table.get("single-hop", {}), True
     if single.get(GOLD) and BOTH in single:
-        verdict("single-hop, against the gold evidence", single[BOTH] / single[GOLD], at_least=0.9)
+        met &= verdict("single-hop, against the gold evidence", single[BOTH] / single[GOLD], at_least=0.9)
     for name, column in table.items():
         if MEMORY in column and BOTH in column:
-            verdict(f"{name}, gain over the memory alone", column[BOTH] - column[MEMORY], at_least=0.001)
+            met &= verdict(f"{name}, gain over the memory alone", column[BOTH] - column[MEMORY], at_least=0.001)
+    return met
 
 
 def main(arguments=None):
@@ -149,8 +150,8 @@ def main(arguments=None):
             options.out.write_text(
                 json.dumps({"means": means(results, rows), "fields": list(result), "scores": scores})
             )
-    report(means(results, rows), rows)
+    return report(means(results, rows), rows)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(not main())

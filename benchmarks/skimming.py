@@ -48,6 +48,7 @@ class Bench:
     def __init__(self, options):
         self.options, self.texts = options, [read_text(path) for path in options.texts]
         self.empty = Stream(*load_model(options.model), options.memory)
+        self.met = True
 
     def planted(self, tokens, count):
         sources = planting.haystack(self.texts, self.empty.tokenizer, tokens)
@@ -78,9 +79,9 @@ class Bench:
             opening = seconds(Stream.load, self.empty.model, self.empty.tokenizer, paths[0])
             saves = [[_save_a_turn(*each) for each in zip(streams, paths, strict=True)] for _ in range(9)]
         save, short_save = map(statistics.median, zip(*saves, strict=True))
-        verdict("skimming, as a share of bare FTS5's speed", bare / skim, at_least=0.25)
-        verdict("bytes a token", size / tokens, at_most=12)
-        verdict("the first token's wait, long over short", wait / short_wait, at_most=1.5)
+        self.met &= verdict("skimming, as a share of bare FTS5's speed", bare / skim, at_least=0.25)
+        self.met &= verdict("bytes a token", size / tokens, at_most=12)
+        self.met &= verdict("the first token's wait, long over short", wait / short_wait, at_most=1.5)
         times = {"skim": skim, "bare": bare, "wait": wait, "short wait": short_wait, "open": opening}
         return {"state bytes": size, "seconds": times | {"save": save, "short save": short_save}}
 
@@ -94,7 +95,9 @@ class Bench:
             results.append({"named": fact.is_named, "found": is_sourced, "right": is_right and is_sourced})
             if not results[-1]["right"]:
                 print(f"  missed ({'found' if is_sourced else 'not found'}): {fact.statement} {answer.text!r}")
-        verdict("answered, with the source", statistics.mean(each["right"] for each in results), at_least=0.95)
+        self.met &= verdict(
+            "answered, with the source", statistics.mean(each["right"] for each in results), at_least=0.95
+        )
         groups = {"named": [each for each in results if each["named"]]}
         groups["described"] = [each for each in results if not each["named"]]
         return {
@@ -112,8 +115,8 @@ class Bench:
             answers.append("".join(answer))
             firsts.append(bool(answer.passages) and fact.statement in answer.passages[0].text)
         figures = {"turns": len(answers), "original first": sum(firsts), "looping": sum(map(_loops, answers))}
-        verdict("the original comes first", statistics.mean(firsts), at_least=1)
-        verdict("answers that loop", figures["looping"], at_most=0)
+        self.met &= verdict("the original comes first", statistics.mean(firsts), at_least=1)
+        self.met &= verdict("answers that loop", figures["looping"], at_most=0)
         return figures | {"right": sum(fact.answer in each for each in answers), "last answer": answers[-1]}
 
 
@@ -155,8 +158,8 @@ def main(arguments=None):
         print(part, json.dumps(figures[part]), flush=True)
     if options.out:
         options.out.write_text(json.dumps(figures, indent=1) + "\n")
-    return figures
+    return bench.met
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(not main())

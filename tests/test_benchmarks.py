@@ -69,12 +69,15 @@ def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, capsys)
     asked = [{"question": "Who bought the kayak of Ann?", "answer": "Odalys", "evidence": ["1"], "category": 4}]
     (tmp_path / "data").write_text(json.dumps([{"sessions": [{"date": "May", "turns": turns}], "questions": asked}]))
     out = ["--out", str(tmp_path / "out")]
-    questions.main([str(tmp_path / "data"), *model, *out, "--window", "sink:4,252", "--conversations", "0"])
+    assert not questions.main([str(tmp_path / "data"), *model, *out, "--window", "sink:4,252", "--conversations", "0"])
     means = json.loads((tmp_path / "out").read_text())["means"]
     assert (means["single-hop"]["evidence found"], means["single-hop"][questions.BOTH]) == (1, 0)
     assert "MISSED" in capsys.readouterr().out
 
     (tmp_path / "text").write_text(PROSE)
-    figures = skimming.main([str(tmp_path / "text"), *model, "--tokens", "30000", "--facts", "9", "--turns", "3"])
+    assert not skimming.main(
+        [str(tmp_path / "text"), *model, *out, "--tokens", "30000", "--facts", "9", "--turns", "3"]
+    )
+    figures = json.loads((tmp_path / "out").read_text())
     assert figures["facts"]["named"] == {"asked": 8, "found": 8, "right": 0}
     assert figures["turns"]["original first"] == 3
