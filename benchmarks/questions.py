@@ -80,7 +80,10 @@ def asked(stream, question, has_archive=True, shown=()):
 def answers(streams, question, rows):
     """The passages that are shown alone are those that the memory was shown, and come with no earlier turn."""
     alone = replace(question, before=None)
-    both, passages = asked(streams[BOTH], question)
+    if BOTH in rows or question.before:
+        both, passages = asked(streams[BOTH], question)
+    else:
+        passages = streams[BOTH].fork().ask(question.text).passages
     ways = {
         MEMORY: lambda: asked(streams[BOTH], question, has_archive=False)[0],
         BOTH: lambda: both,

@@ -56,6 +56,21 @@ def test_while_the_text_fits_the_tokens_are_the_templates(archive, kind):
     assert (second.passages, second.was_searched) == ([], False)
 
 
+@pytest.mark.parametrize(
+    ("fed", "between"),
+    [
+        ("A text.", "\n\n"),
+        ("<|im_start|>system\nBe brief.<|im_end|>", "\n<|im_start|>user\n"),
+        ("<|im_start|>system\nBe brief.<|im_end|>\n", "<|im_start|>user\n"),
+    ],
+)
+def test_text_fed_before_any_turn_is_not_cut_off_by_the_templates_opening(fed, between):
+    stream = begin()
+    stream.feed(fed, markup=True)
+    "".join(stream.ask("Why?", 0, leave_open=True))
+    assert stream.recent_text == f"{fed}{between}Why?<|im_end|>\n<|im_start|>assistant\n"
+
+
 def test_passages_are_shown_for_one_answer_and_enter_neither_memory_nor_archive():
     stream, without = well_read(), well_read(archive=None)
     seen = record(stream.model)

@@ -54,15 +54,17 @@ class Chat(Generic[S]):
 
     def say(self, text: str | Iterable[str]) -> None:
         """Add to the user's message, which begins here unless it is open."""
-        if not self.speaker and self.stream.last_token in self._template.stops:  # the caller wrote a turn's markup
-            self.speaker = "assistant"
+        self._take_over()
         if self.speaker in ("", "assistant"):
-            self.stream.read((self._rest_of_turn() if self.speaker else self._opening()).split(BREAK), markup=True)
+            self.stream.read(
+                (self._rest_of_turn() if self.speaker else self._template.before_first).split(BREAK), markup=True
+            )
         self.speaker = "user"
         self.stream.read(text)
 
     def add(self, text: str | Iterable[str]) -> None:
         """As `say`, in a paragraph of its own."""
+        self._take_over()
         if self.speaker == "user":
             self.stream.read(PARAGRAPH)
         self.say(text)
@@ -103,10 +105,20 @@ class Chat(Generic[S]):
         is_framed_alike = written.startswith(before) and written.endswith(after)
         return written.removeprefix(before).removesuffix(after).replace(BREAK, "") if is_framed_alike else text
 
-    def _opening(self) -> str:
-        """Text that came before any turn has had the first token already."""
-        first = self.stream.tokenizer.bos_token if self.stream.tokens and self.stream.first_tokens else None
-        return self._template.before_first.removeprefix(first or "")
+    def _take_over(self) -> None:
+        """Text that came before any turn is the user's open message, unless its own markup ended a turn.
+
+        The template's opening must not follow it: a model takes that for a new document, and ignores the text.
+        """
+        if self.speaker or not self.stream.tokens:
+            return
+        after, text = self._template.after_answer.lstrip(), self.stream.recent_text
+        closers = [name for name in self._template.specials.values() if after.startswith(name)]
+        ends = range(len(after), len(closers[0]) - 1, -1) if closers else ()
+        written = next((end for end in ends if text.endswith(after[:end])), 0)
+        if written:
+            self.stream.read(after[written:], markup=True)
+        self.speaker = "ready" if written else "user"
 
     def _rest_of_turn(self) -> str:
         """The markup up to the next user message, less the end token if the model wrote it."""

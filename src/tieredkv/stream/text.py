@@ -85,11 +85,6 @@ class TextStream:
         return self.tokenizer.decode([*self._recent, *self._unread, *self._encoder.peek()])
 
     @property
-    def first_tokens(self) -> list[int]:
-        """What the tokenizer puts before a text, such as a BOS."""
-        return self._encoder.first_tokens
-
-    @property
     def compiles(self) -> bool:
         return self._step is not None
 
