@@ -80,7 +80,7 @@ def asked(stream, question, has_archive=True, shown=()):
 def answers(streams, question, rows):
     """The passages that are shown alone are those that the memory was shown, and come with no earlier turn."""
     alone = replace(question, before=None)
-    if BOTH in rows or question.before:
+    if BOTH in rows or (question.before and FOUND in rows):
         both, passages = asked(streams[BOTH], question)
     else:
         passages = streams[BOTH].fork().ask(question.text).passages

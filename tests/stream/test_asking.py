@@ -76,7 +76,7 @@ def test_passages_are_shown_for_one_answer_and_enter_neither_memory_nor_archive(
     seen = record(stream.model)
     answer = say(stream, QUESTION, "She did.")
     assert [(each.text, each.source, each.start) for each in answer.passages] == [(FACT, "lease.txt", 0)]
-    assert f"[From lease.txt]\n{FACT}" in TOKENIZER.decode(seen)
+    assert f"<|im_start|>user\n[From lease.txt]\n{FACT}" in TOKENIZER.decode(seen)
     assert say(without, QUESTION, "She did.").passages == []
     assert [each.text for each in stream.archive.newest() if each.speaker] == ["She did.", QUESTION]
     assert next_words(stream) == next_words(without)

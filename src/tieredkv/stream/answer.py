@@ -15,6 +15,7 @@ class Turn:
     question: str
     shown: str
     leave_open: bool
+    has_passages: bool = False
     pieces: list[str] = field(default_factory=list)
     tokens: int = 0
     is_on_a_fork: bool = False
@@ -27,6 +28,8 @@ class Turn:
             chat.ask(self.question)
         self.is_on_a_fork = bool(self.shown) or (isinstance(chat, Chat) and not self.leave_open)
         writer = framing(chat.stream.fork()) if self.is_on_a_fork else chat
+        if self.has_passages and isinstance(writer, Chat):
+            writer.start_afresh()  # a small model reads passages better without the folded rest of their text
         if self.shown:
             writer.add(self.shown + question_of(self.question))
         writer.end_message()

@@ -105,6 +105,12 @@ class Chat(Generic[S]):
         is_framed_alike = written.startswith(before) and written.endswith(after)
         return written.removeprefix(before).removesuffix(after).replace(BREAK, "") if is_framed_alike else text
 
+    def start_afresh(self) -> None:
+        """Put the template's opening after text that came before any turn, so that the model sets that text aside."""
+        if not self.speaker and self.stream.tokens:
+            self.stream.read(self._template.before_first.split(BREAK), markup=True)
+            self.speaker = "ready"
+
     def _take_over(self) -> None:
         """Text that came before any turn is the user's open message, unless its own markup ended a turn.
 

@@ -64,7 +64,7 @@ class Stream(ArchivingStream):
         searches = bool(self.archive) and (self.memory_lacks_text or self.tokens + self.count_tokens(question) > exact)
         if self.archive and searches:
             passages = recall.recall(self.archive, question, recall.tokens_for(exact), self.count_tokens)
-        turn = Turn(question, recall.quoted(passages, self.reminders, question), leave_open)
+        turn = Turn(question, recall.quoted(passages, self.reminders, question), leave_open, bool(passages))
         return Answer(self._write(turn, self._forgettings, max_new_tokens, options), turn, passages, searches)
 
     def keep_answer(self) -> None:
