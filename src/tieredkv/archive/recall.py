@@ -25,9 +25,13 @@ def tokens_for(exact_tokens: int) -> int:
     return min(MOST_TOKENS, exact_tokens // 2)
 
 
+def is_long(message: str) -> bool:
+    return len(message) > LONGEST_QUESTION
+
+
 def question_of(message: str) -> str:
     """The message, or of a long one a paragraph that asks, at its end or its start. Failing that, its end."""
-    if len(message) <= LONGEST_QUESTION:
+    if not is_long(message):
         return message
     end, start = message.rstrip()[-LONGEST_QUESTION:], message.lstrip()[:LONGEST_QUESTION]
     cut, *last = end.split("\n\n")
@@ -52,7 +56,7 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
     elif words.points_back(question):
         earlier = [term._replace(is_bonus=True) for term in _subject(archive)[1] if term.is_name]
     terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
-    if len(message) > LONGEST_QUESTION:  # its own text may be more than the memory holds
+    if is_long(message):  # its own text may be more than the memory holds
         archive = archive.fork()
         archive.add_message(message, USER, embed=False)
     hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]

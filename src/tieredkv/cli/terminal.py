@@ -152,7 +152,7 @@ class Terminal:
             raise InputError("/forget needs the name of a source, or a text")
         before, is_repeated = self._with_archive(), what == self._doubted
         source = what if what in before.sources else Sources(before.sources, self._notes).find(what)
-        if not (source or is_repeated or before.holds(what)) and before.archive_lacks_text:
+        if before.archive_lacks_text and not (source or is_repeated or before.holds(what)):
             self._doubted = what
             tell("no passage has that text, but the memory has read more than the archive holds")
             tell("to empty the memory of all but its recent passages, give the same command again")

@@ -127,13 +127,9 @@ def _require_own(model: Architecture, path: files.Source, header: files.Header) 
         other = name if header.model != model.name else "with other weights or another config"
         raise StateError(f"{path} was saved from another model, {other}")
     if header.weights and header.adapters != model.adapters:
-        then = (
-            "with no adapter"
-            if not header.adapters
-            else "under another adapter"
-            if model.adapters
-            else "under an adapter"
-        )
+        then = "with no adapter"
+        if header.adapters:
+            then = "under another adapter" if model.adapters else "under an adapter"
         raise StateError(f"{path} was saved from another model, {then}: choose the adapters that were in force then")
     if header.trained_length not in (None, length := model.shapes[0].trained_length):
         raise StateError(f"{path} was saved with a trained length of {header.trained_length:,}, not {length:,}")

@@ -31,7 +31,7 @@ def recalled(
 
     text, question = last.content or "", recall.question_of(asked)
     history = [Said(_SPEAKERS[each.role], _text_of(each)) for each in spoken.values()]
-    is_long = recall.question_of(text) != text  # then it may itself be more than the memory holds
+    is_long = recall.is_long(text)  # then it may itself be more than the memory holds
     archive = archives.of(history + [Said(_SPEAKERS[last.role], text)] * is_long, len(history))
     passages = recall.recall(archive, question, most_tokens, count_tokens)
     # After a document or a tool's result the question comes again: passages put before those might not outlast them.

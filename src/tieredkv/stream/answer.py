@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tieredkv.archive.passage import Passage
-from tieredkv.archive.recall import question_of
+from tieredkv.archive.recall import is_long, question_of
 from tieredkv.stream.chat import Chat, Prose, S, framing
 
 
@@ -48,7 +48,7 @@ class Turn:
     @property
     def _is_read_first(self) -> bool:
         """Passages come before the question. A long message is read only once, so its question comes again."""
-        return not self.shown or question_of(self.question) != self.question
+        return not self.shown or is_long(self.question)
 
 
 class Answer(Iterator[str]):
