@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import torch
 
-from tieredkv.machine.memory import Memory
-from tieredkv.memory.call import Projections
-from tieredkv.memory.layout import LayerShape
-from tieredkv.memory.rotary import Rotary
+from tieredkv.engine.memory import Memory
 from tieredkv.spec import parse
+from tieredkv.state.call import Projections
+from tieredkv.state.layout import LayerShape
+from tieredkv.state.rotary import Rotary
 
 TARGET = 0.6
 GIB = 1 << 30

@@ -16,7 +16,7 @@ from tieredkv.atomic import replace_file
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate import recall
 from tieredkv.evaluate.reader import Reader
-from tieredkv.hf import trained_length
+from tieredkv.runtimes.hf import trained_length
 from tieredkv.spec import parse
 from tieredkv.stream.stream import CHUNK
 

@@ -19,7 +19,7 @@ from tieredkv.archive import recall, semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.hf import trained_length
+from tieredkv.runtimes.hf import trained_length
 
 MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"
 FOUND, GOLD, FULL = "found passages alone", "gold evidence alone", "full cache"

@@ -14,8 +14,8 @@ from tieredkv.cli.progress import printable
 from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.report import WIDTH, format_bytes
 from tieredkv.evaluate.tokens import first_tokens
-from tieredkv.hf import trained_length
 from tieredkv.progress import progress_bar
+from tieredkv.runtimes.hf import trained_length
 
 MODEL = "EleutherAI/pythia-70m"
 MEMORY, WINDOW = "adaptive:budget=256", "sink:4,252"

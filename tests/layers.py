@@ -2,11 +2,11 @@
 
 import torch
 
-from tieredkv.machine.memory import Memory
-from tieredkv.memory.call import Projections
-from tieredkv.memory.layout import LayerShape
-from tieredkv.memory.rotary import Rotary
+from tieredkv.engine.memory import Memory
 from tieredkv.spec import parse
+from tieredkv.state.call import Projections
+from tieredkv.state.layout import LayerShape
+from tieredkv.state.rotary import Rotary
 
 
 def rotary(pairs=8, interleaved=False):

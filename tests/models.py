@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tieredkv.hf import cache_argument
+from tieredkv.runtimes.hf import cache_argument
 
 VOCABULARY = 211
 

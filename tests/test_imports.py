@@ -7,7 +7,7 @@ import tieredkv
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
-ORDER = ["documents", "archive", "memory", "kernels", "policies", "spec", "machine", "hf", "stream"]
+ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "hf", "stream"]
 ORDER += ["evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 
 
@@ -29,4 +29,4 @@ def test_a_package_imports_only_those_below_it():
 
 def test_the_memory_knows_nothing_of_transformers():
     users = {importer for importer, name in imports() if name[0] == "transformers"}
-    assert "hf" in users and not users & {"memory", "kernels", "policies", "spec", "machine"}
+    assert "runtimes" in users and not users & {"state", "kernels", "policies", "spec", "engine"}

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tieredkv
-from tests.memory.fuzzing import fuzzed
 from tests.models import logits_of, random_ids, tiny_model
+from tests.state.fuzzing import fuzzed
 from tieredkv import SpecError
 from tieredkv.spec import in_full, parse
 

@@ -11,9 +11,9 @@ import torch
 
 from tieredkv import hf, spec, tuned
 from tieredkv.errors import require_extra
-from tieredkv.hf import adapters
-from tieredkv.hf.adapter_folders import tokenizer_of
-from tieredkv.hf.families import family_of
+from tieredkv.runtimes.hf import adapters
+from tieredkv.runtimes.hf.adapter_folders import tokenizer_of
+from tieredkv.runtimes.hf.families import family_of
 from tieredkv.stream.text import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
-from tieredkv.memory.files import read_header
+from tieredkv.state.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
 QUESTION = ("--prompt", "Who signed the lease?", *SHORT)

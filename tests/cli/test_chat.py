@@ -7,7 +7,7 @@ import pexpect
 import pytest
 
 from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
-from tieredkv.memory.files import read_header
+from tieredkv.state.files import read_header
 
 UP, START_OF_LINE = "\x1b[A", "\x01"
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.stream.vocabularies import TEMPLATE, save_model
 from tieredkv import InputError, UnsupportedError
 from tieredkv.cli.loading import _device, load_model
-from tieredkv.hf import trained_length
+from tieredkv.runtimes.hf import trained_length
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.cli.loading import load_model
-from tieredkv.memory.files import read_header
+from tieredkv.state.files import read_header
 
 TEXT = PROSE[:1500]  # several budgets long
 SPEC = "adaptive:budget=128"

@@ -9,7 +9,7 @@ from tieredkv import InputError
 from tieredkv.evaluate import recall
 from tieredkv.evaluate.facts import KINDS, Fact, Passage
 from tieredkv.evaluate.tokens import first_tokens
-from tieredkv.hf import cache_argument
+from tieredkv.runtimes.hf import cache_argument
 
 
 @pytest.fixture(scope="module")

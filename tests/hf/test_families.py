@@ -9,7 +9,7 @@ from transformers import pipeline
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
-from tieredkv.hf.families import FAMILIES
+from tieredkv.runtimes.hf.families import FAMILIES
 
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -54,7 +54,7 @@ def test_exact_before_folding_and_flat_after(model_type, options):
 
     cache = tieredkv.attach(model, "adaptive:budget=256")
     torch.testing.assert_close(logits_of(model, ids, cache, [1, 60, 89]), stock, atol=2e-4, rtol=0)
-    options = tieredkv.hf.cache_argument(model, tieredkv.attach(model, "adaptive:budget=256"))
+    options = tieredkv.runtimes.hf.cache_argument(model, tieredkv.attach(model, "adaptive:budget=256"))
     assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=8, **options), stock_text)
     opening = cache.nbytes
     logits_of(model, random_ids(150, rows=2), cache)
@@ -82,7 +82,7 @@ def test_past_the_age_cap_a_token_is_read_as_the_stock_model_reads_one_at_the_ca
 def test_phi3_keeps_its_cache_past_its_short_length():
     model, ids = tiny_model("phi3", original_max_position_embeddings=40), random_ids(35)
     cache = tieredkv.attach(model, "sink:2,10")
-    written = model.generate(ids, max_new_tokens=12, **tieredkv.hf.cache_argument(model, cache))
+    written = model.generate(ids, max_new_tokens=12, **tieredkv.runtimes.hf.cache_argument(model, cache))
     expected = logits_of(model, written, tieredkv.attach(model, "sink:2,10"))[:, 34:-1].argmax(-1)
     assert cache.tokens_seen == 46 and torch.equal(written[:, 35:], expected)
     tieredkv.detach(model)

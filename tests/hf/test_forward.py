@@ -10,7 +10,7 @@ import transformers
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.hf import cache_argument
+from tieredkv.runtimes.hf import cache_argument
 
 SPEC = "adaptive:budget=256"
 BOUNDED = [SPEC, "evict:budget=256", "sink:4,252", "kmeans", "tiered"]
@@ -320,7 +320,7 @@ def test_a_model_with_parts_offloaded_by_device_map_shares_states_with_a_whole_o
     spread = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "model", device_map=devices | {offloaded: "disk"}, offload_folder=tmp_path / "offload"
     )
-    assert tieredkv.hf.calibrate(spread) == tieredkv.hf.calibrate(model)
+    assert tieredkv.runtimes.hf.calibrate(spread) == tieredkv.runtimes.hf.calibrate(model)
     cache, ids = tieredkv.attach(spread, SPEC), random_ids(300)
     logits_of(spread, ids, cache)
     cache.save(tmp_path / "state")

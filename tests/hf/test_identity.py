@@ -10,7 +10,7 @@ import torch
 import tieredkv
 from tests.hf.test_families import rope
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv.memory import files
+from tieredkv.state import files
 
 SPEC, MORE = "evict:budget=96", random_ids(20, seed=1)
 KINDS = {

@@ -7,7 +7,7 @@ import tieredkv
 from tests.hf.test_families import rope
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.evaluate.inspection import inspect
-from tieredkv.hf import TieredCache, trained_length
+from tieredkv.runtimes.hf import TieredCache, trained_length
 
 ROOMY = "evict:budget=600"
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.layers import Layer, rotary
-from tieredkv.machine import reference
-from tieredkv.memory.rotary import Rotary
+from tieredkv.engine import reference
+from tieredkv.state.rotary import Rotary
 
 SPECS = [
     "exact",

@@ -19,10 +19,10 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.machine import layer as machine
-from tieredkv.machine import reference
-from tieredkv.memory import quantise
-from tieredkv.memory.rotary import Rotary
+from tieredkv.engine import layer as machine
+from tieredkv.engine import reference
+from tieredkv.state import quantise
+from tieredkv.state.rotary import Rotary
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

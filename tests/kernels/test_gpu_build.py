@@ -18,10 +18,10 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.machine import layer as machine
-from tieredkv.machine.memory import History, Memory, Row
-from tieredkv.memory.call import Projections
-from tieredkv.memory.state import State
+from tieredkv.engine import layer as machine
+from tieredkv.engine.memory import History, Memory, Row
+from tieredkv.state.call import Projections
+from tieredkv.state.state import State
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8 or more gives a program

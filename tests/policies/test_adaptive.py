@@ -3,9 +3,9 @@ import torch
 
 from tests.layers import Layer, rotary
 from tieredkv.kernels.reference import pool
-from tieredkv.memory.slots import Slots
 from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.evict import Evict
+from tieredkv.state.slots import Slots
 
 
 def random_slots(count, width=8):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
-from tieredkv.machine.repack import STRETCH, repack
+from tieredkv.engine.repack import STRETCH, repack
 from tieredkv.policies.allotment import best_heads
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])

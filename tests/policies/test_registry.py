@@ -10,9 +10,9 @@ import torch
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
+from tieredkv.engine.layer import kernels_for
 from tieredkv.evaluate.comparison import compare
 from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
-from tieredkv.machine.layer import kernels_for
 from tieredkv.policies import registry
 from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.evict import Evict

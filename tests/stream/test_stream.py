@@ -7,8 +7,8 @@ import torch
 import tieredkv
 from tests.stream.vocabularies import PROSE, SMALL, model_for, record, script, tokenizer_of, whole
 from tieredkv import InputError, SpecError, StateError, Stream
-from tieredkv.hf import cache_argument
-from tieredkv.memory.files import read_header
+from tieredkv.runtimes.hf import cache_argument
+from tieredkv.state.files import read_header
 from tieredkv.stream.stream import CHUNK, RECENT
 
 SPEC = "adaptive:budget=128"

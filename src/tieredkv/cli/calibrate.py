@@ -39,10 +39,11 @@ def calibrate(
 
     policy = spec.parse(chosen_memory(memory, model_name))
 
-    from tieredkv import calibrations, hf
+    from tieredkv import calibrations
     from tieredkv.evaluate import head_map
     from tieredkv.evaluate.tokens import first_tokens
-    from tieredkv.hf.calibration import tokens_wanted
+    from tieredkv.runtimes import hf
+    from tieredkv.runtimes.hf.calibration import tokens_wanted
 
     model, tokenizer = load_model(model_name, device, dtype)
     count = tokens_wanted(hf.trained_length(model))

@@ -86,7 +86,7 @@ def compare(
 
     from tieredkv.evaluate import comparison, extras, report
     from tieredkv.evaluate.tokens import first_tokens
-    from tieredkv.hf import attach, trained_length
+    from tieredkv.runtimes.hf import attach, trained_length
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")

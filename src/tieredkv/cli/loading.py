@@ -24,8 +24,8 @@ def load_model(
     name: str | None, device: str | None = None, dtype: str | None = None, trained_length: int | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Takes the options as given, None for a default. Reads only safetensors, and runs no code of the model's."""
-    from tieredkv.hf.families import checked_length
-    from tieredkv.hf.versions import require_supported
+    from tieredkv.runtimes.hf.families import checked_length
+    from tieredkv.runtimes.hf.versions import require_supported
 
     require_supported()
     checked_length(trained_length)
@@ -84,7 +84,7 @@ def _load_folder(
     else:
         raise InputError(f"the folder {folder} holds no model: it has no config.json")
     if (record := tuned.read(folder)) and record.calibration:
-        from tieredkv.hf.families import describe
+        from tieredkv.runtimes.hf.families import describe
 
         calibrations.inherit(describe(model).fingerprint, record.calibration)
     return model, tokenizer
@@ -97,7 +97,7 @@ def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> tuple[
     import torch
     from transformers import GenerationConfig
 
-    from tieredkv.hf import adapter_folders, adapters
+    from tieredkv.runtimes.hf import adapter_folders, adapters
 
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -153,7 +153,7 @@ def _load(source: str, device: str, dtype: str | None, local: bool) -> tuple[Pre
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging as transformers_logging
 
-    from tieredkv.hf.families import family_of
+    from tieredkv.runtimes.hf.families import family_of
 
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()

@@ -65,7 +65,7 @@ def serve(
             keep_compiled_code()
         memory = chosen_memory(memory, model)
 
-        from tieredkv import hf
+        from tieredkv.runtimes import hf
         from tieredkv.server import app, trial
         from tieredkv.server.engine import Engine
         from tieredkv.server.service import Service

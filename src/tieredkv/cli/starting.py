@@ -93,7 +93,7 @@ def _begin(chosen: _Chosen) -> Opened:
 
 def _resume(path: Path, chosen: _Chosen) -> Opened:
     from tieredkv import spec
-    from tieredkv.memory.files import read_header
+    from tieredkv.state.files import read_header
 
     model, memory, device, dtype, compile, trained_length = chosen
     header = read_header(path)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError
 from tieredkv.evaluate.reader import Reader, Stopwatch
-from tieredkv.hf import input_device, trained_length
+from tieredkv.runtimes.hf import input_device, trained_length
 from tieredkv.stream.text import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tieredkv.evaluate import papers, recall
 from tieredkv.evaluate.facts import KINDS
 from tieredkv.evaluate.tokens import first_tokens
-from tieredkv.hf import trained_length
+from tieredkv.runtimes.hf import trained_length
 
 Figures = dict[str, Any]
 Columns = dict[str, str]

@@ -4,8 +4,8 @@ import textwrap
 
 from tieredkv.calibrations import Scores
 from tieredkv.evaluate.report import WIDTH
-from tieredkv.hf import TieredCache
 from tieredkv.policies.allotment import Heads
+from tieredkv.runtimes.hf import TieredCache
 
 COLUMNS = 10  # heads in one block of the map
 

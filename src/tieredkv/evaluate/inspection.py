@@ -10,12 +10,12 @@ from torch import Tensor
 from tieredkv import spec
 from tieredkv.errors import InputError, SpecError, StateError
 from tieredkv.kernels.rules import EPOCH
-from tieredkv.memory import files
-from tieredkv.memory.quantise import SCALE_BYTES
-from tieredkv.memory.slots import FREE
-from tieredkv.memory.validity import parts_of
 from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.kmeans import KMeans
+from tieredkv.state import files
+from tieredkv.state.quantise import SCALE_BYTES
+from tieredkv.state.slots import FREE
+from tieredkv.state.validity import parts_of
 
 FATES = ("exact", "folded", "faded")
 ROUNDING = 1e-3  # in the log of a mass

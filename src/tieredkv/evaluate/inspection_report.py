@@ -9,7 +9,7 @@ from tieredkv import container, spec
 from tieredkv.archive import storage
 from tieredkv.archive.archive import LARGEST
 from tieredkv.evaluate.inspection import Inspection
-from tieredkv.memory.files import FilePath, read_header
+from tieredkv.state.files import FilePath, read_header
 from tieredkv.stream.notes import Record
 
 STRETCHES, BAR, MOST_SOURCES = 16, 30, 50

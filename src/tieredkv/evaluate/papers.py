@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.evaluate.reader import Reader
-from tieredkv.hf import cache_argument, input_device, trained_length
+from tieredkv.runtimes.hf import cache_argument, input_device, trained_length
 
 PROBED = 70
 PROMPT = 16

@@ -10,7 +10,7 @@ import torch
 from numba.core.event import install_timer
 from transformers import DynamicCache, PreTrainedModel
 
-from tieredkv.hf import TieredCache, attach, cache_argument, input_device
+from tieredkv.runtimes.hf import TieredCache, attach, cache_argument, input_device
 
 
 class Reader:

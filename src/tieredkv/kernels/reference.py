@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tieredkv.memory.slots import FREE, Slots
+from tieredkv.state.slots import FREE, Slots
 
 
 def read(scores: Tensor, bias: Tensor, visible: Tensor, values: Tensor, softcap: float) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from tieredkv.kernels import rules
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.slots import Slots, take
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.allotment import LOCAL_SHARE, RETRIEVAL_SHARE, Allotment, Heads, best_heads
 from tieredkv.policies.base import Plan, Plans
@@ -18,6 +16,8 @@ from tieredkv.policies.budgeted import BLOCK, BudgetedPolicy
 from tieredkv.policies.options import choice
 from tieredkv.policies.retain import Retain
 from tieredkv.policies.sink import own_window
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.slots import Slots, take
 
 BITS = {"8/4": (8, 4), "16": (0, 0), "8": (8, 8), "4": (4, 4)}  # of keys and of values
 PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is shorter than in a plain layout

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
-from tieredkv.memory.state import Tiers
+from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
+from tieredkv.state.state import Tiers
 
 
 class AgeCap(NamedTuple):

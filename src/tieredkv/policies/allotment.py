@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tieredkv.memory.layout import LayerShape
+from tieredkv.state.layout import LayerShape
 
 RETRIEVAL_SHARE = 0.4  # of the heads, at most
 LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old tokens that never leak

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tieredkv.errors import SpecError
-from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
-from tieredkv.memory.slots import Slots
-from tieredkv.memory.state import Tiers
 from tieredkv.policies.allotment import Allotment, Heads
+from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
+from tieredkv.state.slots import Slots
+from tieredkv.state.state import Tiers
 
 
 @dataclass(frozen=True, eq=False)

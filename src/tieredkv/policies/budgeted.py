@@ -10,14 +10,14 @@ from torch import Tensor
 from tieredkv.errors import SpecError
 from tieredkv.kernels import rules
 from tieredkv.kernels.reference import pool
-from tieredkv.memory.layout import LayerShape, Layout, whole_age
-from tieredkv.memory.slots import Slots
-from tieredkv.memory.state import Tiers
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, number, tokens_or_size
 from tieredkv.policies.sink import own_window
 from tieredkv.sizes import Size
+from tieredkv.state.layout import LayerShape, Layout, whole_age
+from tieredkv.state.slots import Slots
+from tieredkv.state.state import Tiers
 
 RING = BLOCK = 32
 

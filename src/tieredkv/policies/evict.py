@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tieredkv.kernels.rules import FoldRule
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.slots import Slots
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.budgeted import BudgetedPolicy
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.slots import Slots
 
 
 @dataclass(frozen=True)

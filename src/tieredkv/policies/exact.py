@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tieredkv.kernels.rules import WindowRule
-from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.sink import own_window
+from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
 
 
 @dataclass(frozen=True)

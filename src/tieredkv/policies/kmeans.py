@@ -10,12 +10,12 @@ from torch import Tensor
 from tieredkv.errors import SpecError
 from tieredkv.kernels.reference import pool
 from tieredkv.kernels.rules import DISTANCE_RATE, EPOCH, ClusterRule
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.slots import FREE, Slots
-from tieredkv.memory.state import Tiers
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, choice, number
 from tieredkv.policies.sink import own_window
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.slots import FREE, Slots
+from tieredkv.state.state import Tiers
 
 
 @dataclass(frozen=True)

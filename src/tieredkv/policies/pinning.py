@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tieredkv.errors import SpecError
-from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.policies.base import Policy
 from tieredkv.policies.sink import Sink, own_window
+from tieredkv.state.layout import UNLIMITED, LayerShape
 
 SINKS = 4  # a spec's pins up to here are attention sinks and not a text, so they slide as in the stock model
 

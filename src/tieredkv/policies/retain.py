@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tieredkv.kernels import rules
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.slots import Slots
-from tieredkv.memory.state import Tiers
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.budgeted import BudgetedPolicy
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.slots import Slots
+from tieredkv.state.state import Tiers
 
 
 @dataclass(frozen=True)

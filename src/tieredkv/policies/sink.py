@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tieredkv.kernels.rules import WindowRule
-from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, number
+from tieredkv.state.layout import LayerShape, Layout
 
 
 @dataclass(frozen=True)

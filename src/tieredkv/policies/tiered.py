@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tieredkv.kernels.reference import pool
 from tieredkv.kernels.rules import ClusterRule
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.slots import Slots
-from tieredkv.memory.state import Tiers
 from tieredkv.policies.kmeans import KMeans
 from tieredkv.policies.options import MOST_SLOTS, choice, number
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.slots import Slots
+from tieredkv.state.state import Tiers
 
 
 @dataclass(frozen=True)

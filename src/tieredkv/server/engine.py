@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tieredkv import hf
 from tieredkv.errors import TieredKVError
+from tieredkv.runtimes import hf
 from tieredkv.server.job import End, Event, Job, Running
 from tieredkv.server.prompt import Trail
 from tieredkv.server.store import Store

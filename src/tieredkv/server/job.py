@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tieredkv import hf
 from tieredkv.archive.passage import Passage
+from tieredkv.runtimes import hf
 from tieredkv.server.answer import Answer
 from tieredkv.server.calls import ToolCall
 from tieredkv.server.prompt import Detour, Prompt, Trail

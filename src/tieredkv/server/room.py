@@ -5,10 +5,10 @@ from bisect import bisect_left
 from functools import cached_property, lru_cache
 
 from tieredkv.errors import TieredKVError
-from tieredkv.memory.layout import UNLIMITED
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ApiError
 from tieredkv.server.store import Store
+from tieredkv.state.layout import UNLIMITED
 
 _COUNTED_PAST = 1 << 16  # tokens. Counting all of a prompt that is far too long would only delay its refusal
 _log = logging.getLogger(__name__)

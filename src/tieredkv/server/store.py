@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-from tieredkv import hf, spec
+from tieredkv import spec
 from tieredkv.atomic import DRAFT
 from tieredkv.errors import StateError
+from tieredkv.runtimes import hf
 from tieredkv.server.prompt import Key, Prompt, Trail
 
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait

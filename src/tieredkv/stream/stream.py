@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
-from tieredkv import container, hf
+from tieredkv import container
 from tieredkv.archive import forgetting, recall, storage
 from tieredkv.archive.archive import Archive, parse_size
 from tieredkv.archive.passage import USER
 from tieredkv.errors import InputError, StateError
-from tieredkv.memory import files
+from tieredkv.runtimes import hf
 from tieredkv.spec import DEFAULT
+from tieredkv.state import files
 from tieredkv.stream.answer import Answer, Turn
 from tieredkv.stream.archiving import ArchivingStream
 from tieredkv.stream.chat import framing

@@ -10,9 +10,9 @@ from typing import Any, Literal, Self
 
 import torch
 
-from tieredkv import hf
 from tieredkv.checked import Count, parsed
 from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.runtimes import hf
 from tieredkv.spec import DEFAULT
 from tieredkv.stream.decoder import Decoder
 from tieredkv.stream.encoder import Encoder

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from tieredkv.errors import StateError
-from tieredkv.hf import TieredCache
+from tieredkv.runtimes.hf import TieredCache
 from tieredkv.train.objective import Objective, without_adapter
 from tieredkv.train.settings import Settings
 

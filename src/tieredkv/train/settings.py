@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Self
 
 from tieredkv.errors import InputError
-from tieredkv.hf import TieredCache
-from tieredkv.memory.layout import UNLIMITED
+from tieredkv.runtimes.hf import TieredCache
+from tieredkv.state.layout import UNLIMITED
 from tieredkv.stream.sampling import is_count
 
 LOSSES = ("distill", "next-token")

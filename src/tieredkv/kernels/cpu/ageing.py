@@ -7,8 +7,8 @@ from tieredkv.kernels.cpu.head import Layer
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, load, store
 from tieredkv.kernels.cpu.scratch import Floats
-from tieredkv.memory.layout import AGE_ROUNDING
-from tieredkv.memory.rotary import Rotary
+from tieredkv.state.layout import AGE_ROUNDING
+from tieredkv.state.rotary import Rotary
 
 FINE_BITS = 6
 FINE = 1 << FINE_BITS  # an age is turned in two steps, so that the table stays small at any trained length

@@ -8,7 +8,7 @@ from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.lanes import LANES
 from tieredkv.kernels.cpu.scratch import Floats
 from tieredkv.kernels.cpu.storage import CODES4, CODES8, Vectors, fetch, from_bfloat16, put, to_bfloat16
-from tieredkv.memory.quantise import LEAST_SCALE, SCALE_BYTES
+from tieredkv.state.quantise import LEAST_SCALE, SCALE_BYTES
 
 
 @inner

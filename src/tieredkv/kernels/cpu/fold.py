@@ -28,8 +28,8 @@ from tieredkv.kernels.cpu.novelty import add_novelty
 from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, integers, zeros
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.rules import FoldRule
-from tieredkv.memory.layout import AGE_ROUNDING
-from tieredkv.memory.slots import FREE
+from tieredkv.state.layout import AGE_ROUNDING
+from tieredkv.state.slots import FREE
 
 
 def after_span(layer: Layer, description: Integers, position: int, queries: Floats) -> int:

@@ -8,10 +8,10 @@ from numba import carray
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, zeros
 from tieredkv.kernels.cpu.storage import CODE_FORMATS, FORMATS, Vectors, fetch
-from tieredkv.memory.call import Span
-from tieredkv.memory.layout import EVENTS
-from tieredkv.memory.quantise import packed_bytes
-from tieredkv.memory.slots import FREE
+from tieredkv.state.call import Span
+from tieredkv.state.layout import EVENTS
+from tieredkv.state.quantise import packed_bytes
+from tieredkv.state.slots import FREE
 
 BIAS, AGE, HEAT, COUNT = range(4)  # rows of `stats`
 BIRTHS, MERGES, NERODE_MERGES, DEATHS, REFUSALS = range(len(EVENTS))

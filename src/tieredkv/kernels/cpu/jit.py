@@ -20,7 +20,7 @@ from tieredkv.folders import cache_folder
 
 # Numba checks only the file of the function that it caches, not the files of those that it calls.
 _PACKAGE = Path(__file__).parents[2]
-_CONSTANTS = ["kernels/rules.py", "memory/layout.py", "memory/quantise.py", "memory/slots.py"]
+_CONSTANTS = ["kernels/rules.py", "state/layout.py", "state/quantise.py", "state/slots.py"]
 _SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/*.py"), *(_PACKAGE / name for name in _CONSTANTS)])
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _FOLDER = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / _DIGEST

@@ -12,7 +12,7 @@ from torch import Tensor
 from tieredkv.kernels.cpu.head import AGE, BIAS, JOURNAL, Head, exact_slot
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.scratch import Integers
-from tieredkv.memory.layout import UNLIMITED, Layout
+from tieredkv.state.layout import UNLIMITED, Layout
 
 _START, _FIRST_VERSION, _COUNT, _HOLDERS = range(4)  # then the item that each slot holds, then the versions
 _FIELDS = 6

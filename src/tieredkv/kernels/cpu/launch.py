@@ -15,9 +15,9 @@ from tieredkv.kernels.cpu.scratch import Floats
 from tieredkv.kernels.cpu.step import POLICY, step_head
 from tieredkv.kernels.cpu.storage import FORMATS
 from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
-from tieredkv.memory.call import Call, Projections, Span
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.rotary import Rotary
+from tieredkv.state.call import Call, Projections, Span
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.rotary import Rotary
 
 _POLICY_KERNELS = {FoldRule: fold.after_span, ClusterRule: cluster.after_span}
 

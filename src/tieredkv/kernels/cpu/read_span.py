@@ -10,7 +10,7 @@ from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, where_less
 from tieredkv.kernels.cpu.scratch import Floats, empty, zeros
 from tieredkv.kernels.cpu.slots import BANK, PINNED, RING, TILE, Tiers, capped, widen_keys
-from tieredkv.memory.slots import FREE
+from tieredkv.state.slots import FREE
 
 
 @inner

@@ -9,7 +9,7 @@ from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, broadcast, fill, load, store, where_less
 from tieredkv.kernels.cpu.scratch import Floats, zeros
 from tieredkv.kernels.cpu.slots import BANK, PINNED, RING, TILE, Tiers, capped, widen_keys
-from tieredkv.memory.slots import FREE
+from tieredkv.state.slots import FREE
 
 TOGETHER = 4  # slots that are summed at once, to hide the time that each sum takes
 

@@ -14,7 +14,7 @@ from tieredkv.kernels.cpu.lanes import Lanes, where_less
 from tieredkv.kernels.cpu.scratch import Floats, zeros
 from tieredkv.kernels.cpu.storage import Vectors, after
 from tieredkv.kernels.rules import EPOCH
-from tieredkv.memory.slots import FREE
+from tieredkv.state.slots import FREE
 
 TILE = 32  # slots widened to float32 at a time, few enough to stay in the first-level cache
 PINNED, RING, SPAN, BANK = range(4)

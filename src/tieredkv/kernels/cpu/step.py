@@ -1,4 +1,4 @@
-"""The block step of one head, held to machine/reference.py."""
+"""The block step of one head, held to engine/reference.py."""
 
 import numpy as np
 from numba import carray, float32, float64, int64, types
@@ -25,7 +25,7 @@ from tieredkv.kernels.cpu.read_token import TOGETHER, read_token
 from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, release, zeros
 from tieredkv.kernels.cpu.slots import open_tiers
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
-from tieredkv.memory.slots import FREE
+from tieredkv.state.slots import FREE
 
 SPAN = 32  # the most tokens read at once
 QUERIES, KEYS, VALUES, OUTPUT = range(4)

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tieredkv.memory.layout import LayerShape, Layout
-from tieredkv.memory.quantise import packed_bytes
+from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.quantise import packed_bytes
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 LEAST_DOT = 16  # the shortest side of a product

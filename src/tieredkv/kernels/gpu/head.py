@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tieredkv.kernels.rules import FoldRule
-from tieredkv.memory.layout import Layout
+from tieredkv.state.layout import Layout
 
 FAR = 1 << 30  # stands in for an unlimited ring or any greater position, so that sums stay within int32
 

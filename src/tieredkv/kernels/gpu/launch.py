@@ -23,8 +23,8 @@ from tieredkv.kernels.gpu.settle import settle
 from tieredkv.kernels.gpu.stage import stage
 from tieredkv.kernels.gpu.tables import Heads, Pass, heads_table, rates_table
 from tieredkv.kernels.rules import FoldRule, WindowRule
-from tieredkv.memory.call import Call, Projections, Span
-from tieredkv.memory.layout import LayerShape, Layout
+from tieredkv.state.call import Call, Projections, Span
+from tieredkv.state.layout import LayerShape, Layout
 
 MOST_WIDTH = 256
 BLOCKS = (16, 32)

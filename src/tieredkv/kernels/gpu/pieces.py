@@ -1,4 +1,4 @@
-"""A row's tokens, cut where machine/reference.py cuts them. A round takes the next piece of every row."""
+"""A row's tokens, cut where engine/reference.py cuts them. A round takes the next piece of every row."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tieredkv.kernels.gpu.head import FAR, Head
-from tieredkv.memory.layout import Layout
+from tieredkv.state.layout import Layout
 
 SPAN = 256  # the most tokens read at once where no bank needs blocks
 

@@ -9,7 +9,7 @@ from tieredkv.kernels.gpu.pieces import open_piece, split_ends
 from tieredkv.kernels.gpu.rotation import bank_distance, load_steps, turn_whole
 from tieredkv.kernels.gpu.stage import staged_at
 from tieredkv.kernels.gpu.vectors import halves, load, load_ranges, load_standard, restore, store
-from tieredkv.memory import slots
+from tieredkv.state import slots
 
 FREE = tl.constexpr(slots.FREE)
 SIZES = ["heads", "pieces", "layer_heads", "length", "chunk", "splits", "lanes", "scored"]

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tieredkv.kernels.gpu.arithmetic import cos_sin
-from tieredkv.memory import layout
-from tieredkv.memory.rotary import Rotary
+from tieredkv.state import layout
+from tieredkv.state.rotary import Rotary
 
 AGE_ROUNDING = tl.constexpr(layout.AGE_ROUNDING)
 

@@ -11,7 +11,7 @@ from tieredkv.kernels.gpu.ranking import among
 from tieredkv.kernels.gpu.read import FREE
 from tieredkv.kernels.gpu.rotation import turn_any
 from tieredkv.kernels.gpu.vectors import encode, halves, load, store
-from tieredkv.memory.layout import EVENTS
+from tieredkv.state.layout import EVENTS
 
 PROBE_DECAY = tl.constexpr(rules.PROBE_DECAY)
 BIRTHS, MERGES, DEATHS = (tl.constexpr(EVENTS.index(name)) for name in ("births", "merges", "deaths"))

@@ -12,8 +12,8 @@ from torch import Tensor
 from tieredkv.kernels.gpu.head import Part, describe
 from tieredkv.kernels.gpu.pieces import Cuts, Round, schedule
 from tieredkv.kernels.gpu.rotation import turn_rates
-from tieredkv.memory.call import Call
-from tieredkv.memory.rotary import Rotary
+from tieredkv.state.call import Call
+from tieredkv.state.rotary import Rotary
 
 
 class Place(NamedTuple):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tieredkv.kernels.gpu.arithmetic import narrow
-from tieredkv.memory import quantise
+from tieredkv.state import quantise
 
 SCALE_BYTES, LEAST_SCALE = tl.constexpr(quantise.SCALE_BYTES), tl.constexpr(quantise.LEAST_SCALE)
 

@@ -1,0 +1,25 @@
+"""The seam with transformers: the only code that knows its internals."""
+
+from tieredkv.runtimes.hf.attaching import attach, attach_calibrated, calibrate, calibration_of, detach, load, load_for
+from tieredkv.runtimes.hf.cache import TieredCache
+from tieredkv.runtimes.hf.compiled import CompiledStep
+from tieredkv.runtimes.hf.families import trained_length
+from tieredkv.runtimes.hf.reading import predict, read
+from tieredkv.runtimes.hf.versions import cache_argument, input_device
+
+__all__ = [
+    "CompiledStep",
+    "TieredCache",
+    "attach",
+    "attach_calibrated",
+    "cache_argument",
+    "calibrate",
+    "calibration_of",
+    "detach",
+    "input_device",
+    "load",
+    "load_for",
+    "predict",
+    "read",
+    "trained_length",
+]

@@ -1,0 +1,100 @@
+"""Finding the heads that retrieve: a passage comes again after a long gap, and they look back at its first copy."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tieredkv import calibrations
+from tieredkv.calibrations import Scores
+from tieredkv.engine.memory import Memory
+from tieredkv.errors import InputError, StateError
+from tieredkv.kernels.reference import read
+from tieredkv.policies.exact import Exact
+from tieredkv.progress import progress_bar
+from tieredkv.runtimes.hf.cache import TieredCache
+from tieredkv.runtimes.hf.families import Architecture
+from tieredkv.runtimes.hf.reading import evaluating
+from tieredkv.runtimes.hf.versions import cache_argument, decoder_of, input_device
+from tieredkv.state.call import Call, Projections
+
+TRIALS = 2
+PASSAGE = 128
+PIECES = 8  # a trial is this many passages long. With no gap between the copies, local heads would score too
+NEARBY = 0.3  # attention anywhere on the first copy counts this much; that on the very next token counts 1 more
+
+
+def kept_or_measured(model: Any, architecture: Architecture) -> Scores:
+    key = architecture.fingerprint, [shape.heads for shape in architecture.shapes]
+    if scores := calibrations.find(*key):
+        return scores
+    scores = measure(model, architecture)
+    if meanwhile := calibrations.find(*key):  # another process's, perhaps from the user's own text
+        return meanwhile
+    with suppress(StateError):
+        calibrations.keep(architecture.fingerprint, scores)
+    return scores
+
+
+def tokens_wanted(trained_length: int) -> int:
+    """How much of a text is used. One trial's share is enough."""
+    return TRIALS * (PIECES - 1) * _passage(trained_length)
+
+
+@torch.no_grad()
+def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -> Scores:
+    """`model` must be attached."""
+    decoder, shapes = decoder_of(model), architecture.shapes
+    length = min(shapes[0].trained_length, architecture.limit)
+    passage, wanted = _passage(length), tokens_wanted(length)
+    if ids is None:
+        # Special tokens lie at either end of a vocabulary.
+        size, generator = model.config.vocab_size, torch.Generator().manual_seed(0)
+        ids = torch.randint(size // 50, size * 9 // 10 + 1, (wanted,), generator=generator, device="cpu")
+    if len(ids) < wanted // TRIALS:
+        raise InputError(f"calibration needs a text of at least {wanted // TRIALS} tokens, and this has {len(ids)}")
+    trials = ids.unfold(0, wanted // TRIALS, wanted // TRIALS)[:TRIALS]
+
+    bos = getattr(model.config, "bos_token_id", None)
+    totals = [torch.zeros(shape.heads, device="cpu") for shape in shapes]
+    with evaluating(decoder), progress_bar() as bar:
+        task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
+        for trial in trials:
+            cache = TieredCache(architecture, Exact())
+            cache.memory = _Watched(architecture, totals, again=len(trial))
+            tokens = torch.cat([trial, trial[:passage]])
+            if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
+                tokens[0] = bos
+            for piece in tokens.split(passage):
+                decoder(piece[None].to(input_device(model)), **cache_argument(model, cache))
+                bar.advance(task)
+    return [(total / len(trials)).tolist() for total in totals]
+
+
+def _passage(trained_length: int) -> int:
+    return max(3, min(PASSAGE, trained_length // PIECES))
+
+
+class _Watched(Memory):
+    """An exact memory that adds to `totals` each head's score for the call that begins at position `again`."""
+
+    def __init__(self, architecture: Architecture, totals: list[Tensor], again: int) -> None:
+        super().__init__(Exact(), architecture.shapes)
+        self.totals, self.again = totals, again
+
+    def step(self, index: int, call: Call, inputs: Projections, *args: Any, **options: Any) -> Tensor:
+        out = super().step(index, call, inputs, *args, **options)
+        shape, passage = self.shapes[index], call.counts[0]
+        length = self.again + passage
+        if call.starts[0] == self.again and shape.window >= length:
+            keys = self.rows[0].states[index][0].keys[:, :length].to(shape.precise_dtype)
+            queries = shape.rotary.turn(inputs.queries[0].to(keys.dtype), shape.rotary.phases(call.positions[0]))
+            scores = inputs.scale * queries.unflatten(0, (shape.heads, shape.group)) @ keys[:, None].mT
+            visible = keys.new_ones((passage, length), dtype=torch.bool).tril(self.again)
+            attention = read(scores, keys.new_zeros(keys.shape[:2]), visible, keys, inputs.softcap)[1]
+            # The first token is left out: most heads rest on it.
+            on_copy = attention[..., :-1, 1:passage]
+            score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
+            self.totals[index] += score.sum(1).cpu()
+        return out

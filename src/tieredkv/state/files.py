@@ -1,0 +1,151 @@
+"""State files: one safetensors file, with a header and a checksum in its metadata.
+
+A state that has an archive holds such a file inside a `container`.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tieredkv import container
+from tieredkv.atomic import PRIVATE, replace_file
+from tieredkv.checked import Count, parsed
+from tieredkv.container import Container
+from tieredkv.errors import StateError
+from tieredkv.state import validity
+
+FORMAT_VERSION = container.VERSION
+_MEMORY_VERSION = 3
+FilePath = str | os.PathLike[str]
+Source = FilePath | Container
+
+
+@dataclass(frozen=True)
+class Header:
+    """Everything in a state file but its tensors."""
+
+    model: str
+    fingerprint: str
+    dtype: str
+    spec: str
+    tokens_seen: Count
+    rows: list[dict[str, Any]]  # a History each
+    notes: dict[str, Any]
+    allotment: dict[str, Any] | None = None
+    trained_length: Count | None = None
+    weights: str | None = None  # where it is given, it and `adapters` know the model, and `fingerprint` does not
+    adapters: str = ""
+    kept: Count = 0  # pinned tokens that outlast the model's own window
+
+
+def serialised(header: Header, tensors: dict[str, Tensor]) -> bytes:
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    text = json.dumps(asdict(header))
+    metadata = {"tieredkv": str(_MEMORY_VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    return safetensors.torch.save(tensors, metadata)
+
+
+def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
+    """Replace `path` in one step, so that it is always either the old file or the whole new one."""
+    with container.saving(path):
+        replace_file(path, serialised(header, tensors), PRIVATE)
+
+
+def read_header(path: Source) -> Header:
+    with _opened(path) as source:
+        return _header(path, _metadata(source))
+
+
+def read(path: Source) -> tuple[Header, dict[str, Tensor]]:
+    with _opened(path) as source:
+        metadata = _metadata(source)
+        header = _header(path, metadata)
+        if isinstance(source, Container):
+            tensors = safetensors.torch.load(source.memory())
+        else:
+            tensors = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118 (not a dict)
+    if metadata.get("checksum") != _checksum(metadata["header"], tensors):
+        raise StateError(f"{path} is damaged: its checksum does not match its contents")
+    if int(metadata["tieredkv"]) == 1:  # all the heads of a layer were one part
+        tensors = {".0.".join(name.rsplit(".", 1)): tensor for name, tensor in tensors.items()}
+    try:
+        validity.check_tensors(tensors, [row["length"] for row in header.rows], header.dtype)
+    except ValueError as error:
+        raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from None
+    return header, tensors
+
+
+@contextmanager
+def _opened(path: Source) -> Iterator[Any]:
+    """A container, or safetensors' own handle."""
+    try:
+        if isinstance(path, Container):
+            yield path
+            return
+        with container.opened(path) as found:  # it also says why a file cannot be opened, as safetensors does not
+            if found:
+                yield found
+                return
+            with safe_open(path, "pt") as file:
+                yield file
+    except SafetensorError as error:
+        raise StateError(f"{path} is truncated, damaged or not a state file ({error})") from error
+
+
+def _metadata(source: Any) -> dict[str, str]:
+    if not isinstance(source, Container):
+        return source.metadata() or {}
+    try:  # safetensors reads metadata only from a file of its own
+        length = int.from_bytes(source.memory(8), "little")
+        return parsed(_Contents, source.memory(8 + length)[8:]).__metadata__
+    except ValueError:
+        raise StateError(f"{source} is damaged: its header cannot be read") from None
+
+
+@dataclass
+class _Contents:
+    __metadata__: dict[str, str]
+
+
+def _header(path: Source, metadata: dict[str, str]) -> Header:
+    if "tieredkv" not in metadata:
+        raise StateError(f"{path} is a safetensors file, but not a tieredkv state")
+    try:
+        version = int(metadata["tieredkv"])
+        if version > FORMAT_VERSION:
+            raise StateError(
+                f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
+            )
+        header = parsed(Header, metadata["header"])
+        _check(header, version)
+    except (KeyError, ValueError) as error:
+        raise StateError(f"{path} is damaged: its header cannot be read ({error})") from error
+    if version == 1 and header.spec.startswith("adaptive:"):
+        return replace(header, spec=f"{header.spec},bits=16,heads=uniform")
+    return header
+
+
+def _check(header: Header, version: int) -> None:
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    if header.dtype not in validity.DTYPES:
+        raise ValueError(f"dtype: it must be {' or '.join(validity.DTYPES)}")
+    validity.check_rows(header.rows, header.tokens_seen)
+    if header.allotment is not None:
+        validity.check_allotment(header.allotment)
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode(errors="surrogatepass"))
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
