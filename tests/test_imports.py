@@ -1,7 +1,11 @@
 """Imports point one way."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 import tieredkv
 
@@ -11,8 +15,8 @@ ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine
 ORDER += ["evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 
 
-def imports():
-    for path in ROOT.rglob("*.py"):
+def imports(files="**/*.py"):
+    for path in ROOT.glob(files):
         importer = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -30,3 +34,28 @@ def test_a_package_imports_only_those_below_it():
 def test_the_memory_knows_nothing_of_transformers():
     users = {importer for importer, name in imports() if name[0] == "transformers"}
     assert "runtimes" in users and not users & {"state", "kernels", "policies", "spec", "engine"}
+
+
+def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface():
+    knowing = set()
+    for path in (path for package in ("stream", "server", "cli") for path in (ROOT / package).rglob("*.py")):
+        for _, name in imports(file := path.relative_to(ROOT).as_posix()):
+            assert name[0] not in ("transformers", "huggingface_hub", "peft") and name[:2] != ["llguidance", "hf"], file
+            if name[:2] in (["tieredkv", "runtimes"], ["tieredkv", "hf"]) and name[1:3] != ["runtimes", "base"]:
+                knowing.add(file)
+    assert knowing == {"cli/loading.py"}  # which picks the runtime
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["-c", "import tieredkv.server.app, tieredkv.cli.terminal, tieredkv.cli.session"], {"transformers"}),
+        (["-m", "tieredkv", "--help"], {"torch", "transformers"}),
+        (["-m", "tieredkv", "search", "fixtures/format-3-archive.tkv", "the"], {"torch", "transformers"}),
+    ],
+)
+def test_what_needs_no_model_loads_no_library_for_one(arguments, unwanted):
+    line = [sys.executable, "-X", "importtime", *arguments]
+    done = subprocess.run(line, capture_output=True, text=True, check=True, cwd=Path(__file__).parent)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "tieredkv" in imported and not imported & unwanted

@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from tests.stream.vocabularies import TEMPLATE, save_model
 from tieredkv import InputError, UnsupportedError
-from tieredkv.cli.loading import _device, load_model
+from tieredkv.cli.loading import load_model
 from tieredkv.runtimes.hf import trained_length
+from tieredkv.runtimes.hf.loading import _device
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
 from tieredkv import Stream
-from tieredkv.cli.loading import load_model
+from tieredkv.cli.loading import load_model, load_runtime
 from tieredkv.state.files import read_header
 
 TEXT = PROSE[:1500]  # several budgets long
@@ -27,12 +27,12 @@ def loads(monkeypatch):
     hooks = []
 
     def load(*options):
-        model, tokenizer = load_model(*options)
+        runtime = load_runtime(*options)
         for hook in hooks:
-            hook(model)
-        return model, tokenizer
+            hook(runtime.model)
+        return runtime
 
-    monkeypatch.setattr(sys.modules["tieredkv.cli.starting"], "load_model", load)
+    monkeypatch.setattr(sys.modules["tieredkv.cli.starting"], "load_runtime", load)
     return hooks
 
 

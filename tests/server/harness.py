@@ -12,11 +12,11 @@ import httpx
 import openai
 import uvicorn
 
-import tieredkv
 from tests.stream.vocabularies import TEMPLATE, model_for, tokenizer_of
 from tieredkv.cli.serve import _bound
+from tieredkv.runtimes.base import runtime_of
 from tieredkv.server import app
-from tieredkv.server.engine import Engine
+from tieredkv.server.runner import Runner
 from tieredkv.server.service import Service
 from tieredkv.server.store import Store
 
@@ -75,16 +75,18 @@ def in_thread(
 ):
     tokenizer = tokenizer_of(kind, template)
     model = model_for(tokenizer, **model)
-    store = Store(tieredkv.attach(model, spec), kind, states, folder, disk)
-    engine = Engine(model, store, batch, compile=False)
-    engine.start()
-    service = Service("tiny", model, tokenizer, store, *[archive] * bool(archive))
-    application = app.create(service, engine, app.Limits(queue, request_bytes, None))
+    runtime = runtime_of(model, tokenizer)
+    store = Store(runtime, spec, states, folder, disk)
+    runner = Runner(runtime, store, batch)
+    runner.start()
+    service = Service("tiny", runtime, store, *[archive] * bool(archive))
+    application = app.create(service, runner, app.Limits(queue, request_bytes, None))
     running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
     with _bound("127.0.0.1", 0) as listener:
         listener.listen()
         server = clients(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny")
-        vars(server).update(model=model, tokenizer=tokenizer, engine=engine, store=store, service=service)
+        vars(server).update(model=model, tokenizer=tokenizer, runtime=runtime)
+        vars(server).update(runner=runner, store=store, service=service)
         server.thread = thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:
@@ -105,16 +107,17 @@ def say(server, text):
     """Have the model write `text` and end its turn, in the next request alone."""
     tokens = server.tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
 
-    def step(ids, cache):
-        logits = usual(ids, cache)
-        logits[:, tokens.pop(0)] = 1e4
+    def step(rows, logits=True):
+        scores = usual(rows, logits)
+        if logits:
+            scores[:, tokens.pop(0)] = 1e4
         if not tokens:
-            del server.engine._step
-        return logits
+            del server.runtime.step
+        return scores
 
-    vars(server.engine).pop("_step", None)
-    usual = server.engine._step
-    server.engine._step = step
+    vars(server.runtime).pop("step", None)
+    usual = server.runtime.step
+    server.runtime.step = step
 
 
 def text_of(reply):

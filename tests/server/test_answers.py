@@ -9,7 +9,8 @@ from tests.server.harness import cached, in_thread, say, text_of
 from tests.server.test_process import TOOLS
 from tests.stream.test_chat import NO_SYSTEM
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, record, tokenizer_of
-from tieredkv.server.tools import Syntax
+from tieredkv.runtimes.base import runtime_of
+from tieredkv.server.tools import ToolSyntax
 from tieredkv.stream.template import Template
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -207,8 +208,8 @@ def test_a_template_that_knows_tools_is_followed():
 def test_a_generation_prompt_that_opens_a_tag_is_no_part_of_a_call():
     thinking = BARE.replace("('{", "('<tool_call>{").replace("assistant\\n' }}", "assistant\\n<think>' }}")
     tokenizer = tokenizer_of("bytes", thinking)
-    template = Template(model_for(tokenizer), tokenizer)
-    assert template.before_answer.endswith("<think>") and Syntax.of(template) == Syntax(
+    template = Template(runtime_of(model_for(tokenizer), tokenizer))
+    assert template.before_answer.endswith("<think>") and ToolSyntax.of(template) == ToolSyntax(
         "<tool_call>", "parameters", True
     )
 

@@ -29,10 +29,16 @@ def result(text):
 
 def shown(server, *messages, **options):
     """The reply, and the text that went through the model up to the first step of its answer."""
-    seen, step, prompt = record(server.model), server.engine._step, []
-    server.engine._step = lambda ids, cache: (prompt or prompt.extend(seen + ids[0]), step(ids, cache))[1]
+    seen, step, prompt = record(server.model), server.runtime.step, []
+
+    def noted(rows, logits=True):
+        if logits and not prompt:
+            prompt.extend(seen + rows[0][1])
+        return step(rows, logits)
+
+    server.runtime.step = noted
     reply = server.chat(*messages, **options)
-    del server.engine._step
+    del server.runtime.step
     return reply, server.tokenizer.decode(prompt)
 
 
@@ -135,7 +141,7 @@ def test_only_new_messages_are_indexed_and_never_on_the_event_loop(server, monke
     server.chat(*HISTORY, QUESTION)
     server.chat(*HISTORY, QUESTION, "4417", "Thanks")
     assert added == [(text, False) for text in HISTORY] + [(QUESTION, True), ("4417", True)]
-    assert not threads & {server.thread, server.engine._thread}
+    assert not threads & {server.thread, server.runner._thread}
 
     server.chat("Another", "Yes.", *FILLER, QUESTION)
     added.clear()

@@ -160,16 +160,16 @@ def test_a_prompt_far_past_a_models_last_position_is_not_tokenised_to_its_end():
 
 
 def test_text_that_a_client_is_slow_to_take_is_joined_in_order():
+    from tieredkv.server.events import BACKLOG, EventQueue
     from tieredkv.server.job import End
-    from tieredkv.server.mailbox import BACKLOG, Mailbox
 
     async def taken():
-        mailbox = Mailbox()
+        queue = EventQueue()
         for number in range(20_000):
-            mailbox.put(number % 2, f"{number} ")
+            queue.put(number % 2, f"{number} ")
         for index in range(2):
-            mailbox.put(index, End("length", 1, 0, 10_000))
-        return [each async for each in mailbox.events(2)]
+            queue.put(index, End("length", 1, 0, 10_000))
+        return [each async for each in queue.events(2)]
 
     *texts, _, _ = asyncio.run(taken())
     assert len(texts) < BACKLOG + 40

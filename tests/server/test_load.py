@@ -30,10 +30,10 @@ def test_each_of_a_batch_gets_what_it_would_get_alone():
     with in_thread(spec="adaptive:budget=128") as server:
         alone = [ask(server, index) for index in range(8)]
     with in_thread(spec="adaptive:budget=128") as server, ThreadPoolExecutor(8) as pool:
-        gate, admit = threading.Event(), server.engine._admit
-        server.engine._admit = lambda: gate.wait() and admit()
+        gate, admit = threading.Event(), server.runner._admit
+        server.runner._admit = lambda: gate.wait() and admit()
         together = [pool.submit(ask, server, index) for index in range(8)]
-        until(lambda: len(server.engine.waiting) + len(server.engine.running) == 8)
+        until(lambda: len(server.runner.waiting) + len(server.runner.running) == 8)
         gate.set()
         assert [each.result() for each in together] == alone
         assert server.metric("completion_tokens_total") > 4 * server.metric("decode_steps_total")
@@ -44,13 +44,13 @@ def test_short_prompts_go_first_but_cannot_keep_a_long_one_waiting():
         return server.client.completions.create(model=server.name, prompt=[token] * length, max_tokens=1)
 
     with in_thread(batch=2, queue=30) as server, ThreadPoolExecutor(31) as pool:
-        gate, admit, read, lengths = threading.Event(), server.engine._admit, server.engine._read, []
-        server.engine._admit = lambda: gate.wait() and admit()
-        server.engine._read = lambda running: lengths.append(running.prompt_tokens) or read(running)
+        gate, admit, read, lengths = threading.Event(), server.runner._admit, server.runner._prefill, []
+        server.runner._admit = lambda: gate.wait() and admit()
+        server.runner._prefill = lambda running: lengths.append(running.prompt_tokens) or read(running)
         replies = [pool.submit(ask, 300, 40)]
-        until(lambda: server.engine.waiting)
+        until(lambda: server.runner.waiting)
         replies += [pool.submit(ask, 5, token) for token in range(50, 80)]
-        until(lambda: len(server.engine.waiting) == 31)
+        until(lambda: len(server.runner.waiting) == 31)
         gate.set()
         assert [each.result().usage.completion_tokens for each in replies] == [1] * 31
     assert [index for index, length in enumerate(lengths) if length == 300] == [8, 17]

@@ -57,7 +57,7 @@ def test_memory_and_the_folder_are_bounded_and_the_oldest_go(tmp_path):
     with in_thread(folder=tmp_path, states=2, disk=2_000_000) as server:
         for index in range(8):
             server.chat(f"Conversation {index}")
-        until(lambda: not server.store._unsaved and not server.engine.running)
+        until(lambda: not server.store._unsaved and not server.runner.running)
         assert len(server.store.in_memory) == 2 < len(server.store.on_disk) < 16
         assert read_by(server, "Conversation 6") == 1 < read_by(server, "Conversation 0")
     assert 1_500_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2_000_000
@@ -69,7 +69,7 @@ def test_the_latest_states_are_opened_at_the_start(tmp_path):
     with in_thread(folder=tmp_path, states=1) as server:
         for index in range(4):
             server.chat(f"Conversation {index}")
-            until(lambda: not server.store._unsaved and not server.engine.running)
+            until(lambda: not server.store._unsaved and not server.runner.running)
     with in_thread(folder=tmp_path, seed=1) as server:
         assert not server.store.in_memory and len(server.store.on_disk) >= 8
     with in_thread(folder=tmp_path, states=3) as server:

@@ -54,14 +54,14 @@ def test_the_model_reads_the_same_tokens_across_calls_items_and_files(kind, tmp_
     assert stream.cache.tokens_seen == len(seen)
 
 
-def test_feeding_is_in_chunks_with_one_row_of_logits_and_a_fixed_memory(model, tokenizer):
+def test_feeding_is_in_chunks_with_no_logits_and_a_fixed_memory(model, tokenizer):
     stream, widths, rows = fed(model, tokenizer), [], []
     size = stream.cache.nbytes
     model.get_input_embeddings().register_forward_hook(lambda _, __, out: widths.append(out.shape[1]))
     model.get_output_embeddings().register_forward_hook(lambda _, __, out: rows.append(out.shape[1]))
     stream.feed(PROSE[:12_000].splitlines(keepends=True))
     assert set(widths[:-1]) == {CHUNK}
-    assert set(rows) == {1}
+    assert not rows
     assert stream.cache.counts["merges"] > 0
     assert stream.cache.nbytes == size
     assert stream.tokens - stream.cache.tokens_seen < 40
@@ -190,7 +190,7 @@ def test_ctrl_c_after_the_last_layer_reads_no_token_twice(model, tokenizer):
         raise KeyboardInterrupt
 
     stream, seen = Stream(model, tokenizer, SPEC), record(model)
-    hook = model.get_output_embeddings().register_forward_hook(interrupt)
+    hook = model.base_model.register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         stream.feed(TEXT)
     hook.remove()

@@ -1,13 +1,13 @@
 """`tieredkv calibrate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import Encoding, Opening
-from tieredkv.cli.loading import chosen_memory, load_model
+from tieredkv.cli.loading import chosen_memory, load_runtime
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
 
@@ -40,18 +40,18 @@ def calibrate(
     policy = spec.parse(chosen_memory(memory, model_name))
 
     from tieredkv import calibrations
+    from tieredkv.engine.cache import Cache
     from tieredkv.evaluate import head_map
     from tieredkv.evaluate.tokens import first_tokens
-    from tieredkv.runtimes import hf
-    from tieredkv.runtimes.hf.calibration import tokens_wanted
 
-    model, tokenizer = load_model(model_name, device, dtype)
-    count = tokens_wanted(hf.trained_length(model))
-    ids = None if opening is None else first_tokens(tokenizer, opening.text(tokenizer, count), count)
-    hf.TieredCache(hf.attach(model, "exact").architecture, policy)  # refuses a bad budget while nothing is replaced
+    runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False)
+    Cache(runtime.new_cache("exact").architecture, policy)  # refuses a bad budget while nothing is replaced
+    tokenizer = runtime.tokenizer
     with compile_notice():
-        scores = hf.calibrate(model, ids)
-    cache = hf.attach(model, str(policy))
+        scores = runtime.calibrate(
+            (lambda count: first_tokens(tokenizer, opening.text(tokenizer, count), count)) if opening else None
+        )
+    cache: Any = runtime.new_cache(str(policy))
     tell(f"kept in {calibrations.path_of(cache.architecture.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {cache.architecture.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")

@@ -8,7 +8,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import Encoding, Opening, name_of
-from tieredkv.cli.loading import load_model, tuned_memory
+from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
 from tieredkv.errors import InputError
@@ -86,26 +86,24 @@ def compare(
 
     from tieredkv.evaluate import comparison, extras, report
     from tieredkv.evaluate.tokens import first_tokens
-    from tieredkv.runtimes.hf import attach, trained_length
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
-    model, tokenizer = load_model(model_name, device, dtype, given_length)
-    count = length or min(DEFAULT_LENGTH, trained_length(model))
+    runtime = load_runtime(model_name, device, dtype, given_length, allow_bfloat16=False)
+    model, tokenizer, trained = runtime.model, runtime.tokenizer, runtime.trained_length
+    count = length or min(DEFAULT_LENGTH, trained)
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")
     asked = {extras.Recall: recall, extras.Probe: probe, extras.Health: health, extras.Validation: validation}
     further = [
-        extra(
-            model, tokenizer, opening.text(tokenizer, _tokens_needed(extra, len(ids), trained_length(model))), len(ids)
-        )
+        extra(model, tokenizer, opening.text(tokenizer, _tokens_needed(extra, len(ids), trained)), len(ids))
         for extra, wanted in asked.items()
         if wanted
     ]
     with compile_notice():
         for spec in specs:  # a first use calibrates, with a progress bar of its own
-            attach(model, spec)
+            runtime.new_cache(spec)
     with progress_bar() as bar:
         task = bar.add_task(f"Reading {len(ids):,} tokens", total=len(ids))
         result = comparison.compare(model, ids, specs, not no_full, lambda done, _: bar.update(task, completed=done))

@@ -32,7 +32,9 @@ Device = Annotated[
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     typer.Option(
-        "--dtype", help="The type of the weights and the memory.  [default: float32 on a CPU, else the model's]"
+        "--dtype",
+        help="The type of the weights and the memory.  [default: float32 on a CPU, though run, chat and serve take "
+        "bfloat16 where that is faster; else the model's]",
     ),
 ]
 TrainedLength = Annotated[

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
+from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
@@ -54,7 +54,7 @@ def serve(
     ] = ARCHIVE,
     trained_length: options.TrainedLength = None,
 ) -> None:
-    """Serve the model with OpenAI's API. A conversation never fills, and only its new part is read."""
+    """Serve the model with OpenAI's API. A conversation never fills, and only its new part is prefilled."""
     if api_key == "":
         raise InputError("--api-key is empty")
     archive_size = _archive_size(archive)
@@ -65,27 +65,27 @@ def serve(
             keep_compiled_code()
         memory = chosen_memory(memory, model)
 
-        from tieredkv.runtimes import hf
-        from tieredkv.server import app, trial
-        from tieredkv.server.engine import Engine
+        from tieredkv.server import app, grammar_check
+        from tieredkv.server.runner import Runner
         from tieredkv.server.service import Service
-        from tieredkv.server.store import Store
+        from tieredkv.server.store import Store, holds_float32
 
         import uvicorn  # isort: skip (tieredkv.server says what to install if it is missing)
 
-        loaded, tokenizer = load_model(model, device, dtype, trained_length)
+        allow_bfloat16 = not (state_dir and holds_float32(state_dir))  # a state serves only its own dtype
+        runtime = load_runtime(model, device, dtype, trained_length, allow_bfloat16)
         logging.basicConfig(format="tieredkv: %(message)s")
-        threading.stack_size(trial.STACK_BYTES)
+        threading.stack_size(grammar_check.STACK_BYTES)
         with compile_notice():
-            empty, vocabulary = hf.attach(loaded, memory), tokenizer.backend_tokenizer.to_str()
-            store = Store(empty, vocabulary, max_states, state_dir, max_disk * MIB)
-            service = Service(model or options.DEFAULT_MODEL, loaded, tokenizer, store, archive_size)
-            engine = Engine(loaded, store, max_batch, compile)
+            store = Store(runtime, memory, max_states, state_dir, max_disk * MIB)
+            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size)
+            runner = Runner(runtime, store, max_batch)
             if compile:
+                runtime.compile()
                 tell("compiling the step; the first time for a model this takes minutes")
-            engine.start()
+            runner.start()
 
-        application = app.create(service, engine, app.Limits(max_queue, max_request * MIB, api_key))
+        application = app.create(service, runner, app.Limits(max_queue, max_request * MIB, api_key))
         config = uvicorn.Config(
             application, log_level="warning", timeout_keep_alive=IDLE_SECONDS, timeout_graceful_shutdown=LAST_SECONDS
         )

@@ -68,7 +68,7 @@ class Session:
 
     @staticmethod
     def _show(pieces: Iterator[str]) -> float:
-        """Returns when the first piece came, since the wait before it is spent on reading."""
+        """Returns when the first piece came, since the wait before it is the prefill."""
         first, started = list(islice(pieces, 1)), time.perf_counter()
         show(chain(first, pieces))
         return started

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_model
+from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 from tieredkv.sizes import readable
@@ -83,12 +83,12 @@ def seed(given: int | None) -> None:
 def _begin(chosen: _Chosen) -> Opened:
     model, memory, device, dtype, compile, trained_length = chosen
     memory = chosen_memory(memory, model)
-    loaded = load_model(model, device, dtype, trained_length)
+    runtime = load_runtime(model, device, dtype, trained_length)
 
     from tieredkv.stream import Stream
 
     with compile_notice():  # a first use calibrates
-        return Stream(*loaded, memory, compile=compile), {_MEMORY_NOTE: memory}
+        return Stream(runtime, spec=memory, compile=compile), {_MEMORY_NOTE: memory}
 
 
 def _resume(path: Path, chosen: _Chosen) -> Opened:
@@ -107,13 +107,13 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
         raise StateError(f"{path} was saved with another trained length; leave --trained-length out")
     if not (model or header.model):
         raise StateError(f"{path} does not name its model: give --model")
-    loaded = load_model(model or header.model, device, header.dtype)
+    runtime = load_runtime(model or header.model, device, header.dtype)
 
     from tieredkv.stream import Stream
     from tieredkv.stream.notes import OWN_NOTES
 
     notes = {name: note for name, note in header.notes.items() if name not in OWN_NOTES}
-    return Stream.load(*loaded, path, compile=compile), notes
+    return Stream.load(runtime, None, path, compile=compile), notes
 
 
 def sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tieredkv.server.calls import Calling, ToolCall, begun_call, next_call
-from tieredkv.server.choosing import Chooser
+from tieredkv.server.calls import ToolCall, ToolOptions, begun_call, next_call
 from tieredkv.server.grammar import Grammar
+from tieredkv.server.sampling import RequestSampler
 from tieredkv.server.tools import NAME_FIELD
 from tieredkv.stream.decoder import Decoder
 
@@ -17,13 +17,13 @@ THINK, END_OF_THINKING = "<think>", "</think>"  # a call between them is only co
 
 @dataclass
 class Answer:
-    chooser: Chooser
+    sampler: RequestSampler
     decoder: Decoder
     end_tokens: Collection[int]
     stop_strings: Sequence[str]
     most_tokens: int
     grammar: Grammar | None = None
-    calling: Calling | None = None
+    calling: ToolOptions | None = None
     tokens: int = 0
     finish_reason: str | None = None
     stand_ins: Mapping[int, str] = field(default_factory=dict, kw_only=True)  # see Stops
@@ -41,8 +41,8 @@ class Answer:
             self._in_call, self.grammar = True, self.calling.grammar
 
     def advance(self, logits: Tensor) -> tuple[int, list[str | ToolCall]]:
-        """Choose the next token. Returns it, and what can now be sent."""
-        token = self.chooser.choose(logits, self.grammar)
+        """Sample the next token. Returns it, and what can now be sent."""
+        token = self.sampler.sample(logits, self.grammar)
         self.tokens += 1
         if not (is_end := token in self.end_tokens):
             if self.grammar:

@@ -12,20 +12,20 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from tieredkv.server import metrics
-from tieredkv.server.desk import BODY_SECONDS, Desk, Limits, refusal
 from tieredkv.server.draining import Draining
-from tieredkv.server.engine import Engine
+from tieredkv.server.handler import BODY_SECONDS, Limits, RequestHandler, refusal
+from tieredkv.server.runner import Runner
 from tieredkv.server.schema import ApiError, ChatRequest, CompletionRequest
 from tieredkv.server.service import Service
 
 
-def create(service: Service, engine: Engine, limits: Limits) -> FastAPI:
-    """The engine must have been started, and is stopped with the application."""
+def create(service: Service, runner: Runner, limits: Limits) -> FastAPI:
+    """The runner must have been started, and is stopped with the application."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await run_in_threadpool(engine.stop)
+        await run_in_threadpool(runner.stop)
 
     async def authorise(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -33,18 +33,18 @@ def create(service: Service, engine: Engine, limits: Limits) -> FastAPI:
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    guarded, desk = APIRouter(dependencies=[Depends(authorise)]), Desk(service.name, engine, limits)
+    guarded, handler = APIRouter(dependencies=[Depends(authorise)]), RequestHandler(service.name, runner, limits)
     model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "tieredkv"}
 
     @app.get("/health")
     async def health() -> Any:
-        if not engine.is_alive:
-            raise ApiError("the engine has stopped; the server's log says why", status=503)
+        if not runner.is_alive:
+            raise ApiError("the model's thread has stopped; the server's log says why", status=503)
         return {"status": "ok"}
 
     @guarded.get("/metrics")
     async def figures() -> Response:
-        return Response(metrics.render(engine, desk.responses), media_type=metrics.CONTENT_TYPE)
+        return Response(metrics.render(runner, handler.responses), media_type=metrics.CONTENT_TYPE)
 
     @guarded.get("/v1/models")
     async def models() -> Any:
@@ -57,11 +57,11 @@ def create(service: Service, engine: Engine, limits: Limits) -> FastAPI:
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return _Served(partial(desk.serve, request, ChatRequest.parse, service.chat))
+        return _Served(partial(handler.serve, request, ChatRequest.parse, service.chat))
 
     @guarded.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        return _Served(partial(desk.serve, request, CompletionRequest.parse, service.completion))
+        return _Served(partial(handler.serve, request, CompletionRequest.parse, service.completion))
 
     app.include_router(guarded)
     app.add_middleware(Draining, seconds=BODY_SECONDS)
@@ -71,7 +71,7 @@ def create(service: Service, engine: Engine, limits: Limits) -> FastAPI:
 
 
 class _Served(Response):
-    """Does all of a request's work while it is sent, so that one `finally` frees its place."""
+    """Does all of a request's work while it is sent, so that one `finally` frees its place in the queue."""
 
     def __init__(self, serve: Callable[..., Any]) -> None:
         super().__init__()

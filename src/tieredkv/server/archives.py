@@ -12,7 +12,7 @@ KEPT = 64
 MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedded, which is slow
 
 
-class Said(NamedTuple):
+class Utterance(NamedTuple):
     speaker: str
     text: str
 
@@ -28,7 +28,7 @@ class Archives:
         self._kept: OrderedDict[bytes, Archive] = OrderedDict()
         self._lock = threading.Lock()
 
-    def of(self, history: Sequence[Said], settled: int) -> Archive:
+    def of(self, history: Sequence[Utterance], settled: int) -> Archive:
         """An archive of `history`, whose first `settled` messages are likely to open a later one."""
         names = _names(history)
         with self._lock:
@@ -37,9 +37,9 @@ class Archives:
             if longest:
                 self._kept.move_to_end(names[known])
         archive = longest.fork() if longest else Archive(self._size)
-        embed = sum(len(said.text) for said in history[known:]) <= MOST_EMBEDDED
-        for count, said in enumerate(history[known:], known + 1):
-            archive.add_message(said.text, said.speaker, embed)
+        embed = sum(len(message.text) for message in history[known:]) <= MOST_EMBEDDED
+        for count, message in enumerate(history[known:], known + 1):
+            archive.add_message(message.text, message.speaker, embed)
             if count in (settled, len(history)):
                 self._keep(names[count], archive.fork())
         return archive
@@ -51,7 +51,7 @@ class Archives:
                 self._kept.popitem(last=False)
 
 
-def _names(history: Sequence[Said]) -> list[bytes]:
+def _names(history: Sequence[Utterance]) -> list[bytes]:
     """One for each prefix, from the empty one."""
     digest = hashlib.sha256()
     names = [digest.digest()]

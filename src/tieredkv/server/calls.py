@@ -1,4 +1,4 @@
-"""Reading the calls of tools that a model writes."""
+"""Parsing the tool calls that a model writes."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tieredkv.server.grammar import Grammar
-from tieredkv.server.tools import Syntax
+from tieredkv.server.tools import ToolSyntax
 
 LONGEST_LITERAL = 12  # JSON that fails this near its end may just be unfinished
 _DECODER = json.JSONDecoder(strict=False)
@@ -21,10 +21,10 @@ class ToolCall(NamedTuple):
 
 
 @dataclass
-class Calling:
+class ToolOptions:
     """What a request allows of tools."""
 
-    syntax: Syntax
+    syntax: ToolSyntax
     names: Collection[str]
     markers: dict[int, str]  # the special tokens of the opener, which would decode to nothing
     is_forced: bool  # the prompt ends with the opener
@@ -36,7 +36,7 @@ class Calling:
         return replace(self, grammar=self.grammar and self.grammar.fork())
 
 
-def next_call(text: str, calling: Calling) -> tuple[str, str, str] | None:
+def next_call(text: str, calling: ToolOptions) -> tuple[str, str, str] | None:
     """Its name, its arguments and the text after it; None while it is unfinished, and ValueError if it is no call."""
     gap, brace, rest = text.partition("{")
     trigger = calling.syntax.trigger
@@ -58,7 +58,7 @@ def next_call(text: str, calling: Calling) -> tuple[str, str, str] | None:
         raise ValueError("it is nested too deeply") from None
 
 
-def begun_call(text: str, calling: Calling, is_certain: bool) -> tuple[str, str] | None:
+def begun_call(text: str, calling: ToolOptions, is_certain: bool) -> tuple[str, str] | None:
     """The name of an unfinished call, and its arguments as far as they were written.
 
     If it `is_certain` to be a call, the start of a name will do where only one tool has it.

@@ -48,7 +48,7 @@ def _inner(schema: dict[str, Any], root: dict[str, Any], names: dict[str, Any]) 
 
 
 def _pointed_to(reference: str, root: Any) -> Any:
-    """None for what it cannot follow, which is left to the trial."""
+    """None for what it cannot follow, which is left to `grammar_check`."""
     document, *steps = unquote(reference).split("/")
     try:
         for step in steps:

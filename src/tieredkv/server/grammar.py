@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, Self
 
-import llguidance.hf
 import numpy as np
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from tieredkv.errors import InputError
-from tieredkv.server import trial
+from tieredkv.server import grammar_check
 from tieredkv.server.depth import require_shallow
 
 # One way to space JSON, or a small model can write blanks for ever.
@@ -23,8 +23,8 @@ class Grammar:
     """The state of one answer within a grammar."""
 
     def __init__(self, vocabulary: Any, lark: str) -> None:
-        if not trial.survives(lark):
-            most = f"{trial.SECONDS} second, {trial.MEMORY_MIB} MiB or the stack"
+        if not grammar_check.survives(lark):
+            most = f"{grammar_check.SECONDS} second, {grammar_check.MEMORY_MIB} MiB or the stack"
             raise InputError(f"the schema cannot be enforced: it is too complex to compile within {most}")
         self._vocabulary, self._matcher = vocabulary, LLMatcher(vocabulary, lark, log_level=0)
         self._is_shared = False
@@ -64,8 +64,11 @@ class Grammar:
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, size: int, stops: list[int]) -> None:
-        self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), stops or None)
+    def __init__(self, vocabulary: Tokenizer, size: int, stops: list[int]) -> None:
+        plain = copy(vocabulary)
+        plain.no_padding()
+        plain.no_truncation()
+        self._vocabulary = LLTokenizer(plain.to_str(), max(size, plain.get_vocab_size()), stops or None)
 
     def of_schema(self, schema: dict[str, Any], strict: bool) -> Grammar:
         """Unless `strict`, a keyword that cannot be enforced is passed over."""

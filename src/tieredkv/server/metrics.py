@@ -2,21 +2,21 @@
 
 from collections import Counter
 
-from tieredkv.server.engine import Engine
+from tieredkv.server.runner import Runner
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
 
-def render(engine: Engine, responses: Counter[int]) -> str:
-    totals, store = engine.totals, engine.store
+def render(runner: Runner, responses: Counter[int]) -> str:
+    totals, store = runner.totals, runner.store
     figures = [
         ("prompt_tokens_total", "Tokens in prompts.", totals["prompt_tokens"]),
-        ("cached_tokens_total", "Tokens in prompts that a kept state had read already.", totals["cached_tokens"]),
-        ("completion_tokens_total", "Tokens written.", totals["completion_tokens"]),
-        ("decode_steps_total", "Steps of decoding, each for a whole batch.", totals["decode_steps"]),
-        ("running", "Choices in the batch.", len(engine.running)),
-        ("waiting", "Choices in the queue.", len(engine.waiting)),
-        ("set_aside", "Those of them that have begun, and wait for their next turn.", len(engine.turns.aside)),
+        ("cached_tokens_total", "Tokens in prompts that the prefix cache had.", totals["cached_tokens"]),
+        ("completion_tokens_total", "Tokens generated.", totals["completion_tokens"]),
+        ("decode_steps_total", "Decode steps, each for a whole batch.", totals["decode_steps"]),
+        ("running", "Choices in the batch.", len(runner.running)),
+        ("waiting", "Choices in the queue.", len(runner.waiting)),
+        ("set_aside", "Those of them that were preempted.", len(runner.scheduler.preempted)),
         ("states_in_memory", "States kept in memory.", len(store.in_memory)),
         ("states_on_disk", "States kept in the state folder.", len(store.on_disk)),
         ("disk_bytes", "The size of those.", store.disk_bytes),

@@ -1,7 +1,7 @@
-"""A prompt's tokens, and the names of its prefixes.
+"""A prompt's tokens, and the keys of its prefixes in the prefix cache.
 
 Clients resend a whole history, and tokenising it would make late turns slow. But the text after a special token is
-tokenised by itself. So a prefix is named by the text up to an anchor, its last special token, and by the tokens after.
+tokenised by itself. So a prefix is hashed by the text up to an anchor, its last special token, and by the tokens after.
 """
 
 import hashlib
@@ -23,10 +23,10 @@ class Key(NamedTuple):
     rest: str  # a digest of those after the anchor
 
 
-class Detour(NamedTuple):
-    """Another ending for a prompt."""
+class Suffix(NamedTuple):
+    """What replaces the end of a prompt, for one answer."""
 
-    back: int  # tokens of the prompt that it replaces
+    replaces: int  # tokens of the prompt
     ids: list[int]
 
 
@@ -59,7 +59,7 @@ class Prompt:
     def tokens_from(self, anchor: int) -> list[int]:
         return list(self._each_from(anchor))
 
-    def stretch(self, index: int) -> "array[int]":
+    def segment(self, index: int) -> "array[int]":
         """The tokens from one anchor to the next."""
         if index not in self._tokens:
             self._tokens[index] = array("q", chain.from_iterable(self._windows(index)))
@@ -74,16 +74,16 @@ class Prompt:
                 break
         return tokens
 
-    def detour_to(self, other: "Prompt") -> Detour:
+    def suffix_for(self, other: "Prompt") -> Suffix:
         """What turns this prompt into `other`. It replaces at least one token with at least one."""
         first = min(_shared(self._parts, other._parts) // 2, self.last_anchor, other.last_anchor)
-        first = max(0, first - 1) if not (self.stretch(first) and other.stretch(first)) else first
+        first = max(0, first - 1) if not (self.segment(first) and other.segment(first)) else first
         ours, theirs = array("q", self._each_from(first)), array("q", other._each_from(first))
         shared = min(_shared(ours, theirs), len(ours) - 1, len(theirs) - 1)
-        return Detour(len(ours) - shared, theirs[shared:].tolist())
+        return Suffix(len(ours) - shared, theirs[shared:].tolist())
 
     def _each_from(self, anchor: int) -> Iterator[int]:
-        return chain.from_iterable(map(self.stretch, range(anchor, self.last_anchor + 1)))
+        return chain.from_iterable(map(self.segment, range(anchor, self.last_anchor + 1)))
 
     def _windows(self, index: int) -> Iterator[Sequence[int]]:
         part, encoder = self._parts[2 * index], copy(self._encoder)
@@ -96,15 +96,15 @@ class Prompt:
         yield self._parts[2 * index + 1 : 2 * index + 2]  # type: ignore[misc]
 
 
-class Trail:
+class TokenSequence:
     """A prompt from one of its anchors on, whose position is known. Generated tokens are added to it.
 
-    The prompt's tokens are not copied, since each choice of a request has a trail.
+    The prompt's tokens are not copied, since each choice of a request has a sequence.
     """
 
     def __init__(self, prompt: Prompt, anchors: list[str], first: int, before: int) -> None:
         self._anchors, self._first = anchors[first:], first
-        self._lay([prompt.stretch(index) for index in range(first, len(anchors))], before)
+        self._set_segments([prompt.segment(index) for index in range(first, len(anchors))], before)
 
     def __len__(self) -> int:
         return self._starts[-1] + len(self._pieces[-1])
@@ -129,16 +129,16 @@ class Trail:
             digest.update(ids)
         return digest.hexdigest()[:32]
 
-    def branch(self, position: int, detour: Detour) -> Self:
-        """The trail from `position` on, with another ending. It has no keys, since no other request shares it."""
+    def branch(self, position: int, suffix: Suffix) -> Self:
+        """The sequence from `position` on, with another ending. It has no keys, since no other request shares it."""
         twin = copy(self)
         twin._anchors = []
-        twin._lay([array("q", self.between(position, len(self) - detour.back) + detour.ids)], position)
+        twin._set_segments([array("q", self.between(position, len(self) - suffix.replaces) + suffix.ids)], position)
         return twin
 
-    def _lay(self, stretches: "list[array[int]]", before: int) -> None:
-        self._pieces = [*stretches, array("q")]
-        self._starts = list(accumulate(map(len, stretches), initial=before))
+    def _set_segments(self, segments: "list[array[int]]", before: int) -> None:
+        self._pieces = [*segments, array("q")]
+        self._starts = list(accumulate(map(len, segments), initial=before))
 
     def _slices(self, start: int, stop: int) -> "Iterator[array[int]]":
         for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop)):

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import from_json
+from tokenizers import Tokenizer
 
+from tieredkv.runtimes.base import Message
 from tieredkv.server import schema
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ChatRequest
-from tieredkv.server.tools import Syntax
+from tieredkv.server.tools import ToolSyntax
 from tieredkv.stream.encoder import Encoder
-from tieredkv.stream.template import ASSISTANT, MARK, USER, Message, Template
+from tieredkv.stream.template import ASSISTANT, MARK, USER, Template
 
 
 class Renderer:
-    def __init__(self, template: Template, syntax: Syntax, encoder: Encoder) -> None:
+    def __init__(self, template: Template, syntax: ToolSyntax, encoder: Encoder) -> None:
         self._template, self._syntax, self._encoder = template, syntax, encoder
         self._has_system = template.has_system
 
@@ -53,10 +55,10 @@ class Renderer:
         return Prompt.of_markup(self._encoder, text)
 
 
-def opens_with_a_space(template: Template, tokenizer: Any) -> bool:
+def opens_with_a_space(template: Template, encoder: Encoder, vocabulary: Tokenizer) -> bool:
     """Whether a space before an answer is no part of it: the template writes one itself, or it only marks a word."""
-    word, both = (tokenizer.encode(text, add_special_tokens=False) for text in ("a", "a b"))
-    is_marker = tokenizer.backend_tokenizer.decode(both[len(word) :]) == "b"
+    word, both = (Prompt(encoder, [text]).tokens_from(0) for text in ("a", "a b"))
+    is_marker = vocabulary.decode(both[len(word) :]) == "b"
     return is_marker or template.frames(USER, ASSISTANT, USER)[1] == template.before_answer + " "
 
 

@@ -1,4 +1,4 @@
-"""The engine's events as OpenAI's objects, whole or as a stream."""
+"""The runner's events as OpenAI's objects, whole or as a stream."""
 
 import json
 import secrets

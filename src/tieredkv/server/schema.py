@@ -10,7 +10,7 @@ from tieredkv.server import sizing
 
 MOST_CHOICES = 16
 MOST_NEW_TOKENS = 1 << 20
-CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: a model that loops would never run out of room
+CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: no full context ends a model that loops
 MOST_TOOLS = 1024
 MOST_SCHEMA_VALUES = 200_000  # a template may indent each by its depth
 _LONGEST_MESSAGE = 1000  # of an error, which may quote the request

@@ -9,47 +9,46 @@ from typing import Any
 from tieredkv.archive import recall
 from tieredkv.archive.passage import Passage
 from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.runtimes.base import Runtime
 from tieredkv.server import schema
 from tieredkv.server.answer import THINK, Answer
 from tieredkv.server.archives import Archives
-from tieredkv.server.calls import Calling
-from tieredkv.server.choosing import Chooser
+from tieredkv.server.calls import ToolOptions
+from tieredkv.server.capacity import Capacity
 from tieredkv.server.grammar import Grammar, Grammars
 from tieredkv.server.job import Job
-from tieredkv.server.prompt import Detour, Prompt
-from tieredkv.server.recalling import recalled, warm_up
+from tieredkv.server.prompt import Prompt, Suffix
 from tieredkv.server.rendering import Renderer, opens_with_a_space
-from tieredkv.server.room import Room
+from tieredkv.server.retrieval import retrieve, warm_up
+from tieredkv.server.sampling import RequestSampler
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
 from tieredkv.server.stops import stops_of
 from tieredkv.server.store import Store
-from tieredkv.server.tools import Syntax
+from tieredkv.server.tools import ToolSyntax
 from tieredkv.stream.decoder import Decoder
 from tieredkv.stream.encoder import Encoder
-from tieredkv.stream.sampling import token_list
 from tieredkv.stream.template import Template
 
 _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, name: str, model: Any, tokenizer: Any, store: Store, archive: str | int | None = None) -> None:
+    def __init__(self, name: str, runtime: Runtime, store: Store, archive: str | int | None = None) -> None:
         """`archive` is the size of each conversation's archive. Without one, nothing is added to a prompt."""
-        self.name, self._tokenizer, self._store, self._room = name, tokenizer, store, Room(store)
+        self.name, self._vocabulary, self._store, self._capacity = name, runtime.vocabulary, store, Capacity(store)
         self._archives = None if archive is None else Archives(archive)
-        self._encoder, self._size = Encoder(tokenizer), model.config.vocab_size
-        self._ends = token_list(model.generation_config.eos_token_id) + token_list(tokenizer.eos_token_id)
-        self._specials = {index: each.content for index, each in tokenizer.added_tokens_decoder.items() if each.special}
+        self._encoder, self._size = Encoder(self._vocabulary), runtime.vocab_size
+        self._ends, self._specials = runtime.end_tokens, runtime.special_tokens
         self._template: Template | UnsupportedError
         try:
-            self._template = template = Template(model, tokenizer)
+            self._template = template = Template(runtime)
         except UnsupportedError as error:  # it can still complete text
             self._template = error
         else:
-            self._syntax = Syntax.of(template)
+            self._syntax = ToolSyntax.of(template)
             self._renderer = Renderer(template, self._syntax, self._encoder)
-            self._drops_space = opens_with_a_space(template, tokenizer)
-            self._grammars = Grammars(tokenizer, self._size, template.stops)
+            self._drops_space = opens_with_a_space(template, self._encoder, self._vocabulary)
+            self._grammars = Grammars(self._vocabulary, self._size, template.stops)
             if self._archives:
                 warm_up(self._archives)
 
@@ -64,7 +63,9 @@ class Service:
         jobs = []
         for given in request.prompt:
             prompt = Prompt(self._encoder, [self._ids(given)])
-            most = self._room.to_write(self._room.length(prompt, "prompt"), request.max_tokens or COMPLETION_TOKENS)
+            most = self._capacity.max_new_tokens(
+                self._capacity.length(prompt, "prompt"), request.max_tokens or COMPLETION_TOKENS
+            )
             jobs += _chained(prompt, [self._answer(request, index, self._ends, most) for index in range(request.n)])
         return jobs
 
@@ -74,16 +75,16 @@ class Service:
             raise ApiError(f"{template}, or use /v1/completions", "model")
         calling, grammar = self._calling(request, template), self._format(request)
         with _blaming("messages"):
-            prompt = self._renderer.prompt(request, self._room.pins_for)
-            length = self._room.length(prompt, "messages")
-            passages, detour = self._recall(request, prompt, length)
-        length += len(detour.ids) - detour.back if detour else 0
-        most = self._room.to_write(length, request.max_completion_tokens or request.max_tokens or CHAT_TOKENS)
+            prompt = self._renderer.prompt(request, self._capacity.pins_for)
+            length = self._capacity.length(prompt, "messages")
+            passages, suffix = self._retrieve(request, prompt, length)
+        length += len(suffix.ids) - suffix.replaces if suffix else 0
+        most = self._capacity.max_new_tokens(length, request.max_completion_tokens or request.max_tokens or CHAT_TOKENS)
         answers = []
         for index in range(request.n):
             own = {"grammar": grammar and grammar.fork(), "calling": calling and calling.fork()}
             answers.append(self._answer(request, index, template.stops, most, drops_space=self._drops_space, **own))
-        return _chained(prompt, answers, passages=passages, detour=detour)
+        return _chained(prompt, answers, passages=passages, suffix=suffix)
 
     def _check(self, request: Generation) -> None:
         self.require_model(request.model)
@@ -94,8 +95,8 @@ class Service:
         ids: Sequence[int]
         if isinstance(given, str):
             text = Prompt(self._encoder, [given])
-            self._room.require_fit(text, "prompt", besides=len(self._encoder.first_tokens))
-            ids = array("q", self._encoder.first_tokens) + text.stretch(0)
+            self._capacity.require_fit(text, "prompt", besides=len(self._encoder.first_tokens))
+            ids = array("q", self._encoder.first_tokens) + text.segment(0)
         else:
             ids = given
         if not ids or max(ids) >= self._size:
@@ -103,34 +104,36 @@ class Service:
         return ids
 
     def _answer(self, request: Generation, index: int, ends: list[int], most: int, **rest: Any) -> Answer:
-        stops, chooser, decoder = (
+        stops, sampler, decoder = (
             stops_of(request.stop, self._specials),
-            Chooser(request, index),
-            Decoder(self._tokenizer),
+            RequestSampler(request, index),
+            Decoder(self._vocabulary),
         )
-        return Answer(chooser, decoder, [*ends, *stops.tokens], stops.strings, most, stand_ins=stops.stand_ins, **rest)
+        return Answer(sampler, decoder, [*ends, *stops.tokens], stops.strings, most, stand_ins=stops.stand_ins, **rest)
 
-    def _recall(self, request: ChatRequest, prompt: Prompt, length: int) -> tuple[list[Passage] | None, Detour | None]:
+    def _retrieve(
+        self, request: ChatRequest, prompt: Prompt, length: int
+    ) -> tuple[list[Passage] | None, Suffix | None]:
         """Nothing is searched, or even indexed, while the memory holds the whole prompt."""
-        if not self._archives or length <= (exact := self._room.exact_tokens(prompt.pins)):
+        if not self._archives or length <= (exact := self._capacity.exact_tokens(prompt.pins)):
             return None, None
         try:
-            found = recalled(request, self._archives, recall.tokens_for(exact), self._count_tokens)
+            found = retrieve(request, self._archives, recall.tokens_for(exact), self._count_tokens)
         except StateError as error:
             _log.warning("%s; the answer does without it", error)
             return None, None
         if not found or not found.passages:
             return [] if found else None, None
-        detour = prompt.detour_to(self._renderer.tokens_alone(found.request))
-        if self._room.to_write(length - detour.back + len(detour.ids), 1) < 1:
+        suffix = prompt.suffix_for(self._renderer.tokens_alone(found.request))
+        if self._capacity.max_new_tokens(length - suffix.replaces + len(suffix.ids), 1) < 1:
             return [], None
-        self._store.longest(prompt, detour.back)  # it may have to resume earlier, and so need more tokens
-        return found.passages, detour
+        self._store.longest(prompt, suffix.replaces)  # it may have to resume earlier, and so need more tokens
+        return found.passages, suffix
 
     def _count_tokens(self, text: str) -> int:
         return Prompt(self._encoder, [text]).count()
 
-    def _calling(self, request: ChatRequest, template: Template) -> Calling | None:
+    def _calling(self, request: ChatRequest, template: Template) -> ToolOptions | None:
         choice, syntax = request.tool_choice, self._syntax
         functions = [tool.function for tool in request.tools]
         if isinstance(choice, schema.Tool):
@@ -152,7 +155,7 @@ class Service:
         markers = {index: name for index, name in template.specials.items() if name in syntax.trigger}
         thinks = template.before_answer.rstrip().endswith(THINK)
         names = {function.name for function in functions}
-        return Calling(syntax, names, markers, is_forced, not request.parallel_tool_calls, grammar, thinks)
+        return ToolOptions(syntax, names, markers, is_forced, not request.parallel_tool_calls, grammar, thinks)
 
     def _format(self, request: ChatRequest) -> Grammar | None:
         wanted = request.response_format

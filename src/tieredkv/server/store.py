@@ -1,4 +1,4 @@
-"""The states that are kept between requests: the latest in memory, and more in a folder."""
+"""The prefix cache: states that are kept between requests, the latest in memory and more in a folder."""
 
 import hashlib
 import logging
@@ -8,29 +8,37 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from tieredkv import spec
 from tieredkv.atomic import DRAFT
+from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
-from tieredkv.runtimes import hf
-from tieredkv.server.prompt import Key, Prompt, Trail
+from tieredkv.runtimes.base import Runtime
+from tieredkv.server.prompt import Key, Prompt, TokenSequence
+from tieredkv.state.files import read_header
 
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
 _log = logging.getLogger(__name__)
 
 
+def holds_float32(folder: Path) -> bool:
+    """Whether any state in it is in float32."""
+    for path in folder.glob("*.tkv"):
+        with suppress(StateError):
+            if _NAME.fullmatch(path.name) and read_header(path).dtype == "float32":
+                return True
+    return False
+
+
 class Store:
     """Any thread may call `longest`; the rest is for one. The least recently used state goes first."""
 
-    def __init__(
-        self, empty: hf.TieredCache, vocabulary: str, states: int, folder: Path | None, disk_bytes: int
-    ) -> None:
+    def __init__(self, runtime: Runtime, memory: str, states: int, folder: Path | None, disk_bytes: int) -> None:
+        self._runtime, empty, vocabulary = runtime, runtime.new_cache(memory), runtime.vocabulary.to_str()
         self.empty, self.most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
         root = (empty.architecture.fingerprint, spec.in_full(empty.memory.policy), empty.memory.allotment, vocabulary)
         self._root = hashlib.sha256(repr(root).encode()).hexdigest()
-        self.in_memory: OrderedDict[Key, hf.TieredCache] = OrderedDict()
+        self.in_memory: OrderedDict[Key, Cache] = OrderedDict()
         self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
         self.disk_bytes = self._lent = 0
         self._unsaved: dict[Key, None] = {}
@@ -41,34 +49,34 @@ class Store:
                 with suppress(StateError):  # it may be another model's, which is left alone
                     self.in_memory[key] = self._load(key)
 
-    def longest(self, prompt: Prompt, unread: int = 1) -> tuple[Key | None, Trail]:
-        """The longest kept prefix that leaves `unread` tokens to read, and the prompt's tokens from there."""
+    def longest(self, prompt: Prompt, pending: int = 1) -> tuple[Key | None, TokenSequence]:
+        """The longest kept prefix that leaves `pending` tokens to prefill, and the prompt's tokens from there."""
         anchors = prompt.anchors(self._root)
         for index in reversed(range(len(anchors))):
-            trail = None
+            sequence = None
             for key in sorted(self._by_anchor.get(anchors[index], ()), key=lambda key: -key.tokens):
-                trail = trail or Trail(prompt, anchors, index, key.before)
-                if key.tokens <= len(trail) - unread and trail.digest(key.before, key.tokens) == key.rest:
-                    return key, trail
-        return None, Trail(prompt, anchors, 0, 0)
+                sequence = sequence or TokenSequence(prompt, anchors, index, key.before)
+                if key.tokens <= len(sequence) - pending and sequence.digest(key.before, key.tokens) == key.rest:
+                    return key, sequence
+        return None, TokenSequence(prompt, anchors, 0, 0)
 
-    def resume(self, prompt: Prompt, unread: int = 1) -> tuple[hf.TieredCache, Trail]:
-        """A cache of the caller's own, which has read the longest kept prefix."""
+    def resume(self, prompt: Prompt, pending: int = 1) -> tuple[Cache, TokenSequence]:
+        """A cache of the caller's own, which holds the longest kept prefix."""
         while True:
-            key, trail = self.longest(prompt, unread)
+            key, sequence = self.longest(prompt, pending)
             if key is None:
-                return self.pinned(prompt.pins), trail
+                return self.pinned(prompt.pins), sequence
             if cache := self._open(key):
-                return cache, trail
+                return cache, sequence
 
-    def pinned(self, pins: int) -> hf.TieredCache:
+    def pinned(self, pins: int) -> Cache:
         """Raises SpecError if so many pinned tokens do not fit."""
         cache = self.empty.emptied()
         cache.pin(pins)
         return cache
 
-    def keep(self, key: Key, cache: hf.TieredCache) -> None:
-        """`cache` must not read any more."""
+    def keep(self, key: Key, cache: Cache) -> None:
+        """`cache` must not be stepped any more."""
         self.in_memory[key] = cache
         self.in_memory.move_to_end(key)
         self._list(key)
@@ -95,7 +103,7 @@ class Store:
             del self.in_memory[oldest]
             self._list(oldest)
 
-    def _open(self, key: Key) -> hf.TieredCache | None:
+    def _open(self, key: Key) -> Cache | None:
         if key in self.on_disk:
             self.on_disk.move_to_end(key)
             with suppress(OSError):
@@ -111,9 +119,9 @@ class Store:
         self.keep(key, cache)
         return cache.fork()
 
-    def _load(self, key: Key) -> hf.TieredCache:
-        cache = hf.load_for(self.empty.architecture, self._path(key), torch.device("cpu"))
-        if (cache.batch_size, cache.tokens_seen) != (1, key.tokens):
+    def _load(self, key: Key) -> Cache:
+        cache = self._runtime.load_cache(self._path(key), self.empty.architecture)
+        if (len(cache.memory.rows), cache.tokens_seen) != (1, key.tokens):
             raise StateError(f"{self._path(key)} is not the state that its name says")
         return cache
 
@@ -122,13 +130,13 @@ class Store:
         cache = self.in_memory[key]
         if cache.nbytes > self._most_bytes:
             return
-        self._make_room(cache.nbytes)
+        self._evict(cache.nbytes)
         try:
             cache.save(self._path(key))
             self._found(key, self._path(key).stat().st_size)
-        except Exception as error:  # whatever stops a save, such as a full disk, costs a longer read and no more
+        except Exception as error:  # whatever stops a save, such as a full disk, costs a longer prefill and no more
             _log.warning("a state was not saved: %s", error or type(error).__name__)
-        self._make_room(0)
+        self._evict(0)
 
     def _index(self, folder: Path) -> None:
         """Files of other names are left alone. Those of other models are never found, and go when they are oldest."""
@@ -140,14 +148,14 @@ class Store:
             raise StateError(f"cannot keep states in {folder}: {error.strerror}") from None
         for stat, match in sorted(files, key=lambda file: file[0].st_mtime_ns):
             self._found(Key(match[1], int(match[2]), int(match[3]), match[4]), stat.st_size)
-        self._make_room(0)
+        self._evict(0)
 
     def _found(self, key: Key, size: int) -> None:
         self.on_disk[key] = size
         self.disk_bytes += size
         self._list(key)
 
-    def _make_room(self, size: int) -> None:
+    def _evict(self, size: int) -> None:
         while self.on_disk and self.disk_bytes + size > self._most_bytes:
             self._delete(next(iter(self.on_disk)))
 

@@ -7,7 +7,8 @@ from os.path import commonprefix
 from typing import Any
 
 from tieredkv.errors import InputError
-from tieredkv.stream.template import ASSISTANT, USER, Message, Template
+from tieredkv.runtimes.base import Message
+from tieredkv.stream.template import ASSISTANT, USER, Template
 
 NAME_FIELD = '{"name":'
 _INSTRUCTIONS = """You can call these tools:
@@ -21,7 +22,7 @@ Its result will come between <tool_response> and </tool_response>."""
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ToolSyntax:
     """A call is `opener` and then a JSON object of a name and `arguments`."""
 
     opener: str = "<tool_call>\n"
@@ -29,7 +30,7 @@ class Syntax:
     is_native: bool = False  # the template itself writes tools and calls, and in this way
 
     @classmethod
-    def of(cls, template: Template) -> "Syntax":
+    def of(cls, template: Template) -> "ToolSyntax":
         """Has the template write a sample call, and takes its way if the call is such an object."""
         function = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]

@@ -36,7 +36,7 @@ class Turn:
         return writer
 
     def read_into(self, chat: Chat[S] | Prose[S]) -> None:
-        """Bring the lasting memory up to date with a turn that was written on a fork."""
+        """Bring the stream's own memory up to date with a turn that was written on a fork."""
         if not self._is_read_first:
             chat.ask(self.question)
         if self.leave_open and (self.is_cut_short or not self.has_ended):

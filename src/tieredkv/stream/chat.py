@@ -14,7 +14,7 @@ S = TypeVar("S", bound=TextStream)
 
 
 def framing(stream: S) -> "Chat[S] | Prose[S]":
-    return Chat(stream) if stream.tokenizer.chat_template else Prose(stream)
+    return Chat(stream) if stream.runtime.has_chat_template else Prose(stream)
 
 
 class Chat(Generic[S]):
@@ -26,7 +26,7 @@ class Chat(Generic[S]):
     def __init__(self, stream: S, speaker: Speaker = "", system: str | None = None) -> None:
         self.stream = stream
         stream.speaker, stream.system = speaker or stream.speaker, system or stream.system
-        self._template = Template(stream.model, stream.tokenizer, stream.system)
+        self._template = Template(stream.runtime, stream.system)
 
     @property
     def speaker(self) -> Speaker:
@@ -46,7 +46,7 @@ class Chat(Generic[S]):
 
         With None it pins the template's own opening, which often holds a default system message.
         """
-        self._template = template = Template(self.stream.model, self.stream.tokenizer, instructions)
+        self._template = template = Template(self.stream.runtime, instructions)
         self.stream.read(template.before_first.split(BREAK), pin=True, markup=True)
         if instructions and not template.system:
             self.stream.read(instructions + PARAGRAPH, pin=True)
@@ -128,8 +128,8 @@ class Chat(Generic[S]):
 
     def _rest_of_turn(self) -> str:
         """The markup up to the next user message, less the end token if the model wrote it."""
-        after = self._template.after_answer
-        written = self.stream.tokenizer.convert_ids_to_tokens(self.stream.last_token) if self.answered else None
+        after, last = self._template.after_answer, self.stream.last_token
+        written = self.stream.runtime.vocabulary.id_to_token(last) if self.answered and last is not None else None
         return after.lstrip().removeprefix(written) if written and after.lstrip().startswith(written) else after
 
 

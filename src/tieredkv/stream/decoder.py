@@ -1,6 +1,8 @@
 """Turning tokens into text one at a time."""
 
-from typing import Any
+from itertools import compress
+
+from tokenizers import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what part of a character decodes to
 _MOST_HELD = 16
@@ -10,12 +12,13 @@ _LONGEST_CHARACTER = 4
 class Decoder:
     """Holds tokens back only while they end in part of a character."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, vocabulary: Tokenizer) -> None:
         self.held: list[int] = []
         self.shown = 0  # characters of the held tokens that were given out already
-        self._backend = tokenizer.backend_tokenizer
+        self._backend = vocabulary
         # Some tokenizers strip the space from the first token, so ours never come first.
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
+        lead = vocabulary.encode("a", add_special_tokens=False)
+        self._lead = list(compress(lead.ids, lead.attention_mask))  # its last user may have left padding on
         self._lead_length = len(self._backend.decode(self._lead))
 
     def push(self, token: int) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.errors import InputError
+from tieredkv.runtimes.base import vocabulary_of
 
 WINDOW = 2048  # characters to gather before tokenising
 OPEN_WORDS = 3  # later text can still change this many words...
@@ -29,7 +30,8 @@ class Encoder:
         self.tail = ""
         self.at_start = True  # whether the tail opens a text, where some tokenizers add a space marker
 
-        self._backend = _plain_backend(tokenizer)
+        source = vocabulary_of(tokenizer)
+        self._backend = _plain_backend(source)
         probe = self._backend.encode("a").ids
         if not probe:
             raise InputError("the tokenizer gives no tokens for plain text: its vocabulary is missing")
@@ -47,8 +49,10 @@ class Encoder:
                 self._restarts_after = {index for index, _ in self._specials.values()}
         self._backend.encode_special_tokens = True
 
-        framed = tokenizer("a", return_special_tokens_mask=True)
-        self.first_tokens: list[int] = framed["input_ids"][: framed["special_tokens_mask"].index(0)]
+        framed = self._backend.encode("a")
+        if source.post_processor:
+            framed = source.post_processor.process(framed)
+        self.first_tokens: list[int] = framed.ids[: framed.special_tokens_mask.index(0)]  # such as a BOS
 
     def push(self, text: str, markup: bool = False) -> Iterator[list[int]]:
         """Takes more text, and yields tokens whenever a window is full. Only `markup` can spell special tokens."""
@@ -133,11 +137,8 @@ class Encoder:
         return parts
 
 
-def _plain_backend(tokenizer: Any) -> Tokenizer:
+def _plain_backend(source: Tokenizer) -> Tokenizer:
     """Shares the vocabulary, but not the settings that each call of the tokenizer changes, nor trimmed offsets."""
-    source = getattr(tokenizer, "backend_tokenizer", None)
-    if source is None:
-        raise UnsupportedError(f"a Stream needs a fast tokenizer (a tokenizer.json), not {type(tokenizer).__name__}")
     backend = Tokenizer(source.model)
     backend.normalizer = source.normalizer
     backend.pre_tokenizer = source.pre_tokenizer

@@ -14,9 +14,9 @@ _FRAME_TOKENS = 8  # about what a heading or a turn's markup adds to a passage
 
 
 def replay(stream: TextStream, archive: Archive, in_turns: bool) -> bool:
-    """Read as much of what the model once read as stays exact. Tells whether that was all of the archive."""
-    room = min(stream.cache.memory.exact_tokens, MOST_TOKENS) - stream.tokens
-    recent = list(_newest_within(stream, archive, room))[::-1]
+    """Prefill as much of the text that was not skimmed as stays exact. Tells whether that was all of the archive."""
+    budget = min(stream.cache.memory.exact_tokens, MOST_TOKENS) - stream.tokens
+    recent = list(_newest_within(stream, archive, budget))[::-1]
     chat: Chat[TextStream] | Prose[TextStream] = framing(stream) if in_turns else Prose(stream)
     for (source, speaker, _), run in groupby(recent, lambda passage: (passage.source, passage.speaker, passage.turn)):
         text = "".join(passage.text for passage in run)
@@ -29,9 +29,9 @@ def replay(stream: TextStream, archive: Archive, in_turns: bool) -> bool:
     return len(recent) == len(archive.ids)
 
 
-def _newest_within(stream: TextStream, archive: Archive, room: int) -> Iterator[Passage]:
+def _newest_within(stream: TextStream, archive: Archive, budget: int) -> Iterator[Passage]:
     for passage in archive.newest():
         if not passage.skimmed:
-            if (room := room - stream.count_tokens(passage.text) - _FRAME_TOKENS) < 0:
+            if (budget := budget - stream.count_tokens(passage.text) - _FRAME_TOKENS) < 0:
                 return
             yield passage

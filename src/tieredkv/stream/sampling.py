@@ -1,15 +1,16 @@
-"""Choosing the next token, with transformers' options and its logits processors."""
+"""Sampling the next token, with transformers' options."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
-import transformers
+from torch import Tensor
 
 from tieredkv.errors import InputError, StateError
+from tieredkv.stream.logits import PENALTIES, WARPERS
 
 
 class _Option(NamedTuple):
@@ -47,70 +48,60 @@ _OPTIONS = {
     "eos_token_id": _Option((), _are_ids, "a token id or a list of them"),
     "suppress_tokens": _Option((), _are_ids, "a token id or a list of them"),
 }
-# In the order in which transformers applies them. Each does nothing at the value beside it.
-_PENALTIES = {
-    "repetition_penalty": (1, lambda value: transformers.RepetitionPenaltyLogitsProcessor(float(value))),
-    "no_repeat_ngram_size": (0, lambda value: transformers.NoRepeatNGramLogitsProcessor(int(value))),
-}
-_WARPERS = {
-    "temperature": (1, lambda value: transformers.TemperatureLogitsWarper(float(value))),
-    "top_k": (0, lambda value: transformers.TopKLogitsWarper(int(value))),
-    "top_p": (1, lambda value: transformers.TopPLogitsWarper(value)),
-    "min_p": (0, lambda value: transformers.MinPLogitsWarper(value)),
-    "typical_p": (1, lambda value: transformers.TypicalLogitsWarper(value)),
-}
 
 
-def token_list(ids: int | Sequence[int] | None) -> list[int]:
+def _token_list(ids: int | Sequence[int] | None) -> list[int]:
     if ids is None:
         return []
     return list(ids) if isinstance(ids, Sequence) else [ids]
 
 
+def _in_force(table: Mapping[str, tuple[int, Any]], values: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [(apply, values[name]) for name, (off, apply) in table.items() if values.get(name) not in (None, off)]
+
+
 class Sampler:
-    """An option that is left out comes from the model's generation config, except `do_sample`; None turns one off."""
+    """An option that is left out comes from the model's `defaults`, except `do_sample`; None turns one off."""
 
     def __init__(
-        self, generation_config: Any, options: dict[str, Any], generator: torch.Generator | None = None
+        self, defaults: Mapping[str, Any], options: dict[str, Any], generator: torch.Generator | None = None
     ) -> None:
         self._generator = generator
         if unknown := sorted(options.keys() - _OPTIONS.keys()):
             raise InputError(f"generate has no option {unknown[0]}; it takes max_new_tokens, {', '.join(_OPTIONS)}")
         self._samples = bool(options.get("do_sample"))
-        if not self._samples and (idle := [name for name in _WARPERS if options.get(name) is not None]):
+        if not self._samples and (idle := [name for name in WARPERS if options.get(name) is not None]):
             warnings.warn(f"without do_sample=True, generate ignores {', '.join(idle)}", stacklevel=3)
 
         values = {}
         for name, option in _OPTIONS.items():
-            if name in _WARPERS and not self._samples:
+            if name in WARPERS and not self._samples:
                 continue
-            configured = getattr(generation_config, name, None)
+            configured = defaults.get(name)
             value = options.get(name, option.default if configured is None else configured)
             if value is not None and not option.valid(value):
                 raise InputError(f"{name} must be {option.wanted}, not {value!r}")
             values[name] = value
 
-        self.stops = token_list(values["eos_token_id"])
-        self._suppressed = token_list(values["suppress_tokens"])
+        self.stops = _token_list(values["eos_token_id"])
+        self._suppressed = _token_list(values["suppress_tokens"])
         self._fewest = values["min_new_tokens"] or 0
-        self._processors = [
-            build(values[name])
-            for name, (neutral, build) in (_PENALTIES | _WARPERS).items()
-            if values.get(name) not in (None, neutral)
-        ]
+        self._penalties, self._warpers = _in_force(PENALTIES, values), _in_force(WARPERS, values)
 
-    def choose(self, logits: torch.Tensor, recent: Sequence[int], step: int) -> int:
-        """`logits` is [1, vocabulary]; `recent` is what the penalties look back over; `step` counts from 0."""
+    def sample(self, logits: Tensor, recent: Sequence[int], step: int) -> int:
+        """`logits` is [vocabulary]; `recent` is what the penalties look back over; `step` counts from 0."""
         scores = logits.to(torch.float32, copy=True)
         if not scores.max().isfinite():
             raise StateError("the model's predictions are not finite; if it runs in float16, try bfloat16 or float32")
         banned = self._suppressed + (self.stops if step < self._fewest else [])
-        if banned := [token for token in banned if token < scores.shape[1]]:
-            scores[:, banned] = -math.inf
-        if self._processors:
-            ids = torch.tensor([list(recent)], dtype=torch.long, device=scores.device)
-            for processor in self._processors:
-                scores = processor(ids, scores)
+        if banned := [token for token in banned if token < len(scores)]:
+            scores[banned] = -math.inf
+        if self._penalties:
+            ids = torch.tensor(list(recent), dtype=torch.long, device=scores.device)
+            for penalise, value in self._penalties:
+                scores = penalise(scores, ids, value)
+        for warp, value in self._warpers:
+            scores = warp(scores, value)
         if not self._samples:
             return int(scores.argmax())
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))

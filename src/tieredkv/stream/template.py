@@ -1,13 +1,13 @@
 """A model's chat template, rendered so that a special token's name inside a message stays text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.stream.sampling import token_list
+from tieredkv.runtimes.base import Message, Runtime
 
 # A lone surrogate, which no valid text holds. It cuts the name of a special token, and is dropped in tokenising.
 BREAK = "\ud800"
@@ -15,18 +15,13 @@ BREAK = "\ud800"
 MARK, OTHER_MARK = "\ue000message\ue001", "\ue000other\ue001"
 USER, ASSISTANT = ({"role": role, "content": MARK} for role in ("user", "assistant"))
 
-Message = Mapping[str, Any]
-
 
 class Template:
-    def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
+    def __init__(self, runtime: Runtime, system: str | None = None) -> None:
         """The markup between messages can depend on the `system` message, so `frames` puts that first."""
-        if not tokenizer.chat_template:
-            raise UnsupportedError(f"{model.name_or_path} has no chat template: choose an instruction-tuned model")
-        self._tokenizer = tokenizer
-        self.specials = {
-            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
+        if not runtime.has_chat_template:
+            raise UnsupportedError(f"{runtime.name} has no chat template: choose an instruction-tuned model")
+        self._runtime, self.specials = runtime, runtime.special_tokens
         names = "|".join(map(re.escape, self.specials.values())) or "(?!)"
         self._names, self._name_starts = re.compile(names), re.compile(f"(?={names}).", re.DOTALL)
         self.system = [{"role": "system", "content": system.replace(MARK, "")}] if system and self.has_system else []
@@ -38,8 +33,7 @@ class Template:
 
         # Not every generation config lists the token that ends a turn.
         closers = [index for index, name in self.specials.items() if self.after_answer.lstrip().startswith(name)]
-        configured = token_list(model.generation_config.eos_token_id) + token_list(tokenizer.eos_token_id)
-        self.stops = sorted({*closers, *configured})
+        self.stops = sorted({*closers, *runtime.end_tokens})
 
     @property
     def has_system(self) -> bool:
@@ -54,7 +48,7 @@ class Template:
         """Up to where the assistant answers. Every special token that it spells without a BREAK is the template's."""
         messages, tools = self._cut(messages), self._cut(tools) or None
         try:
-            return self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
+            return self._runtime.render_chat(messages, tools)
         except (TemplateError, LookupError, TypeError, ValueError) as error:  # a template is a program
             raise InputError(f"the model's chat template refuses these messages: {error}") from error
 

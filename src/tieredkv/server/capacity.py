@@ -1,4 +1,4 @@
-"""What the memory and the model have room for."""
+"""How many tokens the memory can pin or hold exactly, and the model can take."""
 
 import logging
 from bisect import bisect_left
@@ -14,7 +14,7 @@ _COUNTED_PAST = 1 << 16  # tokens. Counting all of a prompt that is far too long
 _log = logging.getLogger(__name__)
 
 
-class Room:
+class Capacity:
     """Any thread may use it."""
 
     def __init__(self, store: Store) -> None:
@@ -36,7 +36,7 @@ class Room:
         return tokens, pins
 
     def length(self, prompt: Prompt, param: str) -> int:
-        """Its tokens. This tokenises what must be read, so that the engine need not."""
+        """Its tokens. This tokenises what must be prefilled, so that the runner need not."""
         self.require_fit(prompt, param)
         return len(self._store.longest(prompt)[1])
 
@@ -47,7 +47,7 @@ class Room:
             message = f"{self._model.limit_reason}, so it stops at {limit:,} tokens, and the prompt has {count}"
             raise ApiError(message, param, code="context_length_exceeded")
 
-    def to_write(self, length: int, wanted: int) -> int:
+    def max_new_tokens(self, length: int, wanted: int) -> int:
         """How many tokens can follow a prompt of this length."""
         return min(wanted, self._model.limit + 1 - length)
 

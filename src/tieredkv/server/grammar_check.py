@@ -13,7 +13,7 @@ from contextlib import suppress
 from llguidance import LLMatcher, LLTokenizer
 
 SECONDS, MEMORY_MIB = 1, 128  # the seconds are the processor's, so a busy machine refuses no more than an idle one
-STACK_BYTES = 8 << 20  # that the server's threads need. The trial gets half
+STACK_BYTES = 8 << 20  # that the server's threads need. The check gets half
 _LONGEST_WAIT = 30  # seconds, for a system that sets no limits
 _STEPS = 16
 _REMEMBERED = 4096
@@ -34,7 +34,7 @@ def survives(lark: str) -> bool:
     except subprocess.TimeoutExpired:
         return False
     if _READY not in done.stdout:
-        raise RuntimeError(f"the trial of a grammar did not start: {done.stderr.decode(errors='replace')}")
+        raise RuntimeError(f"the check of a grammar did not start: {done.stderr.decode(errors='replace')}")
     if not done.returncode:
         if len(_survived) >= _REMEMBERED:
             _survived.clear()

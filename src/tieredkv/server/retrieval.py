@@ -6,20 +6,20 @@ from typing import NamedTuple
 from tieredkv.archive import recall
 from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
 from tieredkv.server import schema
-from tieredkv.server.archives import Archives, Said
+from tieredkv.server.archives import Archives, Utterance
 from tieredkv.server.schema import ChatRequest
 
 _SPEAKERS = {"user": USER, "assistant": ASSISTANT, "tool": TOOL}
 
 
-class Recalled(NamedTuple):
+class Retrieved(NamedTuple):
     passages: list[Passage]
     request: ChatRequest  # with the passages in its last message
 
 
-def recalled(
+def retrieve(
     request: ChatRequest, archives: Archives, most_tokens: int, count_tokens: Callable[[str], int]
-) -> Recalled | None:
+) -> Retrieved | None:
     """None if no question waits for an answer."""
     spoken = {index: each for index, each in enumerate(request.messages) if each.role in _SPEAKERS}
     asked = next((each.content for each in reversed(spoken.values()) if each.role == "user"), None)
@@ -30,20 +30,20 @@ def recalled(
         return None
 
     text, question = last.content or "", recall.question_of(asked)
-    history = [Said(_SPEAKERS[each.role], _text_of(each)) for each in spoken.values()]
+    history = [Utterance(_SPEAKERS[each.role], _text_of(each)) for each in spoken.values()]
     is_long = recall.is_long(text)  # then it may itself be more than the memory holds
-    archive = archives.of(history + [Said(_SPEAKERS[last.role], text)] * is_long, len(history))
+    archive = archives.of(history + [Utterance(_SPEAKERS[last.role], text)] * is_long, len(history))
     passages = recall.recall(archive, question, most_tokens, count_tokens)
     # After a document or a tool's result the question comes again: passages put before those might not outlast them.
     before = text + "\n\n" if is_long or last.role == "tool" else ""
     messages = list(request.messages)
     messages[at] = last.model_copy(update={"content": before + recall.quoted(passages, message=question) + question})
-    return Recalled(passages, request.model_copy(update={"messages": messages}))
+    return Retrieved(passages, request.model_copy(update={"messages": messages}))
 
 
 def warm_up(archives: Archives) -> None:
     """Load whatever models the search uses, which the first long conversation would otherwise wait for."""
-    recall.recall(archives.of([Said(USER, "The ferry leaves at noon.")], 1), "When does the ferry leave?", 0, len)
+    recall.recall(archives.of([Utterance(USER, "The ferry leaves at noon.")], 1), "When does the ferry leave?", 0, len)
 
 
 def _text_of(message: schema.Message) -> str:

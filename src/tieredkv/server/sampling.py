@@ -1,4 +1,4 @@
-"""Choosing tokens with OpenAI's sampling options."""
+"""Sampling with OpenAI's options."""
 
 import math
 from collections import Counter, deque
@@ -15,7 +15,7 @@ from tieredkv.stream.stream import RECENT
 GREEDY_BELOW = 1e-4  # dividing by less could overflow
 
 
-class Chooser:
+class RequestSampler:
     """It has random numbers of its own, so its neighbours in a batch make no difference."""
 
     def __init__(self, request: Generation, index: int) -> None:
@@ -28,14 +28,14 @@ class Chooser:
         if request.temperature >= GREEDY_BELOW:
             options |= {name: getattr(request, name) for name in ("temperature", "top_p", "min_p")}
             options |= {"do_sample": True, "top_k": max(0, request.top_k)}
-        self._sampler = Sampler(None, options, self._generator)
+        self._sampler = Sampler({}, options, self._generator)
         self._biased, self._biases = (
             torch.tensor(list(each)) for each in (request.logit_bias, request.logit_bias.values())
         )
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._counts: Counter[int] = Counter()
 
-    def choose(self, logits: Tensor, grammar: Grammar | None) -> int:
+    def sample(self, logits: Tensor, grammar: Grammar | None) -> int:
         """`logits` is [vocabulary]."""
         request, scores = self._request, logits.to("cpu", torch.float32, copy=True)
         if request.logit_bias:
@@ -45,7 +45,7 @@ class Chooser:
             scores[list(self._counts)] -= request.frequency_penalty * counts + request.presence_penalty
         if grammar:
             scores.masked_fill_(grammar.forbidden()[: len(scores)], -math.inf)
-        token = self._sampler.choose(scores[None], self._recent, 0)
+        token = self._sampler.sample(scores, self._recent, 0)
         self._recent.append(token)
         self._counts[token] += 1
         return token

@@ -1,4 +1,4 @@
-"""Taking a request in, within the server's limits, and seeing it through to its response."""
+"""Admitting a request within the server's limits, and sending its response."""
 
 import asyncio
 from collections import Counter
@@ -13,10 +13,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tieredkv.server.engine import Engine
+from tieredkv.server.events import EventQueue
 from tieredkv.server.job import Event, Job
-from tieredkv.server.mailbox import Mailbox
 from tieredkv.server.replies import Reply
+from tieredkv.server.runner import Runner
 from tieredkv.server.schema import ApiError
 
 BODY_SECONDS = 60  # a client that stalls must not keep its place
@@ -31,36 +31,39 @@ class Limits:
     api_key: str | None
 
 
-class _Lane:
+class _Concurrency:
     """How many requests are parsed and planned at once. Each takes several times its size, and a share of the GIL."""
 
     def __init__(self, parsing: int, planning: int) -> None:
         self.parsing, self.planning = asyncio.Semaphore(parsing), asyncio.Semaphore(planning)
 
 
-class Desk:
+class RequestHandler:
     """It runs on the event loop alone, so it needs no lock."""
 
-    def __init__(self, model: str, engine: Engine, limits: Limits) -> None:
-        self._model, self._engine, self._limits = model, engine, limits
-        self._small, self._large = _Lane(2, 4), _Lane(1, 2)  # apart, so that no chat waits behind documents
+    def __init__(self, model: str, runner: Runner, limits: Limits) -> None:
+        self._model, self._runner, self._limits = model, runner, limits
+        self._small, self._large = (
+            _Concurrency(2, 4),
+            _Concurrency(1, 2),
+        )  # apart, so that no chat waits behind documents
         self._taken = 0
         self.responses: Counter[int] = Counter()
 
     async def serve(self, request: Request, parse: Callable[..., Any], plan: Callable[..., Any], send: Any) -> None:
         self._taken += 1
         jobs: list[Job] = []
-        watcher, mailbox = None, Mailbox()
+        watcher, queue = None, EventQueue()
         try:
             try:
-                asked, lane = await self._parsed(request, parse)
-                watcher = asyncio.create_task(_watch(request, mailbox))
-                async with lane.planning:
+                asked, concurrency = await self._parsed(request, parse)
+                watcher = asyncio.create_task(_watch(request, queue))
+                async with concurrency.planning:
                     if watcher.done():
                         raise ClientDisconnect
                     jobs = await run_in_threadpool(plan, asked)
-                self._submit(jobs, mailbox)
-                reply, events = Reply(asked, self._model, len(jobs), jobs[0].passages), mailbox.events(len(jobs))
+                self._submit(jobs, queue)
+                reply, events = Reply(asked, self._model, len(jobs), jobs[0].passages), queue.events(len(jobs))
                 if asked.stream:
                     headers = {"cache-control": "no-cache"}
                     response: Response = StreamingResponse(reply.stream(events), 200, headers, "text/event-stream")
@@ -80,14 +83,14 @@ class Desk:
             if watcher:
                 watcher.cancel()
 
-    async def _parsed(self, request: Request, parse: Callable[..., Any]) -> tuple[Any, _Lane]:
+    async def _parsed(self, request: Request, parse: Callable[..., Any]) -> tuple[Any, _Concurrency]:
         body = await self._body(request)
-        lane = self._large if len(body) > LARGE else self._small
-        async with lane.parsing:
-            return await run_in_threadpool(parse, body), lane
+        concurrency = self._large if len(body) > LARGE else self._small
+        async with concurrency.parsing:
+            return await run_in_threadpool(parse, body), concurrency
 
     async def _body(self, request: Request) -> bytes:
-        most, places = self._limits.request_bytes, self._engine.batch + self._limits.queue
+        most, places = self._limits.request_bytes, self._runner.batch + self._limits.queue
         too_large = ApiError(f"a request can have at most {most:,} bytes", status=413, code="request_too_large")
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
@@ -104,22 +107,22 @@ class Desk:
             raise ApiError(f"the request did not arrive within {BODY_SECONDS} seconds", status=408) from None
         return bytes(body)
 
-    def _submit(self, jobs: list[Job], mailbox: Mailbox) -> None:
+    def _submit(self, jobs: list[Job], queue: EventQueue) -> None:
         loop = asyncio.get_running_loop()
 
         def send(index: int, event: Event) -> None:
-            loop.call_soon_threadsafe(mailbox.put, index, event)
+            loop.call_soon_threadsafe(queue.put, index, event)
 
         for index, job in enumerate(jobs):
             job.send = partial(send, index)
-        self._engine.submit(jobs)
+        self._runner.submit(jobs)
 
 
-async def _watch(request: Request, mailbox: Mailbox) -> None:
-    """Nothing is sent while a request waits or reads, so only this would notice that its client has left."""
+async def _watch(request: Request, queue: EventQueue) -> None:
+    """Nothing is sent while a request waits or is prefilled, so only this would notice that its client has left."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    mailbox.put(0, ApiError("the client has left", status=GONE))
+    queue.put(0, ApiError("the client has left", status=GONE))
 
 
 def refusal(error: Exception) -> Response:

@@ -1,4 +1,4 @@
-"""Long answers take turns with short ones."""
+"""Long answers are preempted for short ones."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ def test_a_short_request_is_answered_while_documents_fill_the_batch():
         assert server.metric("completion_tokens_total") == 8  # neither has been read to its end
 
 
-def test_states_that_are_set_aside_take_the_place_of_kept_ones():
+def test_states_that_are_preempted_take_the_place_of_kept_ones():
     with in_thread(batch=2, states=8, queue=20) as server, ExitStack() as connections:
         for index in range(8):
             server.chat(f"Conversation {index}", max_tokens=1)
@@ -46,7 +46,7 @@ def test_states_that_are_set_aside_take_the_place_of_kept_ones():
         until(lambda: server.metric("set_aside") == 5 and server.metric("states_in_memory") <= 3)
 
 
-def test_an_answer_is_the_same_however_often_it_is_set_aside():
+def test_an_answer_is_the_same_however_often_it_is_preempted():
     def ask(server, index):
         reply = server.chat(
             *HISTORY[: 6 * (index % 2)], f"{index}. {QUESTION}", max_tokens=60, temperature=1, seed=index
@@ -56,7 +56,7 @@ def test_an_answer_is_the_same_however_often_it_is_set_aside():
     with in_thread(archive="1MiB", spec="sink:4,124") as server:
         alone = [ask(server, index) for index in range(4)]
     with in_thread(archive="1MiB", spec="sink:4,124", batch=1) as server, ThreadPoolExecutor(4) as pool:
-        decode, order = server.engine._decode, []
-        server.engine._decode = lambda rows: order.append(rows[0]) or decode(rows)
+        decode, order = server.runner._decode, []
+        server.runner._decode = lambda rows: order.append(rows[0]) or decode(rows)
         assert list(pool.map(lambda index: ask(server, index), range(4))) == alone
     assert sum(one is not other for one, other in zip(order, order[1:], strict=False)) > 6

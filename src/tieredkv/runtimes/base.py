@@ -1,0 +1,93 @@
+"""What `stream`, `server` and the command need of a model, whatever runs its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from tieredkv.calibrations import Scores
+from tieredkv.engine.architecture import Architecture
+from tieredkv.engine.cache import Cache
+from tieredkv.errors import UnsupportedError
+from tieredkv.state.files import Source
+
+Message = Mapping[str, Any]
+
+
+class Runtime(ABC):
+    """A loaded model. It holds no sequence: the caller owns each cache."""
+
+    # The runtime's own objects, which a Stream only hands on to its user.
+    model: Any = None
+    tokenizer: Any = None
+
+    name: str
+    vocabulary: Tokenizer  # tokenising a text in pieces needs its offsets, and llguidance its JSON
+    vocab_size: int  # the model's, which can differ from the tokenizer's
+    trained_length: int
+    compiles = False
+
+    @property
+    @abstractmethod
+    def has_chat_template(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def generation_defaults(self) -> Mapping[str, Any]:
+        """By the names of transformers' generation config."""
+
+    @property
+    @abstractmethod
+    def end_tokens(self) -> list[int]:
+        """The ids that end a text, by the model's account or the tokenizer's."""
+
+    @property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.vocabulary.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @abstractmethod
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
+        """The chat template's text, with the generation prompt. Raises whatever the template does."""
+
+    @abstractmethod
+    def new_cache(self, spec: str) -> Cache:
+        """An empty cache. A model's first may have to calibrate it."""
+
+    @abstractmethod
+    def load_cache(self, source: Source, architecture: Architecture | None = None) -> Cache:
+        """Raises StateError unless the state is this model's. An `architecture` saves describing the model again."""
+
+    @abstractmethod
+    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
+        """Append each row's ids to its cache -> the logits after each row's last id, [rows, vocab_size].
+
+        Without `logits` the head is skipped, and the result is [rows, 0]. If a step of several rows fails, their
+        caches must be dropped.
+        """
+
+    @abstractmethod
+    def compile(self) -> None:
+        """Decode with a compiled step from now on, which is compiled when it is first needed."""
+
+    @abstractmethod
+    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+        """Measure and keep the model's calibration, on random tokens or on as many as it asks `first_tokens` for."""
+
+
+def runtime_of(model: Any, tokenizer: Any) -> Runtime:
+    """`model` is a runtime already, or a transformers model."""
+    if isinstance(model, Runtime):
+        return model
+    from tieredkv.runtimes.hf.runtime import TransformersRuntime
+
+    return TransformersRuntime(model, tokenizer)
+
+
+def vocabulary_of(tokenizer: Any) -> Tokenizer:
+    """`tokenizer` itself, or the one that it wraps."""
+    if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", tokenizer), Tokenizer):
+        raise UnsupportedError(f"a Stream needs a fast tokenizer (a tokenizer.json), not {type(tokenizer).__name__}")
+    return backend

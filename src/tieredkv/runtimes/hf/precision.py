@@ -1,0 +1,36 @@
+"""When a CPU runs a model in bfloat16 unasked, and how the model then keeps its float32 calibration."""
+
+from typing import Any
+
+import torch
+from llvmlite import binding
+
+from tieredkv import calibrations
+from tieredkv.runtimes.hf import identity
+from tieredkv.runtimes.hf.families import describe
+from tieredkv.runtimes.hf.versions import decoder_of
+
+
+def has_native_bfloat16() -> bool:
+    """torch 2.9 has no public call for this."""
+    try:
+        features = binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every processor
+        return False
+    return any(features.get(name) for name in ("avx512bf16", "amx-bf16"))
+
+
+def suits_bfloat16(config: Any) -> bool:
+    """A checkpoint of another type would lose bits, and a float16 one can then recall nothing."""
+    return config.dtype == torch.bfloat16 and not hasattr(config, "quantization_config") and has_native_bfloat16()
+
+
+def float32_calibration(model: Any) -> calibrations.Scores | None:
+    """What is kept for the same checkpoint in float32, whose weights are exactly these, widened."""
+    decoder = decoder_of(model)
+    samples = identity.sampled(decoder)
+    for name, weight in decoder.named_parameters():
+        narrow = [torch.frombuffer(bytearray(part), dtype=weight.dtype) for part in samples[name]]
+        samples[name] = [part.float().numpy().tobytes() for part in narrow]
+    shapes = describe(model, model.config.max_position_embeddings).shapes  # a fingerprint goes by the config's length
+    return calibrations.find(identity.fingerprint(samples, shapes), [shape.heads for shape in shapes])

@@ -1,0 +1,75 @@
+"""A transformers model and its tokenizer, as a Runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tieredkv.calibrations import Scores
+from tieredkv.engine.architecture import Architecture
+from tieredkv.engine.cache import Cache
+from tieredkv.errors import UnsupportedError
+from tieredkv.runtimes import hf
+from tieredkv.runtimes.base import Message, Runtime, vocabulary_of
+from tieredkv.runtimes.hf.calibration import tokens_wanted
+from tieredkv.runtimes.hf.families import family_of
+from tieredkv.state.files import Source
+
+
+class TransformersRuntime(Runtime):
+    def __init__(self, model: Any, tokenizer: Any, calibration: Scores | None = None) -> None:
+        """A `calibration` takes the place of the one that is kept for the model."""
+        if model.get_output_embeddings() is None:
+            raise UnsupportedError(f"a Stream needs a language-model head, and {type(model).__name__} has none")
+        family_of(model.config)  # another family may lack what is read here
+        self.model, self.tokenizer, self.name = model, tokenizer, model.name_or_path
+        self.vocabulary, self.vocab_size = vocabulary_of(tokenizer), len(model.get_input_embeddings().weight)
+        self.trained_length = hf.trained_length(model)
+        self._calibration = calibration
+        self._compiled: hf.CompiledStep | None = None
+
+    # These three are looked up each time, since a user may change them on `stream.model` or `stream.tokenizer`.
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    @property
+    def generation_defaults(self) -> Mapping[str, Any]:
+        return vars(self.model.generation_config)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        ids = self.model.generation_config.eos_token_id
+        ids = [*(ids if isinstance(ids, Sequence) else [ids]), self.tokenizer.eos_token_id]
+        return [token for token in ids if token is not None]
+
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
+        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
+
+    def new_cache(self, spec: str) -> Cache:
+        return hf.attach_calibrated(self.model, spec, self._calibration)
+
+    def load_cache(self, source: Source, architecture: Architecture | None = None) -> Cache:
+        return hf.load_for(architecture, source, torch.device("cpu")) if architecture else hf.load(self.model, source)
+
+    @torch.no_grad()
+    def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> Tensor:
+        if not logits:
+            for cache, tokens in rows:
+                hf.read(self.model, list(tokens), cache)
+            return torch.empty((len(rows), 0))
+        is_decode = all(len(tokens) == 1 for _, tokens in rows)
+        if len(rows) > 1 and not is_decode:
+            return torch.cat([self.step([row]) for row in rows])
+        cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
+        ids = torch.tensor([list(tokens) for _, tokens in rows], device=hf.input_device(self.model))
+        return self._compiled(ids, cache) if self._compiled and is_decode else hf.predict(self.model, ids, cache)
+
+    def compile(self) -> None:
+        self._compiled, self.compiles = hf.CompiledStep(self.model), True
+
+    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+        self._calibration = None
+        return hf.calibrate(self.model, first_tokens(tokens_wanted(self.trained_length)) if first_tokens else None)
