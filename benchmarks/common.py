@@ -1,11 +1,9 @@
 """What the benchmarks share: their arguments, their texts, and how they report."""
 
 import argparse
-import platform
-from importlib.metadata import version
-from pathlib import Path
+import json
 
-import torch
+import records
 
 from tieredkv.cli.inputs import read_text
 from tieredkv.evaluate.comparison import compare
@@ -23,6 +21,7 @@ def make_parser(description):
     parser.add_argument("--memory", default=MEMORY, help="the memory under test")
     parser.add_argument("--skip", type=int, default=30_000, help="characters of front matter to pass over")
     parser.add_argument("--device", default="cpu", help="where the model runs")
+    records.add_option(parser)
     return parser
 
 
@@ -40,18 +39,7 @@ def compare_with_bar(model, ids, specs, with_full):
 
 
 def print_machine(device):
-    print(f"{_processor()}, {platform.system()} {platform.machine()}, threads: {torch.get_num_threads()}")
-    if torch.device(device).type == "cuda":
-        print(torch.cuda.get_device_name(device))
-    packages = ", ".join(f"{name} {version(name)}" for name in ("tieredkv", "torch", "transformers", "numba"))
-    print(f"Python {platform.python_version()}, {packages}", flush=True)
-
-
-def _processor():
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or "unknown processor")
+    print(json.dumps(records.machine(device)), flush=True)
 
 
 def verdict(what, figure, *, at_least=None, at_most=None):

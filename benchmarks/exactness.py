@@ -2,9 +2,11 @@
 
 import sys
 from itertools import accumulate, cycle, takewhile
+from pathlib import Path
 
 import torch
-from common import PYTHIA, SMOLLM, make_parser, print_machine, read_tokens, verdict
+from common import PYTHIA, SMOLLM, make_parser, read_tokens, verdict
+from records import Recorder
 
 import tieredkv
 from tieredkv.cli.loading import load_model
@@ -28,7 +30,7 @@ def main(arguments=None):
     parser.add_argument("--models", nargs="+", default=[SMOLLM, PYTHIA], help="names or folders")
     parser.add_argument("--length", type=int, default=190, help="tokens")
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("exactness", args)
 
     met = []
     for name in args.models:
@@ -36,13 +38,12 @@ def main(arguments=None):
         ids = read_tokens(tokenizer, args.text, args.skip, args.length)
         stock = Reader(model, None).read(ids)
         stock_cut, cut = (read_unevenly(Reader(model, spec), ids) for spec in (None, args.memory))
-        print(f"\n{name}, float32, {args.length} tokens; largest difference in the logits")
-        met.append(verdict(f"{args.memory} in uneven pieces, from stock in one call", gap(cut, stock), at_most=1e-3))
-        # These show how much of that is the model's own rounding.
-        print(f"  stock in uneven pieces, from stock in one call: {gap(stock_cut, stock):.4g}")
         tieredkv.detach(model)
         precise = Reader(model.double(), None).read(ids)
-        print(f"  from stock in float64: {args.memory} {gap(cut, precise):.4g}, stock {gap(stock, precise):.4g}")
+        gaps = {"ours in pieces, from stock": gap(cut, stock), "stock in pieces, from stock": gap(stock_cut, stock)}
+        gaps |= {"ours, from float64": gap(cut, precise), "stock, from float64": gap(stock, precise)}
+        recorder.save(f"{args.memory}, float32, {args.length} tokens | {Path(name).name}", gaps)
+        met.append(verdict("ours in pieces, from stock", gap(cut, stock), at_most=1e-3))
     return all(met)
 
 

@@ -3,10 +3,11 @@
 import sys
 from pathlib import Path
 
-from common import SMOLLM, WINDOW, compare_with_bar, make_parser, print_machine, read_tokens, verdict
+from common import SMOLLM, WINDOW, compare_with_bar, make_parser, read_tokens, verdict
+from records import Recorder
 
 from tieredkv.cli.loading import load_model
-from tieredkv.evaluate.report import render, summarise
+from tieredkv.evaluate.report import summarise
 
 
 def main(arguments=None):
@@ -17,7 +18,7 @@ def main(arguments=None):
     parser.add_argument("--budget", type=int, default=256, help="the size, in tokens, that the memory must keep to")
     parser.add_argument("--window", default=WINDOW, help="the baseline")
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("fidelity", args)
 
     model, tokenizer = load_model(args.model, args.device, "float32")
     specs = [args.memory, f"evict:budget={args.budget}", args.window]
@@ -25,12 +26,12 @@ def main(arguments=None):
     for path in args.texts:
         ids = read_tokens(tokenizer, path, args.skip, args.length)
         summary = summarise(compare_with_bar(model, ids, specs, with_full=True))
-        print(f"\n{args.model}, float32, {path.name}\n{render(summary)}\n")
-        memory, evict, window = summary["memories"]
+        memory, _, window = summary["memories"]
         if not window["kl"]:
             raise SystemExit("There is no ratio: the length must exceed the window and be within the trained length.")
         budget_bytes = summary["full"]["bytes"] * args.budget / args.length
-        print(f"  KL of {evict['memory']} / {window['memory']}: {evict['kl'] / window['kl']:.4g}")
+        kl = {each["memory"]: each["kl"] for each in summary["memories"]}
+        recorder.save(f"{recorder.part('model')}, float32, {args.length} tokens | {path.name}", kl)
         met += [
             verdict(f"KL of {memory['memory']} / {window['memory']}", memory["kl"] / window["kl"], at_most=0.5),
             verdict(f"nbytes / {args.budget} tokens of the full cache", memory["bytes"] / budget_bytes, at_most=1),

@@ -2,7 +2,8 @@
 
 import sys
 
-from common import PYTHIA, WINDOW, compare_with_bar, make_parser, print_machine, read_tokens, verdict
+from common import PYTHIA, WINDOW, compare_with_bar, make_parser, read_tokens, verdict
+from records import Recorder
 
 from tieredkv.cli.loading import load_model
 
@@ -15,20 +16,19 @@ def main(arguments=None):
     parser.add_argument("--stretch", type=int, default=8192, help="tokens that each figure is a mean over")
     parser.add_argument("--window", default=WINDOW, help="the baseline")
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("long_stream", args)
 
     model, tokenizer = load_model(args.model, args.device, "float32")
     ids = read_tokens(tokenizer, args.text, args.skip, args.length)
     comparison = compare_with_bar(model, ids, [args.memory, args.window], with_full=False)
-    memory, window = comparison.memories
-
-    print(f"\n{args.model}, float32, trained on {comparison.trained_length:,} tokens; cross-entropy in nats")
-    met = []
-    for start in range(0, args.length - 1, args.stretch):
-        end = min(start + args.stretch, args.length)
-        ours, theirs = (trace.loss[start:end].mean().item() for trace in (memory, window))
-        print(f"tokens {start:,} to {end:,}: {memory.name} {ours:.3f}, {window.name} {theirs:.3f}")
-        met.append(verdict("below the window by", theirs - ours, at_least=0.02))
+    stretches = [(start, min(start + args.stretch, args.length)) for start in range(0, args.length - 1, args.stretch)]
+    ours, window = losses = [
+        {f"{start:,} to {end:,}": trace.loss[start:end].mean().item() for start, end in stretches}
+        for trace in comparison.memories
+    ]
+    for trace, figures in zip(comparison.memories, losses, strict=True):
+        recorder.save(f"{recorder.part('model', 'text')}, float32 | {trace.name}", figures)
+    met = [verdict(f"{each}: below the window by", window[each] - ours[each], at_least=0.02) for each in ours]
     return all(met)
 
 

@@ -5,7 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import SMOLLM, make_parser, print_machine, read_tokens, verdict
+from common import PYTHIA, make_parser, read_tokens, verdict
+from records import MIB, Recorder
 from transformers import AutoTokenizer
 
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -29,12 +30,12 @@ def peak_bytes(path, args):
 def main(arguments=None):
     parser = make_parser(__doc__)
     parser.add_argument("text")
-    parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
+    parser.add_argument("--model", default=PYTHIA, help="a name or a folder")
     parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
     parser.add_argument("--short", type=int, default=10_000, help="tokens")
     parser.add_argument("--long", type=int, default=100_000, help="tokens")
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("peak_memory", args)
 
     # A child's peak starts from its parent's, so this process must stay the smaller: it loads no weights.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -46,10 +47,8 @@ def main(arguments=None):
         peak_bytes(short, args)  # compiles the kernels, which would raise the short run's peak
         short_peak, long_peak = peak_bytes(short, args), peak_bytes(long, args)
 
-    print(f"\n{args.model}, {args.dtype}, {args.memory}; peak resident memory of the process")
-    print(
-        f"  {args.short:,} tokens: {short_peak / 2**20:,.1f} MiB\n  {args.long:,} tokens: {long_peak / 2**20:,.1f} MiB"
-    )
+    peaks = {args.short: short_peak / MIB, args.long: long_peak / MIB}
+    recorder.save(recorder.part("model", "dtype", "memory"), {"MiB": peaks})
     return verdict("long / short", long_peak / short_peak, at_most=1.05)
 
 

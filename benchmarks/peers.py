@@ -1,4 +1,4 @@
-"""kvpress and transformers' quantised cache, on the tokens that per_byte.py saved. It runs in .venv-peers.
+"""kvpress and transformers' quantised cache, on the tokens that `per_byte.py --task` saved. It runs in .venv-peers.
 
 Each peer gets the benefit of the doubt. For KL a press trims the cache to the budget after every 32 tokens, so it holds
 32 more. For recall it sees the whole text at once, in a cache of any size, before it trims. Presses that only mask
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import kvpress
+import records
 import torch
 import torch.nn.functional as F
 from products import widen_products
@@ -120,11 +121,12 @@ def trim_every_way(model, ids, budgets, bits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", type=Path, help="what per_byte.py saved")
-    parser.add_argument("results", type=Path, help="the JSON file to write")
-    parser.add_argument("--budgets", type=int, nargs="+", default=[256, 512], help="tokens (default: 256 512)")
+    records.add_option(parser)
+    parser.add_argument("--budgets", type=int, nargs="+", default=[256], help="tokens (default: 256)")
     parser.add_argument("--bits", type=int, nargs="+", default=[2, 4], help="of the quantised cache (default: 2 4)")
     args = parser.parse_args()
-    task, rows = json.loads(args.task.read_text())["task"], {}
+    task, rows = json.loads(args.task.read_text()), {}
+    recorder = records.Recorder("per_byte", args, ("torch", "transformers", "kvpress", "hqq"))
     model = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"])
     widen_products(model)
     config = model.config
@@ -133,16 +135,12 @@ def main():
     def row(name, size, cache):
         title = f"transformers HQQ:{size} bits" if name == "HQQ" else f"kvpress {name}:{size}"
         nbytes = held_bytes(cache) if name == "HQQ" else size * token_bytes
-        return rows.setdefault(title, {"bytes": nbytes, "kl": {}, "recalled": []})
-
-    def save():
-        args.results.write_text(json.dumps({"task": task, "rows": rows}))
+        return rows.setdefault(title, {"MiB": nbytes / records.MIB, "kl": {}, "tokens": task["tokens"], "hits": []})
 
     for passage in task["passages"]:
         for key, trimmed in trim_every_way(model, passage["ids"], args.budgets, args.bits).items():
-            row(*key, trimmed.cache)["recalled"] += answers(model, passage, trimmed)
-        print({name: sum(each["recalled"]) for name, each in rows.items()}, flush=True)
-    save()
+            row(*key, trimmed.cache)["hits"] += answers(model, passage, trimmed)
+        print({name: sum(each["hits"]) for name, each in rows.items()}, flush=True)
     for text, ids in task["texts"].items():
         reference = second_half(model, ids, DynamicCache(), piece=256)
         runs = {("HQQ", bits): (quantised(model, bits), None) for bits in args.bits}
@@ -152,7 +150,9 @@ def main():
             got = second_half(model, ids, cache, press, PIECE if press else GROUP)
             row(*key, cache)["kl"][text] = F.kl_div(got, reference, reduction="batchmean", log_target=True).item()
             print(key, row(*key, cache)["kl"], flush=True)
-            save()
+    for title, figures in rows.items():
+        hits = figures.pop("hits")
+        recorder.save(f"{task['setting']} | {title}", figures | (records.recalled(hits) if hits else {}))
 
 
 if __name__ == "__main__":

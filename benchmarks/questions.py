@@ -4,15 +4,14 @@ Every question is asked on a fork, after the whole text has been read.
 """
 
 import argparse
-import json
 import statistics
-import time
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import locomo
-from common import print_machine, verdict
+import records
+from common import verdict
 
 from tieredkv import Stream, spec
 from tieredkv.archive import recall, semantic
@@ -23,6 +22,7 @@ from tieredkv.runtimes.hf import trained_length
 
 MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"
 FOUND, GOLD, FULL = "found passages alone", "gold evidence alone", "full cache"
+EVIDENCE = "(share of the evidence found)"
 ANSWER_TOKENS = 40
 
 
@@ -30,6 +30,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("file", help="locomo.json")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--memory", default=spec.DEFAULT)
     parser.add_argument("--window", default="sink:4,1020", help="a window of the same bytes")
     parser.add_argument("--conversations", type=int, nargs="+", default=[2, 3], help="0 and 1 served to tune")
@@ -37,13 +38,13 @@ def parse(arguments):
     parser.add_argument("--others", type=int, default=7, help="the same, for each other category")
     parser.add_argument("--rows", nargs="+", default=[MEMORY, BOTH, WINDOW, FOUND, GOLD], help=f"or {FULL!r}")
     parser.add_argument("--states", type=Path, help="a folder that keeps what was read, for later runs")
-    parser.add_argument("--out", type=Path, help="a JSON file for the mean scores and each question's")
+    records.add_option(parser)
     return parser.parse_args(arguments)
 
 
 def having_read(model, tokenizer, memory, conversation, folder):
     text = "".join(conversation.sessions.values())
-    path = folder and folder / f"{zlib.crc32(f'{model.name_or_path} {memory} {text}'.encode())}.tkv"
+    path = folder and folder / f"{zlib.crc32(f'{model.name_or_path} {model.dtype} {memory} {text}'.encode())}.tkv"
     if path and path.exists():
         return Stream.load(model, tokenizer, path)
     stream = Stream(model, tokenizer, memory, archive=DEFAULT_SIZE)
@@ -98,40 +99,33 @@ def answers(streams, question, rows):
 
 
 def measure(options):
-    model, tokenizer = load_model(options.model)
+    """For each conversation and row, the figures: among them every question's score, by category."""
+    model, tokenizer = load_model(options.model, None, options.dtype)
     counts = dict.fromkeys([*locomo.CATEGORIES.values(), locomo.FOLLOW_UP], options.others)
     counts["single-hop"] = options.single_hop
     conversations = locomo.load(options.file)
     for number in options.conversations:
-        conversation, started = conversations[number], time.perf_counter()
+        conversation = conversations[number]
         if FULL in options.rows:
             conversation = fitting(conversation, model, tokenizer)
         specs = {BOTH: options.memory, WINDOW: options.window, FULL: "exact"}
         wanted = [row for row in specs if row == BOTH or row in options.rows]
         streams = {row: having_read(model, tokenizer, specs[row], conversation, options.states) for row in wanted}
-        sizes = ", ".join(f"{row}: {stream.cache.nbytes:,} bytes" for row, stream in streams.items())
-        print(f"conversation {number}: {streams[BOTH].tokens:,} tokens; {sizes}", flush=True)
-        streams[GOLD] = Stream(model, tokenizer, options.memory)
+        sizes = {row: {"bytes": stream.cache.nbytes} for row, stream in streams.items()}
+        sizes[MEMORY] = sizes[BOTH]
+        streams[GOLD], scores = Stream(model, tokenizer, options.memory), {}
         for question in conversation.sample(counts):
             given, found = answers(streams, question, options.rows)
-            scores = {row: round(locomo.score(text, question.answer), 3) for row, text in given.items()}
-            yield {"conversation": number, "category": question.category, "evidence found": round(found, 3)} | scores
-        print(f"  in {time.perf_counter() - started:,.0f} s", flush=True)
+            marks = {row: locomo.score(text, question.answer) for row, text in given.items()} | {EVIDENCE: found}
+            for row, mark in marks.items():
+                scores.setdefault(row, {}).setdefault(question.category, []).append(round(mark, 3))
+        for row, each in scores.items():
+            yield number, row, {"tokens": streams[BOTH].tokens, **sizes.get(row, {}), "scores": each}
 
 
-def means(results, rows):
-    categories = dict.fromkeys(result["category"] for result in results)
-    groups = {name: [result for result in results if result["category"] == name] for name in categories}
-    return {
-        name: {"questions": len(group)} | {row: statistics.mean(each[row] for each in group) for row in rows}
-        for name, group in groups.items()
-    }
-
-
-def report(table, rows):
-    print(f"\n{'':22}" + "".join(f"{name + ' (' + str(row['questions']) + ')':>18}" for name, row in table.items()))
-    for row in rows:
-        print(f"{row:22}" + "".join(f"{column[row]:18.3f}" for column in table.values()))
+def judge(scores):
+    """`scores` are by category, and then by row."""
+    table = {name: {row: statistics.mean(each) for row, each in rows.items()} for name, rows in scores.items()}
     single, met = table.get("single-hop", {}), True
     if single.get(GOLD) and BOTH in single:
         met &= verdict("single-hop, against the gold evidence", single[BOTH] / single[GOLD], at_least=0.9)
@@ -143,17 +137,16 @@ def report(table, rows):
 
 def main(arguments=None):
     options = parse(arguments)
-    print_machine("cpu")
-    print("search by", "words and meaning" if semantic.is_wanted() else "words alone")
-    results, rows = [], [*options.rows, "evidence found"]
-    for result in measure(options):
-        results.append(result)
-        if options.out:
-            scores = [list(each.values()) for each in results]
-            options.out.write_text(
-                json.dumps({"means": means(results, rows), "fields": list(result), "scores": scores})
-            )
-    return report(means(results, rows), rows)
+    options.search = "words and meaning" if semantic.is_wanted() else "words alone"
+    recorder = records.Recorder("questions", options)
+    extent = "cut to the trained length" if FULL in options.rows else "whole"
+    scores = {}
+    setting = f"{recorder.part('model', 'dtype', 'memory')}, search by {options.search}, conversations {extent}"
+    for number, row, figures in measure(options):
+        recorder.save(f"{setting} | conversation {number} | {row}", figures)
+        for category, more in figures["scores"].items():
+            scores.setdefault(category, {}).setdefault(row, []).extend(more)
+    return judge(scores)
 
 
 if __name__ == "__main__":

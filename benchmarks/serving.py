@@ -16,7 +16,8 @@ from pathlib import Path
 from statistics import median
 
 import httpx
-from common import make_parser, print_machine, verdict
+from common import make_parser, verdict
+from records import MIB, Recorder
 
 from tieredkv.cli.inputs import read_text
 
@@ -91,9 +92,12 @@ def long_chat(args, texts):
             with serving(args, folder) as server:
                 restarted.append(turn(server)[0])
     early, late, restarted = map(median, (early, late, restarted))
-    print(f"First token: {early:.3f} s in turns 2 to {1 + TIMED}, {late:.3f} s after {tokens:,} tokens in")
-    print(f"{len(messages):,} messages, and {restarted:.3f} s as the first request after a kill")
-    return [
+    figures = {
+        f"seconds to the first token in turns 2 to {1 + TIMED}": early,
+        f"the same after {tokens:,} tokens in {len(messages):,} messages": late,
+        "the same there, as the first request after `kill -9`": restarted,
+    }
+    return figures, [
         verdict("late / early", late / early, at_most=1.5),
         verdict("restarted / early", restarted / early, at_most=1.5),
     ]
@@ -108,9 +112,13 @@ def clients(args, texts):
             replies = list(pool.map(lambda messages, server=server: server.ask(messages, args.answer), requests))
             speeds.append(sum(usage["completion_tokens"] for *_, usage in replies) / (time.perf_counter() - started))
         answers.append([text for text, *_ in replies])
-    print(f"Tokens written a second, reading included: {speeds[0]:.1f} for one client, {speeds[1]:.1f} for {CLIENTS}")
     same = sum(alone == together for alone, together in zip(*answers, strict=True))
-    return [
+    figures = {
+        "tokens generated a second, prefill included, for one client": speeds[0],
+        f"the same for {CLIENTS} clients": speeds[1],
+        f"greedy answers that are the same together as alone, of {CLIENTS}": same,
+    }
+    return figures, [
         verdict("together / alone", speeds[1] / speeds[0], at_least=2.5),
         verdict("the same answers", same, at_least=CLIENTS),
     ]
@@ -122,10 +130,9 @@ def conversations(args, texts):
         for more in (few, args.conversations - few):
             list(pool.map(lambda text: server.ask([user(text[:100])], 4), [next(texts) for _ in range(more)]))
             sizes.append(server.resident_bytes())
-    print(
-        f"Resident: {sizes[0] / 2**20:,.0f} MiB after {few:,} conversations, {sizes[1] / 2**20:,.0f} after {10 * few:,}"
-    )
-    return [verdict("later / earlier", sizes[1] / sizes[0], at_most=1.1)]
+    counts = (few, args.conversations)
+    figures = {f"resident MiB after {n:,} conversations": size / MIB for n, size in zip(counts, sizes, strict=True)}
+    return figures, [verdict("later / earlier", sizes[1] / sizes[0], at_most=1.1)]
 
 
 def main(arguments=None):
@@ -139,11 +146,15 @@ def main(arguments=None):
     parser.add_argument("--conversations", type=int, default=1000)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("serving", args)
 
     text = read_text(args.text)[args.skip :]
     texts = (text[start % (len(text) - MESSAGE) :][:MESSAGE] for start in count(0, MESSAGE))
-    met = [each for name in args.only for each in parts[name](args, texts)]
+    met = []
+    for name in args.only:
+        figures, verdicts = parts[name](args, texts)
+        recorder.save(f"{recorder.part('model', 'dtype', 'memory')} | {name}", figures)
+        met += verdicts
     return all(met)
 
 

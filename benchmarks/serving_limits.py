@@ -15,7 +15,8 @@ import urllib.request
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from common import make_parser, print_machine, verdict
+from common import make_parser, verdict
+from records import Recorder
 from serving import MODEL, serving, user
 
 CAP, SIZE = 2 * 10**9, 8_000_000  # bytes
@@ -69,14 +70,7 @@ def watched(server):
     figures["MiB"] = (status_kib(server.pid, "VmHWM") - before) / 1024
 
 
-def report(what, figures):
-    print(
-        f"{what}: {figures['seconds']:.2f} s, /health {figures['health']:.2f} s, {figures['MiB']:+.0f} MiB", flush=True
-    )
-    return figures
-
-
-def refused(server, what, body):
+def refused(server, body):
     """Through urllib, which reads nothing until it has sent everything."""
     data, opener = (
         json.dumps(body, separators=(",", ":")).encode(),
@@ -87,29 +81,29 @@ def refused(server, what, body):
             status = opener.open(f"{server.client.base_url}chat/completions", data).status
         except urllib.error.HTTPError as error:
             status = error.code
-    return report(f"{what}, {status}", figures | {"is_refused": 400 <= status < 500})
+    return figures | {"status": status}
 
 
 def short_answer(server, what):
     with watched(server) as figures:
         server.ask([user(what)], 8)
-    return report(f"8 tokens {what}", figures)
+    return {f"8 tokens {what}": figures | {"status": 200}}
 
 
 def beside_others(server, ends):
     def start(body):
         return connections.enter_context(server.client.stream("POST", "/completions", json=body | {"stream": True}))
 
-    figures = [short_answer(server, "alone")]
+    figures = short_answer(server, "alone")
     with ExitStack() as connections:
         start({"prompt": "1", "n": 8, "max_tokens": 1 << 20, "logit_bias": dict.fromkeys(ends, -100)})
         time.sleep(2)
-        figures.append(short_answer(server, "beside 8 endless answers"))
+        figures |= short_answer(server, "beside 8 endless answers")
     with ExitStack() as connections:
         thread = threading.Thread(target=start, args=({"prompt": SIZE // 16 * "One word of 16. "},))
         thread.start()
         time.sleep(1)
-        figures.append(short_answer(server, "while 8 MB of text are tokenised"))
+        figures |= short_answer(server, "while 8 MB of text are tokenised")
         thread.join()
     return figures
 
@@ -119,19 +113,21 @@ def main(arguments=None):
     parser.add_argument("--model", default=MODEL, help="a name or a folder")
     parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
     parser.add_argument("--ends", type=int, nargs="+", default=[0, 2], help="the model's end tokens")
+    parser.set_defaults(memory="adaptive:budget=1024")
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("serving_limits", args)
 
     with tempfile.TemporaryDirectory() as folder, serving(args, folder) as server:
         server.ask(HELLO, 2)
         cap = 1024 * status_kib(server.pid, "VmSize") + CAP
         resource.prlimit(server.pid, resource.RLIMIT_AS, (cap, cap))
-        refusals = [refused(server, what, body) for what, body in too_much().items()]
-        others = beside_others(server, args.ends)
+        refusals = {what: refused(server, body) for what, body in too_much().items()}
+        figures = refusals | beside_others(server, args.ends)
+    recorder.save(recorder.part("model", "dtype", "memory"), figures)
     met = [
-        verdict("refused", sum(each["is_refused"] for each in refusals), at_least=len(refusals)),
-        verdict("seconds to the slowest refusal", max(each["seconds"] for each in refusals), at_most=2),
-        verdict("seconds to the slowest /health", max(each["health"] for each in refusals + others), at_most=1),
+        verdict("refused", sum(400 <= each["status"] < 500 for each in refusals.values()), at_least=len(refusals)),
+        verdict("seconds to the slowest refusal", max(each["seconds"] for each in refusals.values()), at_most=2),
+        verdict("seconds to the slowest /health", max(each["health"] for each in figures.values()), at_most=1),
     ]
     return all(met)
 

@@ -1,7 +1,6 @@
 """An archive of a million tokens: its answers, its speed and its size."""
 
 import argparse
-import json
 import sqlite3
 import statistics
 import tempfile
@@ -10,7 +9,8 @@ from contextlib import closing
 from pathlib import Path
 
 import planting
-from common import print_machine, verdict
+import records
+from common import verdict
 
 from tieredkv import Stream, spec
 from tieredkv.archive import semantic
@@ -28,13 +28,14 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("texts", nargs="+")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--memory", default=spec.DEFAULT)
     parser.add_argument("--tokens", type=int, default=1_000_000, help="the short text has a hundredth of them")
     parser.add_argument("--facts", type=int, default=64)
     parser.add_argument("--turns", type=int, default=200)
     parser.add_argument("--seed", type=int, default=2, help="0 and 1 served to tune")
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    records.add_option(parser)
     return parser.parse_args(arguments)
 
 
@@ -47,7 +48,7 @@ def seconds(work, *arguments):
 class Bench:
     def __init__(self, options):
         self.options, self.texts = options, [read_text(path) for path in options.texts]
-        self.empty = Stream(*load_model(options.model), options.memory)
+        self.empty = Stream(*load_model(options.model, None, options.dtype), options.memory)
         self.met = True
 
     def planted(self, tokens, count):
@@ -150,14 +151,12 @@ def _loops(answer):
 
 def main(arguments=None):
     options = parse(arguments)
-    print_machine("cpu")
-    print("search by", "words and meaning" if semantic.is_wanted() else "words alone")
-    bench, figures = Bench(options), {}
+    options.search = "words and meaning" if semantic.is_wanted() else "words alone"
+    recorder = records.Recorder("skimming", options)
+    bench = Bench(options)
+    setting = f"{recorder.part('model', 'dtype', 'memory', 'tokens')} tokens, search by {options.search}"
     for part in options.parts:
-        figures[part] = getattr(bench, part)()
-        print(part, json.dumps(figures[part]), flush=True)
-    if options.out:
-        options.out.write_text(json.dumps(figures, indent=1) + "\n")
+        recorder.save(f"{setting} | {part}", getattr(bench, part)())
     return bench.met
 
 

@@ -1,18 +1,18 @@
-"""The time of a token, the speed of reading and the peak memory, for ours, the stock model and llama.cpp, in one run.
+"""Decode time, prefill speed and peak memory, for ours, the stock model and llama.cpp, in one run.
 
     sh scripts/setup-llama.sh
-    speed.py results.json long.txt --plot speed.png     measure, report and draw
-    speed.py results.json --plot speed.png              report and draw again
-    speed.py results.json long.txt --warm-up            only fill the caches of Numba and torch.compile
+    speed.py long.txt                                     all the contenders
+    speed.py long.txt --contenders ours dynamic static    some; the others keep the figures of their last run
+    speed.py long.txt --warm-up                           only fill the caches of Numba and torch.compile
 
 Each contender is a process of its own, with the same number of threads. They take short turns, one at a time, so a busy
 machine slows all alike. Folds are timed; warm-ups and compilation are not. Speeds are judged by the mean time.
 
-Reading. All read the same --read tokens: ours and the stock model in pieces of 256, the stock model also in one call,
+Prefill. All read the same --read tokens: ours and the stock model in pieces of 256, the stock model also in one call,
 and llama.cpp in its own batches. Ours goes on alone to --long tokens, and saves its memory at each position. The speed
-of reading at a position is that of the piece which ends there, read up to three times.
+of prefill at a position is that of the piece which ends there, read up to three times.
 
-Decoding. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
+Decode. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
 does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first 256
 tokens. They decode among the last 32 tokens before the position and are wound back after each turn. A static cache is
 exactly as long as the position. It is compiled with that length symbolic, and on a processor with eager
@@ -28,19 +28,19 @@ that torch allocated. The floor is the contender's weights and state, read once 
 """
 
 import argparse
-import io
-import json
 import sys
 import tempfile
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 
 import speed_gguf
 import speed_llama
+import tables
 import torch
-from common import SMOLLM, make_parser, print_machine, read_tokens
+from common import SMOLLM, make_parser, read_tokens
+from records import Recorder
 from speed_contender import BURST, LLAMA, OURS, PIECE, STOCK, Setup
-from speed_report import print_report
+from speed_report import keep, summarise
 from speed_schedule import Schedule
 from speed_targets import GPU_FROM, READ, judge
 
@@ -69,9 +69,7 @@ def count(text):
 def parse(arguments):
     parser = make_parser(__doc__)
     parser.formatter_class = Formatter
-    parser.add_argument("results", type=Path, help="a JSON file, written as the figures come")
-    parser.add_argument("text", nargs="?", help="what to read; without it the saved results are reported")
-    parser.add_argument("--plot", type=Path, help="a picture to draw")
+    parser.add_argument("text", help="what to read")
     parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
     parser.add_argument("--dtype", default="bfloat16", help="of the weights and the memory, except in llama.cpp")
     parser.add_argument(
@@ -87,11 +85,6 @@ def parse(arguments):
     parser.add_argument("--llama", type=Path, default=Path(__file__).parent.parent / ".llama", help="its folder")
     parser.add_argument("--warm-up", action="store_true", help="compile, and stop before measuring")
     args = parser.parse_args(arguments)
-    if not args.text and (args.warm_up or not args.results.is_file()):
-        parser.error("give a text to measure with, or the results of an earlier run")
-    for path in filter(None, (args.results, args.plot)):
-        if not path.parent.is_dir():
-            parser.error(f"there is no folder {path.parent}")
     args.positions = sorted(set(args.positions or POSITIONS + [GPU_FROM] * (args.device != "cpu")))
     args.long = args.long or 10 * args.read
     return args
@@ -114,11 +107,9 @@ def possible_contenders(args, config):
 
 
 def empty_results(args):
-    with redirect_stdout(io.StringIO()) as machine:
-        print_machine(args.device)
-    task = {key: getattr(args, key) for key in ("model", "dtype", "device", "memory", "read", "long")}
+    task = {"device": args.device, "read": args.read, "long": args.long}
     parts = ("contenders", "failures", "reading", "reading_settings", "positions", "batches")
-    return {"machine": machine.getvalue(), "task": task, "bandwidth": 0, "finished": False} | {key: {} for key in parts}
+    return {"task": task, "bandwidth": 0} | {key: {} for key in parts}
 
 
 def prepare(args, folder):
@@ -137,11 +128,10 @@ def prepare(args, folder):
 
 
 def measure(args):
-    torch.set_num_threads(args.threads)
     results = empty_results(args)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Schedule(*prepare(args, Path(folder)), results, args.results)) as schedule,
+        closing(Schedule(*prepare(args, Path(folder)), results)) as schedule,
     ):
         schedule.warm_up()
         if not args.warm_up:
@@ -149,24 +139,20 @@ def measure(args):
             for position in args.positions:
                 schedule.measure_at(position, args.tokens, args.seconds)
             schedule.measure_batches(args.positions[-1], args.batch_steps)
-            results["finished"] = True
-            schedule.save()
         schedule.announce("Done")
     return results
 
 
 def main(arguments=None):
     args = parse(arguments)
-    results = measure(args) if args.text else json.loads(args.results.read_text())
+    torch.set_num_threads(args.threads)
+    recorder = Recorder("speed", args)
+    results = measure(args)
     if args.warm_up:
         return not results["failures"]
-    print_report(results)
-    met = judge(results)
-    if args.plot:
-        from speed_plot import draw  # matplotlib is an extra
-
-        draw(results).savefig(args.plot)
-    return met
+    if (figures := summarise(results))["contenders"]:
+        print(tables.render("speed", keep(recorder, figures)))
+    return judge(results)
 
 
 if __name__ == "__main__":

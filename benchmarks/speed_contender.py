@@ -17,6 +17,8 @@ STOCK = ("dynamic", "static", "static-compiled")
 LLAMA = ("llama-16", "llama-8")
 READERS = ("ours", "dynamic", *LLAMA)  # the others differ from these only in decoding
 ONE_CALL = "dynamic-one-call"
+# These stay at the first piece and take their turns at every position, since a target compares ours with them there.
+ANCHORS = {"dynamic-short": "dynamic", "static-short": "static"}
 TITLES = {
     "ours": "ours",
     "ours-compiled": "ours, compiled",
@@ -25,7 +27,8 @@ TITLES = {
     "static-compiled": "stock, static cache, compiled",
     "llama-16": "llama.cpp, 16-bit cache",
     "llama-8": "llama.cpp, 8-bit cache",
-    ONE_CALL: "stock, in one call",
+    "llama": "the faster llama.cpp",
+    ONE_CALL: "stock, prefill in one call",
 }
 
 

@@ -1,6 +1,5 @@
 """Whose turn it is, and where each figure goes in the results."""
 
-import json
 import math
 import sys
 import time
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from statistics import fmean
 
 import torch
-from speed_contender import BATCH, BURST, ONE_CALL, OURS, PIECE, READERS
+from speed_contender import ANCHORS, BATCH, BURST, ONE_CALL, OURS, PIECE, READERS
 from speed_worker import Worker, WorkerError
 
 from tieredkv.evaluate.reader import Stopwatch
@@ -19,9 +18,6 @@ PIECE_TURNS = 3
 BATCH_TURN = 16  # steps
 PAUSE = 0.05  # seconds before a turn, in which the last contender's threads stop spinning
 FLOOR_BYTES = 2**29  # more than any processor's cache
-
-# These stay at the first piece and take their turns at every position, since a target compares ours with them there.
-ANCHORS = {"dynamic-short": "dynamic", "static-short": "static"}
 
 
 def bandwidth(device):
@@ -38,8 +34,8 @@ def bandwidth(device):
 class Schedule:
     """A contender that fails is noted in the results, and the others go on."""
 
-    def __init__(self, names, setup, results, path):
-        self.setup, self.results, self.path = setup, results, path
+    def __init__(self, names, setup, results):
+        self.setup, self.results = setup, results
         self.names = list(names)
         if setup.device == "cpu" and "ours" in names:
             self.names += [anchor for anchor, name in ANCHORS.items() if name in names]
@@ -57,11 +53,6 @@ class Schedule:
     def announce(self, stage):
         minutes, seconds = divmod(round(time.monotonic() - self.started), 60)
         print(f"{minutes:2}:{seconds:02} {stage}", file=sys.stderr, flush=True)
-
-    def save(self):
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        partial.write_text(json.dumps(self.results))
-        partial.replace(self.path)
 
     @contextmanager
     def turn(self, name):
@@ -99,7 +90,6 @@ class Schedule:
                     self.results["reading_settings"][name] = call("start_reading", 0, length)
                 seconds[name] = seconds.get(name, 0) + call("read", start, stop)
                 self.results["reading"].setdefault(name, {})[str(stop)] = seconds[name]
-            self.save()
 
         turns = _stretches(0, length)
         for index, (start, stop) in enumerate(turns):
@@ -133,7 +123,6 @@ class Schedule:
         time.sleep(PAUSE)
         self.results["bandwidth"] = max(self.results["bandwidth"], bandwidth(self.setup.device))
         self.results["positions"][str(position)] = {name: rows[name] for name in self.names}
-        self.save()
 
     def _read_piece(self, position, seconds, rows):
         """The mean time of the piece that ends at `position`. It is read again while a contender has `seconds` left."""
@@ -154,7 +143,6 @@ class Schedule:
                     for rows in (1, BATCH):
                         times[name][str(rows)] += call("decode_batch", position, rows, BATCH_TURN)
         self.results["batches"] = {name: times[name] for name in self.among(OURS)}
-        self.save()
 
 
 def _stretches(start, stop):

@@ -1,11 +1,10 @@
 """The targets for speed. They are set for speed.py's default model and memory, on two cores or on a GPU."""
 
-from statistics import fmean, median
+from statistics import median
 
 from common import verdict
-from speed_contender import BATCH, LLAMA, ONE_CALL, OURS, PIECE, STOCK, TITLES
-from speed_report import batch_speeds, rows_of, slowest
-from speed_schedule import ANCHORS
+from speed_contender import ANCHORS, BATCH, LLAMA, ONE_CALL, OURS, PIECE, STOCK, TITLES
+from speed_report import batch_speeds, rows_of, slowest, speedups
 
 READ = 8192
 OVER_STOCK = {8192: 3, 32768: 8}
@@ -14,7 +13,7 @@ GPU_FROM = 4096
 
 
 def judge(results):
-    """Print a verdict on every target whose figures were measured. A run that broke off, even in part, is a miss."""
+    """Print a verdict on every target whose figures were measured. A contender that failed is a miss."""
     print("\nTargets")
     on_cpu = results["task"]["device"] == "cpu"
     groups = (_uncompiled, _compiled, _evenness, _reading, _batches) if on_cpu else (_on_gpu,)
@@ -23,19 +22,14 @@ def judge(results):
         print("  None applies to what was measured.")
     for name, reason in results["failures"].items():
         print(f"  {name} FAILED: {reason}")
-    if not results["finished"]:
-        print("  The run did NOT FINISH.")
-    return all(met) and results["finished"] and not results["failures"]
+    return all(met) and not results["failures"]
 
 
 def _faster(results, name, rivals, title, targets):
     """Verdicts on the speed of `name` over that of the fastest of `rivals`. `targets` are by position."""
-    for position, target in targets.items():
-        rows = results["positions"].get(str(position), {})
-        times = [fmean(rows[rival]["times"]) for rival in rivals if rival in rows]
-        if times and name in rows:
-            ratio = min(times) / fmean(rows[name]["times"])
-            yield verdict(f"speed at {position:,}: {TITLES[name]} / {title}", ratio, at_least=target)
+    for position, ratio in speedups(results, name, rivals).items():
+        if position in targets:
+            yield verdict(f"speed at {position:,}: {TITLES[name]} / {title}", ratio, at_least=targets[position])
 
 
 def _uncompiled(results):

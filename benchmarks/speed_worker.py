@@ -16,6 +16,7 @@ CLASSES = {
     "static-compiled": ("speed_torch", "StaticCompiled"),
     "llama-16": ("speed_llama", "Llama16"),
     "llama-8": ("speed_llama", "Llama8"),
+    "released": ("speed_released", "Released"),
 }
 
 
@@ -29,8 +30,9 @@ def make_contender(name, setup):
 
 
 class Worker:
-    def __init__(self, name, setup):
-        self._process = subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, name, setup, environment=None):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen([sys.executable, __file__], env=environment, **pipes)
         _send((name, setup), self._process.stdin)
 
     def call(self, method, *arguments):

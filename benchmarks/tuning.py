@@ -10,8 +10,9 @@ from statistics import fmean
 
 import torch
 import torch.nn.functional as F
-from common import PYTHIA, make_parser, print_machine, read_tokens, verdict
+from common import PYTHIA, make_parser, read_tokens, verdict
 from per_byte import second_half
+from records import Recorder
 
 import tieredkv
 from tieredkv.cli.inputs import read_text
@@ -39,7 +40,7 @@ def main(arguments=None):
     parser.add_argument("--model", default=PYTHIA, help="a name or a folder")
     parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args(arguments)
-    print_machine(args.device)
+    recorder = Recorder("tuning", args)
 
     untuned, tokenizer = load_model(args.model, args.device, "float32")
     ids = read_tokens(tokenizer, args.other, args.skip, PASSAGES * LENGTH).to(untuned.device)
@@ -50,11 +51,12 @@ def main(arguments=None):
         tuned, _ = load_model(folder, args.device, "float32")
 
     before, after = (divergence(model, untuned, ids, args.memory) for model in (untuned, tuned))
-    print(f"{args.memory}, {args.steps} steps. KL on {args.other}: {before:.4f} before, {after:.4f} after")
+    rises = {length: short_loss(tuned, ids, length) - short_loss(untuned, ids, length) for length in SHORT}
+    figures = {"before": before, "after": after, "rise": rises, "minutes": minutes}
+    recorder.save(f"{recorder.part('model')}, float32 | {args.memory}", figures)
     met = [verdict("minutes", minutes, at_most=30)]
     met.append(verdict("fall in KL", 1 - after / before, at_least=TARGETS.get(args.memory, 0)))
-    for length in SHORT:
-        rise = short_loss(tuned, ids, length) - short_loss(untuned, ids, length)
+    for length, rise in rises.items():
         met.append(verdict(f"rise in cross-entropy on {length} tokens, with the ordinary cache", rise, at_most=0.02))
     return all(met)
 

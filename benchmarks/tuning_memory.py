@@ -3,8 +3,9 @@
 import sys
 import tempfile
 
-from common import PYTHIA, make_parser, print_machine, verdict
+from common import PYTHIA, make_parser, verdict
 from peak_memory import peak_of
+from records import MIB, Recorder
 
 
 def peak_bytes(length, args):
@@ -19,12 +20,11 @@ def main(arguments=None):
     parser.add_argument("--model", default=PYTHIA, help="a name or a folder")
     parser.add_argument("--length", type=int, default=1024, help="the shorter one, in tokens")
     args = parser.parse_args(arguments)
-    print_machine("cpu")
+    recorder = Recorder("tuning_memory", args)
 
     peak_bytes(args.length, args)  # compiles the kernels, which would raise the short run's peak
-    peaks = {length: peak_bytes(length, args) for length in (args.length, 10 * args.length)}
-    for length, peak in peaks.items():
-        print(f"  {length:,} tokens a sequence: {peak / 2**20:,.0f} MiB")
+    peaks = {length: peak_bytes(length, args) / MIB for length in (args.length, 10 * args.length)}
+    recorder.save(recorder.part("model", "memory"), {"MiB": peaks})
     return verdict("long / short", peaks[10 * args.length] / peaks[args.length], at_most=1.2)
 
 

@@ -1,16 +1,19 @@
 """The scripts run, and can tell a miss. Their targets are for real models, so none is tested here."""
 
 import json
+import shutil
 
 import exactness
 import fidelity
 import locomo
 import long_stream
 import per_byte
-import per_byte_report
+import publish
 import pytest
 import questions
+import records
 import skimming
+import tables
 from common import verdict
 
 from tests.evaluate.folders import save_model_and_text
@@ -22,62 +25,92 @@ def saved(tmp_path_factory):
     return save_model_and_text(tmp_path_factory.mktemp("benchmarks"))
 
 
+@pytest.fixture
+def results(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "FOLDER", tmp_path / "results")
+    return records.FOLDER
+
+
+def table(results, benchmark):
+    assert str(results.parents[1]) not in (results / f"{benchmark}.json").read_text()
+    return tables.render(benchmark, records.load(results, benchmark))
+
+
+def test_the_page_and_its_plots_agree_with_the_figures():
+    assert publish.main(["--check"])
+
+
+def test_a_changed_figure_is_noticed_and_published(tmp_path):
+    results = shutil.copytree(records.FOLDER, tmp_path / "results")
+    docs = shutil.copytree(publish.DOCS, tmp_path / "docs")
+    kept, picture = records.load(results, "per_byte"), docs / "images" / "per-byte.png"
+    kept[f"{publish.PLOTS['per_byte']} | full cache"]["figures"]["MiB"] = 123.4
+    records.write(results, "per_byte", kept)
+    (docs / "images" / "speed.png").unlink()
+    arguments, before = ["--results", str(results), "--docs", str(docs)], picture.read_bytes()
+    assert not publish.main([*arguments, "--check"]) and picture.read_bytes() == before
+    assert publish.main(arguments) and publish.main([*arguments, "--check"])
+    assert "| full cache | 123.4 |" in (docs / "benchmarks.md").read_text("utf-8") and picture.read_bytes() != before
+
+
+def test_a_rounded_figure_gains_no_digits():
+    assert [tables.digits(each) for each in (7.8, 0.00009, 2.3456, 1718)] == ["7.8", "0.00009", "2.35", "1,718"]
+
+
 def test_a_verdict():
     assert verdict("", 2, at_least=1) and verdict("", 1, at_most=2)
     assert not any([verdict("", 1, at_least=2), verdict("", 2, at_most=1), verdict("", float("nan"), at_most=1)])
 
 
 @pytest.mark.parametrize(("memory", "met"), [("adaptive:budget=512", True), ("sink:4,60", False)])
-def test_exactness(saved, memory, met):
+def test_exactness(saved, results, memory, met):
     model, text = saved
     assert exactness.main([text, "--models", model, "--memory", memory]) == met
+    assert "| model | ours in pieces" in table(results, "exactness")
 
 
-def test_the_window_does_not_beat_itself(saved, capsys):
+def test_the_window_does_not_beat_itself(saved, results, capsys):
     model, text = saved
     arguments = [text, "--model", model, "--memory", "sink:4,252"]
     assert not fidelity.main([*arguments, "--length", "500"])
     assert "sink:4,252: 1 (target: at most 0.5) MISSED" in capsys.readouterr().out
     assert not long_stream.main([*arguments, "--length", "1200", "--stretch", "600"])
     assert capsys.readouterr().out.count("by: 0 (target: at least 0.02) MISSED") == 2
+    assert "| text.txt |" in table(results, "fidelity") and "| 600 to 1,200 |" in table(results, "long_stream")
 
 
-def test_per_byte_resumes_and_its_report_can_tell_a_miss(saved, tmp_path, capsys, monkeypatch):
+def test_per_byte_replaces_its_own_rows_and_can_tell_a_miss(saved, results, capsys, monkeypatch):
     monkeypatch.setattr("tieredkv.evaluate.recall.FACTS", 4)
     model, text = saved
-    results, plot = str(tmp_path / "results.json"), tmp_path / "plot.png"
-    arguments = [results, text, "--model", model, "--length", "500"]
-    per_byte.main(arguments)
-    assert capsys.readouterr().out.count("recalled") == 3
-    per_byte.main([*arguments, "--beside", "evict:budget=256"])
-    assert capsys.readouterr().out.count("recalled") == 1
-    with pytest.raises(SystemExit, match="other texts or settings"):
-        per_byte.main([*arguments, "--skip", "5"])
-    assert not per_byte_report.main([results, "--memory", "sink:4,252", "--plot", str(plot)])
+    arguments = [text, "--model", model, "--length", "500", "--memory", "sink:4,252"]
+    assert not per_byte.main([*arguments, "--beside", "sink:4,60"])
     assert "KL / sink:4,252: 1 (target: at most 0.25) MISSED" in capsys.readouterr().out
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "| sink:4,60 |" in table(results, "per_byte")
+    per_byte.main([*arguments, "--skip", "5"])
+    skips = [record["run"]["arguments"]["skip"] for record in records.load(results, "per_byte").values()]
+    assert skips == [5, 5, 30_000]
+    with pytest.raises(SystemExit, match="different texts"):
+        table(results, "per_byte")
 
 
 def test_an_answer_scores_its_share_of_the_content_words():
     assert locomo.score("It was in Leeds, of course.", "the nurse in leeds") == 0.5
 
 
-def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, capsys):
+def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, results, capsys):
     model = ["--model", str(save_model(tmp_path, TEMPLATE)), "--memory", "adaptive:budget=256"]
     turns = [{"id": "1", "speaker": "Ann", "text": "I sold my kayak to Odalys."}]
     turns += [{"id": "2", "speaker": "Bo", "text": PROSE[:1500]}]
     asked = [{"question": "Who bought the kayak of Ann?", "answer": "Odalys", "evidence": ["1"], "category": 4}]
     (tmp_path / "data").write_text(json.dumps([{"sessions": [{"date": "May", "turns": turns}], "questions": asked}]))
-    out = ["--out", str(tmp_path / "out")]
-    assert not questions.main([str(tmp_path / "data"), *model, *out, "--window", "sink:4,252", "--conversations", "0"])
-    means = json.loads((tmp_path / "out").read_text())["means"]
-    assert (means["single-hop"]["evidence found"], means["single-hop"][questions.BOTH]) == (1, 0)
+    assert not questions.main([str(tmp_path / "data"), *model, "--window", "sink:4,252", "--conversations", "0"])
+    assert f"| {questions.EVIDENCE} |  | 1.00 |" in table(results, "questions")
+    assert tables.rows_of(records.load(results, "questions"))[questions.BOTH]["scores"]["single-hop"] == [0]
     assert "MISSED" in capsys.readouterr().out
 
     (tmp_path / "text").write_text(PROSE)
-    assert not skimming.main(
-        [str(tmp_path / "text"), *model, *out, "--tokens", "30000", "--facts", "9", "--turns", "3"]
-    )
-    figures = json.loads((tmp_path / "out").read_text())
+    assert not skimming.main([str(tmp_path / "text"), *model, "--tokens", "30000", "--facts", "9", "--turns", "3"])
+    figures = tables.rows_of(records.load(results, "skimming"))
     assert figures["facts"]["named"] == {"asked": 8, "found": 8, "right": 0}
     assert figures["turns"]["original first"] == 3
+    assert "| 0 of 9 |" in table(results, "skimming")

@@ -1,16 +1,19 @@
 """The speed benchmark measures what it says, and can tell every miss. llama.cpp and inductor are not run here."""
 
-import json
+from types import SimpleNamespace
 
+import against
+import charts
 import numpy as np
 import pytest
+import records
 import speed
 import speed_llama
 import speed_schedule
+import tables
 import torch
 from speed_contender import BURST, ONE_CALL, PIECE, Setup
-from speed_plot import draw
-from speed_report import floor
+from speed_report import keep, summarise
 from speed_targets import judge
 from speed_worker import Worker, WorkerError, make_contender
 
@@ -40,7 +43,7 @@ def setup_for(model, folder):
 
 
 class InProcess:
-    def __init__(self, name, setup):
+    def __init__(self, name, setup, environment=None):
         self.contender = make_contender(name, setup)
 
     def call(self, method, *arguments):
@@ -59,10 +62,9 @@ def measure(saved, tmp_path, monkeypatch):
 
     def run(*options):
         model, text = saved
-        path = tmp_path / "results.json"
-        arguments = [str(path), text, "--model", model, "--dtype", "float32", "--llama", str(tmp_path)]
+        arguments = [text, "--results", str(tmp_path), "--model", model, "--dtype", "float32", "--llama", str(tmp_path)]
         sizes = ["--read", "256", "--long", "512", "--tokens", "64", "--seconds", "0", "--batch-steps", "1"]
-        return speed.main([*arguments, *sizes, *options]), path
+        return speed.main([*arguments, *sizes, *options]), records.load(tmp_path, "speed")
 
     return run
 
@@ -71,10 +73,8 @@ def made_up(device="cpu"):
     """Results that meet every target."""
     row = {"state_bytes": 10**6, "peak_bytes": 2**29, "read_seconds": 1.0}
     return {
-        "machine": "a processor\nsome versions\n",
-        "task": {"model": "m", "dtype": "bfloat16", "device": device, "memory": "sink", "read": 8192, "long": 81920},
+        "task": {"device": device, "read": 8192, "long": 81920},
         "bandwidth": 10**9,
-        "finished": True,
         "failures": {},
         "contenders": {name: {"weight_bytes": 4 * 10**6} for name in SECONDS},
         "reading": {"ours": {"8192": 40, "81920": 400}, "dynamic": {"8192": 100}, ONE_CALL: {"8192": 90}},
@@ -92,20 +92,20 @@ def misses(results, capsys):
 
 
 def test_a_run_saves_its_figures_and_goes_on_without_llama(measure, capsys):
-    _, path = measure("--positions", "256", "768", "--contenders", "ours", "dynamic", "static", "llama-8")
+    _, kept = measure("--positions", "256", "768", "--contenders", "ours", "dynamic", "static", "llama-8")
     out, err = capsys.readouterr()
     assert "sh scripts/setup-llama.sh" in err
-    results = json.loads(path.read_text())
-    assert results["finished"] and not results["failures"]
-    assert set(results["reading"]) == {"ours", "dynamic", ONE_CALL}
-    near, far = results["positions"].values()
-    counts = {name: len(row["times"]) for name, row in far.items()}
+    (record,) = kept.values()
+    contenders = record["figures"]["contenders"]
+    assert {name for name, own in contenders.items() if "prefill" in own} == {"ours", "dynamic", ONE_CALL}
+    near, far = ({name: own["positions"].get(at) for name, own in contenders.items()} for at in ("256", "768"))
+    counts = {name: len(row["ms"]) for name, row in far.items() if row}
     assert counts == {"ours": 64, "dynamic": 2, "static": 2, "dynamic-short": 2, "static-short": 2}
-    assert far["ours"]["state_bytes"] == near["ours"]["state_bytes"]
-    assert far["static"]["state_bytes"] == 3 * near["static"]["state_bytes"] == 3 * far["static-short"]["state_bytes"]
-    assert set(results["batches"]["ours"]) == {"1", "8"}
-    speed.main([str(path)])
-    assert capsys.readouterr().out == out
+    assert far["ours"]["state MiB"] == near["ours"]["state MiB"]
+    assert far["static"]["state MiB"] == pytest.approx(3 * near["static"]["state MiB"], rel=1e-3)
+    assert far["static-short"]["state MiB"] == near["static"]["state MiB"]
+    assert set(contenders["ours"]["batch"]) == {"1", "8"}
+    assert "| speed of ours / stock, static cache |" in out
 
 
 def test_a_contender_that_fails_is_a_miss_and_the_others_go_on(measure, capsys, monkeypatch):
@@ -115,12 +115,12 @@ def test_a_contender_that_fails_is_a_miss_and_the_others_go_on(measure, capsys, 
     monkeypatch.setattr("speed_torch.Static.start_decoding", fail)
     met, _ = measure("--positions", "256", "--contenders", "dynamic", "static")
     out = capsys.readouterr().out
-    assert not met and "static FAILED: broken" in out and "| 256 | stock, dynamic cache | 2 |" in out
+    assert not met and "static FAILED: broken" in out and "| stock, dynamic cache |" in out
 
 
 def test_a_warm_up_leaves_the_results_alone(measure):
-    met, path = measure("--positions", "256", "--contenders", "static", "--warm-up")
-    assert met and not path.exists()
+    met, kept = measure("--positions", "256", "--contenders", "static", "--warm-up")
+    assert met and not kept
 
 
 @pytest.mark.parametrize("name", ["dynamic", "static"])
@@ -148,10 +148,10 @@ def test_logits_are_compared_as_distributions():
     assert speed_llama.divergence(logits, logits[::-1]) > speed_llama.MOST_KL
 
 
-@pytest.mark.parametrize("options", [[], ["text", "--positions", "300"], ["text", "--plot", "nowhere/plot.png"]])
+@pytest.mark.parametrize("options", [[], ["text", "--positions", "300"], ["text", "--contenders", "nobody"]])
 def test_bad_arguments_are_refused_before_measuring(tmp_path, options):
     with pytest.raises(SystemExit, match="2"):
-        speed.main([str(tmp_path / "results.json"), *options])
+        speed.main(["--results", str(tmp_path), *options])
 
 
 @pytest.mark.parametrize(
@@ -201,16 +201,49 @@ def test_a_gpu_is_judged_only_against_the_stock_model_from_4096(capsys):
     assert len(misses(results, capsys)) == 2
 
 
-def test_an_unfinished_run_is_a_miss():
-    assert not judge(made_up() | {"finished": False})
+def kept_after(folder, results, positions=POSITIONS):
+    setting = {"model": "m", "dtype": "bfloat16", "memory": "sink", "positions": [*map(int, positions)]}
+    keep(records.Recorder("speed", SimpleNamespace(results=folder, **setting, **results["task"])), summarise(results))
+    return records.load(folder, "speed")
 
 
-def test_saved_results_are_reported_and_drawn(tmp_path, capsys):
-    results, path, plot = made_up(), tmp_path / "results.json", tmp_path / "plot.png"
-    path.write_text(json.dumps(results))
-    assert speed.main([str(path), "--plot", str(plot)])
-    assert "| 8,192 | ours | 200 | 40.0 | 40.0 | 40.0 | 5.0 | 256 | 1.0 | 512 |" in capsys.readouterr().out
-    assert plot.read_bytes().startswith(b"\x89PNG")
-    lines = {line.get_label(): list(line.get_ydata()) for line in draw(results).axes[0].lines}
-    assert len(lines) == 9 and lines["ours, compiled"] == [10] * 4
-    assert lines["floor, ours"] == [1000 * floor(results, "ours", results["positions"]["256"]["ours"])] * 4
+def test_a_record_is_tabled_and_drawn(tmp_path):
+    kept = kept_after(tmp_path, made_up())
+    assert "| ours | 40, 40 | 40, 40 | 40, 40 | 40, 40 | 512 | 205 | 10 | 40 |" in tables.render("speed", kept)
+    panels = charts.speed(kept).axes
+    lines = {line.get_label(): list(line.get_ydata()) for line in panels[0].lines}
+    assert len(panels) == 4 and len(lines) == 9
+    assert lines["ours, compiled"] == [10] * 4 and lines["floor, ours"] == [5] * 4
+
+
+def test_a_run_of_some_contenders_keeps_the_others_and_no_ratio_spans_two_runs(tmp_path):
+    some = made_up() | {"reading": {}, "batches": {}}
+    some["contenders"] = {name: some["contenders"][name] for name in ("ours", "static")}
+    for at, rows in some["positions"].items():
+        some["positions"][at] = {"ours": rows["ours"] | {"times": [0.02]}, "static": rows["static"]}
+    for results in (made_up(), some, some):
+        kept = kept_after(tmp_path, results)
+    new, old = (record["figures"] for record in kept.values())
+    assert new["ratios"] == {"ours / static": dict.fromkeys(POSITIONS, 25)}
+    assert "static" not in old["contenders"] and "ours / static" not in old["ratios"]
+    assert old["ratios"]["ours / dynamic"]["256"] == 17.5 and old["ratios"]["ours-compiled / llama"]["256"] == 3
+    assert len(kept_after(tmp_path, made_up())) == 1
+    assert len(kept_after(tmp_path, some, ["256"])) == 2  # fewer positions replace nothing
+
+
+def test_two_versions_take_turns_over_the_same_tokens(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(against, "PAUSE", 0)
+    workers = {side: InProcess("released", setup_for(saved[0], tmp_path)) for side in ("now", "then")}
+    slow, run = workers["then"].contender, workers["then"].contender._run
+    monkeypatch.setattr(slow, "_run", lambda tokens: run(tokens) + 100)
+    figures = against.measure(SimpleNamespace(positions=[100, 600], rounds=1, turns=1), workers)
+    assert [worker.contender.cache.tokens_seen for worker in workers.values()] == [600 + BURST] * 2
+    assert len(figures["ms"]["now"][100]) == len(figures["ms"]["then"][600]) == BURST
+    measures = figures["measures"]
+    assert measures["decode at 600, mean ms"]["ratio"] < 0.5 < 2 < measures["prefill, tokens/s"]["ratio"]
+
+
+@pytest.mark.parametrize("options", [["no-such-commit", "text"], ["HEAD", "text", "--positions", "256", "300"]])
+def test_against_refuses_bad_arguments(options):
+    with pytest.raises(SystemExit, match="2"):
+        against.main(options)

@@ -1,0 +1,188 @@
+"""The tables of docs/benchmarks.md. Each function takes a benchmark's records and gives rows, as {column: text}."""
+
+from decimal import Decimal
+from statistics import fmean, stdev
+
+from records import MIB
+from speed_contender import TITLES
+
+FULL = "full cache"
+
+
+def markdown(rows):
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def digits(figure, count=3):
+    """At most `count` significant digits. None is padded on, so a figure that was kept rounded stays so."""
+    if isinstance(figure, list):
+        return " to ".join(digits(each, count) for each in figure)
+    return f"{figure:,.0f}" if abs(figure) >= 10**count else f"{Decimal(f'{figure:.{count}g}'):f}"
+
+
+def grouped(records, key):
+    groups = {}
+    for part, record in records.items():
+        groups.setdefault(key(part, record), {})[part] = record
+    return groups
+
+
+def origin(records):
+    """A line for each machine and commit. It names the parts if they are from several."""
+
+    def describe(_, record):
+        run = record["run"]
+        threads = run["threads"] and f"{run['threads']} thread" + "s" * (run["threads"] > 1)
+        commit = f"published in {run['published in']}" if "published in" in run else run["commit"]
+        return ", ".join(filter(None, [run["processor"], threads, commit, run.get("precision")]))
+
+    groups = grouped(records, describe)
+    if len(groups) == 1:
+        return f"<sub>Run: {next(iter(groups))}.</sub>"
+    names = {run: dict.fromkeys(part.rpartition(" | ")[2] for part in parts) for run, parts in groups.items()}
+    return "<sub>" + "<br>\n".join(f"{'; '.join(names[run])}: {run}." for run in groups) + "</sub>"
+
+
+def setting(part, _=None):
+    """A part's name is its setting, and may go on with " | " and a row."""
+    return part.partition(" | ")[0]
+
+
+def rows_of(records):
+    return {part.rpartition(" | ")[2]: record["figures"] for part, record in records.items()}
+
+
+def _each(records):
+    return ((part, record["run"]["arguments"], record["figures"]) for part, record in records.items())
+
+
+def questions(records):
+    for row, parts in grouped(records, lambda part, _: part.rpartition(" | ")[2]).items():
+        scores = {}
+        for record in parts.values():
+            for category, more in record["figures"]["scores"].items():
+                scores.setdefault(category, []).extend(more)
+        size = max(record["figures"].get("bytes", 0) for record in parts.values())
+        cells = {f"{category} ({len(each)})": _mean(each) for category, each in scores.items()}
+        yield {"the model has": row, "KV MiB": f"{size / MIB:.0f}" if size else ""} | cells
+
+
+def _mean(scores):
+    return f"{fmean(scores):.2f}" + (f" ± {stdev(scores) / len(scores) ** 0.5:.2f}" if len(scores) > 1 else "")
+
+
+def skimming(records):
+    parts, lines = rows_of(records), {}
+    if groups := parts.get("facts", {}).values():
+        right, asked = (sum(group[key] for group in groups) for key in ("right", "asked"))
+        lines["planted facts answered, with their passage among the sources"] = f"{right} of {asked}"
+    if speed := parts.get("speed"):
+        for label, keys in {
+            "seconds to the first token, and with a hundredth of the text": ("wait", "short wait"),
+            "seconds to save a turn, and with a hundredth of the text": ("save", "short save"),
+            "seconds to skim, and for bare FTS5 inserts of the same text": ("skim", "bare"),
+            "seconds to open the state": ("open",),
+        }.items():
+            lines[label] = " and ".join(f"{speed['seconds'][key]:.2f}" for key in keys)
+        lines["bytes of the state file"] = f"{speed['state bytes']:,}"
+    if turns := parts.get("turns"):
+        label = "turns that keep asking for one fact, in a hundredth of the text"
+        counts = f"{turns['original first']} with its passage first, {turns['right']} right, {turns['looping']} looping"
+        lines[label] = f"of {turns['turns']}: {counts}"
+    return ({"measure": label, "figures": text} for label, text in lines.items())
+
+
+def per_byte(records):
+    rows = rows_of(records)
+    if len({row["tokens"] for row in rows.values() if "tokens" in row}) > 1:
+        raise SystemExit(f"The rows of {setting(next(iter(records)))} are from different texts: run them all again.")
+    texts = dict.fromkeys(text for row in rows.values() for text in row["kl"])
+    for name, row in sorted(rows.items(), key=lambda item: round(item[1]["MiB"], 1)):
+        kl = {f"KL, {text}": f"{row['kl'][text]:.4f}" if text in row["kl"] else "" for text in texts}
+        recalled = {f"recalled, of {row['facts']}": str(row["recalled"])} if "recalled" in row else {}
+        yield {"memory": name, "MiB": f"{row['MiB']:.1f}"} | kl | recalled
+
+
+def fidelity(records):
+    for name, kl in rows_of(records).items():
+        yield {"text": name} | {spec: f"{each:.4f}" for spec, each in kl.items()}
+
+
+def exactness(records):
+    for name, gaps in rows_of(records).items():
+        yield {"model": name} | {label: digits(gap, 2) for label, gap in gaps.items()}
+
+
+def long_stream(records):
+    for spec, losses in rows_of(records).items():
+        yield {"memory": spec} | {stretch: f"{loss:.3f}" for stretch, loss in losses.items()}
+
+
+def peak_memory(records):
+    for _, _, peaks in _each(records):
+        yield {f"MiB at {int(tokens):,} tokens": f"{peak:,.0f}" for tokens, peak in peaks["MiB"].items()}
+
+
+def speed(records):
+    """Of one run."""
+    ((_, arguments, figures),) = _each(records)
+    rows, last = [], str(arguments["positions"][-1])
+    for name in filter(figures["contenders"].__contains__, TITLES):
+        own = figures["contenders"][name]
+        row = {"contender": TITLES[name]}
+        row |= {f"{int(at):,}": f"{x['median ms']:,.0f}, {x['p99 ms']:,.0f}" for at, x in own["positions"].items()}
+        if last in own["positions"]:
+            row[f"peak MiB at {int(last):,}"] = f"{own['positions'][last]['peak MiB']:,.0f}"
+        if "prefill" in own:
+            row[f"prefill of {arguments['read']:,}, tokens/s"] = f"{own['prefill']:,.0f}"
+        rows.append(row | {f"batch of {size}, tokens/s": f"{x:,.0f}" for size, x in own.get("batch", {}).items()})
+    for label, by_position in figures["ratios"].items():
+        cells = {f"{int(at):,}": f"{digits(ratio)}×" for at, ratio in by_position.items()}
+        rows.append({"contender": "speed of " + " / ".join(TITLES[name] for name in label.split(" / "))} | cells)
+    overall = [{"measure": label, "figure": digits(figure)} for label, figure in figures["overall"].items()]
+    return "\n\n".join(filter(None, [markdown(rows), markdown(overall)]))
+
+
+def against(records):
+    for _, arguments, figures in _each(records):
+        for label, each in figures["measures"].items():
+            now, then, ratio = (digits(each[key]) for key in ("now", "then", "ratio"))
+            yield {"measure": label, "now": now, arguments["commit"]: then, "ratio": ratio}
+
+
+def serving(records):
+    for _, _, figures in _each(records):
+        yield from ({"measure": label, "figure": digits(figure)} for label, figure in figures.items())
+
+
+def serving_limits(records):
+    for _, _, figures in _each(records):
+        for request, row in figures.items():
+            times = {"seconds": f"{row['seconds']:.2f}", "slowest `/health`": f"{row['health']:.2f}"}
+            yield {"request": request, "status": str(row["status"])} | times | {"MiB": f"{row['MiB']:.0f}"}
+
+
+def tuning(records):
+    for _, arguments, figures in _each(records):
+        row = {"memory": arguments["memory"], "steps": str(arguments["steps"])}
+        row |= {f"KL {when}": f"{figures[when]:.4f}" for when in ("before", "after")}
+        row |= {f"rise in cross-entropy at {tokens} tokens": f"{x:.3f}" for tokens, x in figures["rise"].items()}
+        yield row | {"minutes": f"{figures['minutes']:.0f}"}
+
+
+TABLES = {
+    table.__name__: table
+    for table in (questions, skimming, per_byte, fidelity, exactness, long_stream, peak_memory, speed, against)
+} | {"serving": serving, "serving_limits": serving_limits, "tuning": tuning, "tuning_memory": peak_memory}
+
+
+def render(benchmark, records):
+    """A table for each setting, between its name and its origin. For speed that is one for each run."""
+    blocks = []
+    for group in grouped(records, (lambda part, _: part) if benchmark == "speed" else setting).values():
+        table = TABLES[benchmark](group)
+        table = table if isinstance(table, str) else markdown(list(table))
+        blocks += [f"**{setting(next(iter(group)))}**", table, origin(group)]
+    return "\n\n".join(blocks)
