@@ -8,8 +8,8 @@ from unittest.mock import patch
 import torch
 
 from tieredkv.engine.memory import Memory
+from tieredkv.kernels.convention import Projections
 from tieredkv.spec import parse
-from tieredkv.state.call import Projections
 from tieredkv.state.layout import LayerShape
 from tieredkv.state.rotary import Rotary
 
@@ -35,15 +35,17 @@ def filled(spec, shape, tokens, rows, device):
     """One layer's memory, with three heads in eight as retrieval heads, and a step's inputs."""
     policy = parse(spec)
     retrieval = (tuple(range(3 * shape.heads // 8)),) if getattr(policy, "heads", None) == "calibrated" else None
-    memory = Memory(policy, (shape,), policy.allot((shape,), retrieval))
+    memory = Memory(policy, (shape,), policy.head_budgets((shape,), retrieval))
 
     def inputs(rows, columns):
-        sizes = [(rows, heads, columns, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
+        sizes = [
+            (rows * columns, heads, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)
+        ]
         return Projections(*(torch.randn(size, dtype=shape.dtype, device=device) for size in sizes), shape.width**-0.5)
 
-    call = memory.begin(torch.ones(1, tokens, dtype=torch.bool))
-    memory.step(0, call, inputs(1, tokens))
-    memory.finish(call, torch.zeros(1, tokens, dtype=torch.long))
+    batch = memory.begin(torch.zeros(1, tokens, dtype=torch.long))
+    batch.attend(0, inputs(1, tokens))
+    batch.finish()
     memory.select([0] * rows)
     return memory, inputs(rows, 1)
 
@@ -52,17 +54,13 @@ def read_bytes(memory):
     """Only what the read must fetch: keys and values in use, and the bank's biases and, if it needs them, ages."""
     total = 0
     for row in memory.rows:
-        for opening, state in zip(memory.plans[0], row.states[0], strict=True):
-            position = row.history.length
-            layout = opening.after(position).layout
+        (arena,), position = row.arenas, row.history.length
+        for index, group in enumerate(arena.table.groups):
+            layout, stored = group.layout, arena.fields(index)
             exact, used = min(position, layout.pins + layout.ring + position % layout.block), layout.bank_used(position)
-            tensors = (
-                state.keys[:, :exact],
-                state.values[:, :exact],
-                state.bank_keys[:, :used],
-                state.bank_values[:, :used],
-            )
-            total += sum(tensor.nbytes for tensor in (*tensors, state.bank_stats[:, : 1 + layout.reindex, :used]))
+            counts = {"keys": exact, "values": exact, "age": used * layout.reindex}
+            counts |= dict.fromkeys(("bank_keys", "bank_values", "bias"), used)
+            total += sum(stored[name][:, :count].nbytes for name, count in counts.items())
     return total
 
 
@@ -71,7 +69,7 @@ def step_launches(memory, inputs):
     from tieredkv.kernels.gpu.launch import Launch
 
     with patch.object(Launch, "run", autospec=True, side_effect=Launch.run) as run:
-        memory.step(0, memory.begin(torch.ones(len(memory.rows), 1, dtype=torch.bool)), inputs)
+        memory.begin(torch.zeros(len(memory.rows), 1, dtype=torch.long)).attend(0, inputs)
     return [call.args[0] for call in run.call_args_list]
 
 
@@ -101,8 +99,8 @@ def main(argv=None):
     for spec in args.memories:
         memory, inputs = filled(spec, shape, args.tokens, args.batch, "cuda")
         size = read_bytes(memory)
-        # `finish` joins the splits, so it is part of the read. Repeating it spoils only heat and probes.
-        reads = [each for each in step_launches(memory, inputs) if each.kernel.__name__ in ("read", "finish")]
+        # `finish` joins the splits, so it is part of the read. Repeating it spoils only statistics.
+        reads = [each for each in step_launches(memory, inputs) if each.kernel.__name__ in ("attend_split", "finish")]
         if not reads:
             raise SystemExit(f"{spec} does not run on the Triton kernels here; see docs/gpu.md")
         taken = seconds(lambda reads=reads: [each.run() for each in reads], flush)

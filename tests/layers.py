@@ -3,10 +3,11 @@
 import torch
 
 from tieredkv.engine.memory import Memory
+from tieredkv.kernels.convention import Projections
 from tieredkv.spec import parse
-from tieredkv.state.call import Projections
 from tieredkv.state.layout import LayerShape
 from tieredkv.state.rotary import Rotary
+from tieredkv.state.tiers import Tiers
 
 
 def rotary(pairs=8, interleaved=False):
@@ -20,7 +21,7 @@ class Layer:
         self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
         policy, shapes = parse(spec), (self.shape,)
         heads = (retrieval,) if getattr(policy, "heads", None) == "calibrated" else None
-        self.memory = Memory(policy, shapes, policy.allot(shapes, heads))
+        self.memory = Memory(policy, shapes, policy.head_budgets(shapes, heads))
         self.memory.use_kernels, self.softcap = use_kernels, softcap
 
     def random(self, tokens, rows=1, seed=0):
@@ -36,18 +37,24 @@ class Layer:
         for *parts, part_real in zip(
             *(x.split(pieces, 2) for x in (queries, keys, values, real[:, None])), strict=True
         ):
-            call = self.memory.begin(part_real[:, 0])
-            inputs = Projections(*parts, self.shape.width**-0.5, self.softcap)
-            outputs.append(self.memory.step(0, call, inputs, differentiable))
-            self.memory.finish(call, part_real[:, 0].long())
+            batch, is_real = self.begin(part_real[:, 0]), part_real[:, 0].to(keys.device)
+            batch.differentiable = differentiable
+            ragged = [x.transpose(1, 2).flatten(0, 1) if part_real.all() else x.transpose(1, 2)[is_real] for x in parts]
+            out = batch.attend(0, Projections(*ragged, self.shape.width**-0.5, self.softcap))
+            batch.finish()
+            padded = out.new_zeros(*is_real.shape, *out.shape[1:])
+            outputs.append(out.view_as(padded) if part_real.all() else padded.index_put((is_real,), out))
         return torch.cat(outputs, 1).to(self.shape.precise_dtype)
+
+    def begin(self, real):
+        return self.memory.begin(real.long(), real)
 
     @property
     def parts(self):
         """The first row's tiers: those of the retrieval heads, if any, and then those of the rest."""
-        row = self.memory.rows[0]
-        plans = [plan.after(row.history.length) for plan in self.memory.plans[0]]
-        return [state.unpack(plan.shape, plan.layout) for plan, state in zip(plans, row.states[0], strict=True)]
+        program, arena = self.memory.rows[0].shards[0]
+        groups = sorted(program.groups[0].items(), key=lambda item: item[1].policy.name != "novelty")
+        return [Tiers.unpack(arena, index, plan.shape) for index, plan in groups]
 
     @property
     def tiers(self):
@@ -66,11 +73,17 @@ def attention(shape, queries, keys, values, visible=None, query_positions=None):
     """Ordinary causal attention with RoPE, in float64. `query_positions` [tokens, tokens] may differ by key."""
     positions = torch.arange(keys.shape[2])
     queries, keys, values = queries.double(), keys.double(), values.double()
-    keys = shape.rotary.turn(keys, shape.rotary.phases(positions)).repeat_interleave(shape.group, 1)
+    keys = shape.rotary.rotate(keys, shape.rotary.phases(positions)).repeat_interleave(shape.group, 1)
     seen_from = positions[:, None] if query_positions is None else query_positions
     phases = shape.rotary.phases(seen_from)
-    queries = shape.rotary.turn(queries[:, :, :, None].expand(-1, -1, -1, seen_from.shape[1], -1), phases)
+    queries = shape.rotary.rotate(queries[:, :, :, None].expand(-1, -1, -1, seen_from.shape[1], -1), phases)
     scores = (queries * keys[:, :, None]).sum(-1) * shape.width**-0.5
     visible = (positions <= positions[:, None]) & (True if visible is None else visible)
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     return (weights @ values.repeat_interleave(shape.group, 1)).transpose(1, 2).float()
+
+
+def stored(memory):
+    """The fields of every group of heads of every row."""
+    arenas = [arena for row in memory.rows for arena in row.arenas]
+    return [arena.fields(group) for arena in arenas for group in range(len(arena.table.groups))]

@@ -15,11 +15,9 @@ SPEC = "adaptive:budget=128"
 
 @pytest.fixture
 def features(monkeypatch):
-    """The processor's, as the choice of a dtype alone sees them."""
+    """The processor's."""
     found = {"avx512bf16": True}
-    monkeypatch.setattr(
-        "tieredkv.runtimes.hf.precision.binding", type("Binding", (), {"get_host_cpu_features": found.copy})
-    )
+    monkeypatch.setattr("tieredkv.runtimes.hf.linear._features", found.copy)
     monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
     return found
 
@@ -89,7 +87,7 @@ def test_a_tuned_folder_or_an_adapter_stays_in_float32(folder, tmp_path):
 def test_what_calibrate_kept_in_float32_chooses_the_heads(command, folder):
     def heads(**options):
         cache = load_runtime(folder, **options).new_cache(SPEC)
-        return cache.architecture.dtype, cache.memory.allotment.retrieval_heads
+        return cache.architecture.dtype, cache.memory.budgets.retrieval_heads
 
     own = heads(dtype="bfloat16")  # which now has a calibration too
     done = command("calibrate", "-", "--model", folder, stdin=PROSE[:9000].encode())

@@ -6,6 +6,7 @@ from tests.hf.test_families import MIXED
 from tests.hf.test_formats import FIXTURES
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.evaluate.inspection import inspect
+from tieredkv.policies.head_budgets import RETRIEVES
 
 
 def saved(path, spec, tokens, model=None, rows=1):
@@ -48,13 +49,11 @@ def test_each_stretch_has_its_fate(tmp_path):
 
 def test_retrieval_heads_are_told_apart(command, tmp_path):
     cache = saved(tmp_path / "s", "adaptive:budget=128", 900)
-    allotment = cache.memory.allotment
+    budgets = cache.memory.budgets
     retrieving = [(head.layer, head.index) for head in inspect(tmp_path / "s").heads if head.kind == "retrieves"]
-    assert (
-        retrieving == [(layer, head) for layer, heads in enumerate(allotment.retrieval_heads) for head in heads] != []
-    )
+    assert retrieving == [(layer, head) for layer, heads in enumerate(budgets.retrieval_heads) for head in heads] != []
     done = command("inspect", "s", "--plot", "s.png")
-    assert f"900 tokens in {cache.nbytes:,} bytes" in done.out and f"{allotment.retrieval_slots:,}" in done.out
+    assert f"900 tokens in {cache.nbytes:,} bytes" in done.out and f"{budgets.most_slots(RETRIEVES):,}" in done.out
     assert "mean weight" in done.out and (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
 
 

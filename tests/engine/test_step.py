@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.layers import Layer, attention, rotary
+from tests.layers import Layer, attention, rotary, stored
 from tieredkv.engine.memory import Memory
+from tieredkv.state.validity import check_numbers
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 BOUNDED = ["adaptive:budget=128", "evict:budget=128", "sink:4,60", "kmeans:m=32", "tiered:m=32"]
@@ -64,7 +65,7 @@ def test_a_slot_past_the_cap_is_read_at_the_cap_and_leaks_unless_its_head_retrie
     if not plain:
         held[:4] -= 15  # they are at the cap for the last token of a block
         leak[:2] = 0
-    turned = layer.shape.rotary.turn_by(keys, -held).repeat_interleave(2, 1)
+    turned = layer.shape.rotary.rotate_by(keys, -held).repeat_interleave(2, 1)
     weights = (queries[:, :, -1:] @ turned.mT / 4 - leak).softmax(-1)
     torch.testing.assert_close(out, (weights @ values.repeat_interleave(2, 1))[:, :, 0], atol=1e-5, rtol=0)
 
@@ -89,7 +90,7 @@ def test_the_reference_reads_no_value_on_the_host(spec):
     layer = Layer(spec, trained_length=128)
     inputs = [x.to("meta") for x in layer.random(161 if "budget" in spec else 33)]
     assert layer.feed(*inputs, [inputs[0].shape[2] - 1, 1]).is_meta
-    assert layer.memory.rows[0].states[0][0].keys.is_meta
+    assert stored(layer.memory)[0]["keys"].is_meta
 
 
 @both_paths
@@ -99,14 +100,14 @@ def test_identical_keys_divide_by_no_zero_distance(fill, spec, use_kernels):
     layer = Layer(spec, use_kernels, rotary=rotary(0))
     queries, keys, values = (torch.full_like(x, fill) for x in layer.random(200))
     torch.testing.assert_close(layer.feed(queries, keys, values), torch.full((1, 200, 4, 16), fill))
-    assert layer.memory.rows[0].states[0][-1].is_finite()
+    check_numbers(*layer.memory.rows[0].arenas, 200)
 
 
 @both_paths
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_with_outliers_stays_close_to_float32(dtype, use_kernels):
     half, full = Layer("adaptive:budget=128", use_kernels, dtype=dtype), Layer("adaptive:budget=128", use_kernels)
-    full.memory = Memory(half.memory.policy, (full.shape,), half.memory.allotment)  # as many slots, in more bytes
+    full.memory = Memory(half.memory.policy, (full.shape,), half.memory.budgets)  # as many slots, in more bytes
     queries, keys, values = half.random(600)
     keys[..., 7] += 200
     queries[..., 7] *= 0.05
@@ -124,9 +125,9 @@ def test_a_million_tokens_leave_reads_as_accurate_as_at_the_start(spec):
     layer = Layer(spec, heads=1, group=1, trained_length=256)
     filler, (queries, keys, values) = layer.random(50_000), layer.random(8, seed=1)
     keys *= 6
-    queries[:, :, -1] = layer.shape.rotary.turn_by(keys[:, :, -4] + keys[:, :, -5], torch.tensor(-3.5))
+    queries[:, :, -1] = layer.shape.rotary.rotate_by(keys[:, :, -4] + keys[:, :, -5], torch.tensor(-3.5))
     expected = attention(layer.shape, queries, keys, values)[:, -1]
     for _ in range(20):
         layer.feed(*filler)
-    assert layer.memory.rows[0].states[0][-1].is_finite()
+    check_numbers(*layer.memory.rows[0].arenas, 1_000_000)
     torch.testing.assert_close(layer.feed(queries, keys, values)[:, -1], expected, atol=1e-4, rtol=0)

@@ -94,7 +94,7 @@ def rename_the_frequencies(model, monkeypatch):
 
 def go_round_our_attention(model, monkeypatch):
     for layer in model.model.layers:
-        layer.self_attn.config = copy.deepcopy(model.config)
+        del layer.self_attn.is_causal  # by which an attention module is known
 
 
 def read_the_prompt_again(model, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv import calibrations
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES
 from tieredkv.runtimes.hf import calibration
 
 
@@ -27,7 +28,7 @@ def measured(monkeypatch):
 
 
 def heads_of(model, spec="adaptive"):
-    return tieredkv.attach(model, spec).memory.allotment.retrieval_heads
+    return tieredkv.attach(model, spec).memory.budgets.retrieval_heads
 
 
 def test_a_model_is_calibrated_once_for_each_set_of_weights(folder, measured):
@@ -51,11 +52,11 @@ def test_a_budget_that_is_too_small_is_refused_first(folder, measured):
 
 
 def test_it_leaves_the_random_state_and_the_training_mode_alone(folder):
-    calm = tieredkv.runtimes.hf.calibrate(tiny_model(attention_dropout=0.5))
+    calm = tieredkv.hf.calibrate(tiny_model(attention_dropout=0.5))
     model = tiny_model(attention_dropout=0.5).train()
     model.model.norm.eval()
     before = torch.get_rng_state(), [module.training for module in model.modules()]
-    assert tieredkv.runtimes.hf.calibrate(model) == calm
+    assert tieredkv.hf.calibrate(model) == calm
     assert torch.equal(torch.get_rng_state(), before[0]) and [each.training for each in model.modules()] == before[1]
 
 
@@ -76,7 +77,7 @@ def test_a_folder_that_cannot_be_written_costs_one_calibration_a_process(folder,
     folder.write_text("a file stands in the way, even of root")
     assert heads_of(tiny_model()) == heads_of(tiny_model()) and len(measured) == 1
     with pytest.raises(tieredkv.StateError, match="cannot keep the calibration .* TIEREDKV_CACHE"):
-        tieredkv.runtimes.hf.calibrate(tiny_model())
+        tieredkv.hf.calibrate(tiny_model())
 
 
 def test_a_calibration_that_another_process_kept_meanwhile_stands(folder, monkeypatch):
@@ -109,7 +110,7 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
     cache.save(tmp_path / "state")
     (path,) = folder.rglob("*.json")
     path.write_text(json.dumps({"scores": [[1 / x for x in row] for row in json.loads(path.read_text())["scores"]]}))
-    assert heads_of(model) != cache.memory.allotment.retrieval_heads
+    assert heads_of(model) != cache.memory.budgets.retrieval_heads
     loaded = [tieredkv.load(model, tmp_path / "state")]
     path.unlink()
     loaded.append(tieredkv.load(model, tmp_path / "state"))
@@ -120,17 +121,17 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
 
 def test_pinning_and_resetting_keep_the_retrieval_heads(folder):
     cache = tieredkv.attach(tiny_model(), "adaptive:budget=256")
-    before = cache.memory.allotment
+    before = cache.memory.budgets
     cache.pin(100)
     cache.reset()
-    assert cache.memory.allotment.retrieval_heads == before.retrieval_heads
-    assert cache.memory.allotment.retrieval_slots < before.retrieval_slots
+    assert cache.memory.budgets.retrieval_heads == before.retrieval_heads
+    assert cache.memory.budgets.most_slots(RETRIEVES) < before.most_slots(RETRIEVES)
 
 
 def test_heads_whose_window_is_too_short_to_score_are_never_chosen(folder):
     model = tiny_model("mistral", sliding_window=300)
-    allotment = tieredkv.attach(model, "adaptive:budget=256").memory.allotment
-    assert allotment.retrieval_heads == ((), ())
+    budgets = tieredkv.attach(model, "adaptive:budget=256").memory.budgets
+    assert budgets.retrieval_heads == ((), ())
     mixed = tiny_model(
         "gemma3_text", head_dim=16, sliding_window=300, layer_types=["sliding_attention", "full_attention"]
     )
@@ -139,8 +140,8 @@ def test_heads_whose_window_is_too_short_to_score_are_never_chosen(folder):
 
 def test_no_bank_is_given_more_slots_than_a_window_can_fill(folder):
     model = tiny_model("mistral", sliding_window=1100, max_position_embeddings=2048)
-    allotment = tieredkv.attach(model, "adaptive:budget=1024").memory.allotment
-    assert any(allotment.retrieval_heads) and allotment.retrieval_slots == allotment.local_slots == 1100
+    budgets = tieredkv.attach(model, "adaptive:budget=1024").memory.budgets
+    assert any(budgets.retrieval_heads) and budgets.most_slots(RETRIEVES) == budgets.most_slots(MERGES) == 1100
 
 
 def test_a_calibration_that_is_not_finite_is_not_kept(folder):
@@ -148,4 +149,4 @@ def test_a_calibration_that_is_not_finite_is_not_kept(folder):
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, out: out * torch.nan)
     assert heads_of(model) == ((), ()) and not folder.exists()
     with pytest.raises(tieredkv.StateError, match="not finite"):
-        tieredkv.runtimes.hf.calibrate(model)
+        tieredkv.hf.calibrate(model)

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import tieredkv
 from tests.hf.test_families import MIXED
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument, products
+from tieredkv.runtimes.hf import cache_argument, linear
 
 SPEC = "adaptive:budget=80,bits=16"  # it repacks, and no number lies between two codes
 
@@ -41,7 +41,7 @@ def test_one_graph_serves_every_position_fold_and_cache(graphs, model_type, opti
     tieredkv.CompiledStep(model)(ids[:, :1], compiled)
     assert len(graphs) == 1
     targets = [node.target for node in graphs[0].graph.nodes]
-    assert (torch.nn.functional.linear in targets) != products.is_x86() and operator.neg not in targets
+    assert (torch.nn.functional.linear in targets) != linear.is_x86() and operator.neg not in targets
 
 
 def test_one_more_graph_serves_every_batch(graphs):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import tieredkv
+from tests.layers import stored
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.runtimes.hf import cache_argument
 
@@ -140,12 +141,13 @@ def test_pinned_tokens_outlive_fifty_folds(model):
     cache = tieredkv.attach(model, "adaptive:budget=128")
     cache.pin(10)
     logits_of(model, random_ids(10), cache)
-    pinned = [(state.keys[:, :10].clone(), state.values[:, :10].clone()) for state in cache.memory.rows[0].every_state]
+    pinned = [(state["keys"][:, :10].clone(), state["values"][:, :10].clone()) for state in stored(cache.memory)]
     logits_of(model, random_ids(400), cache)
     logits_of(model, random_ids(50 * 16), cache, 1)
     assert cache.counts["merges"] + cache.counts["deaths"] >= 50 * 16 * 4
-    for state, (keys, values) in zip(cache.memory.rows[0].every_state, pinned, strict=True):
-        assert keys.all() and torch.equal(state.keys[:, :10], keys) and torch.equal(state.values[:, :10], values)
+    for state, (keys, values) in zip(stored(cache.memory), pinned, strict=True):
+        assert keys.all() and torch.equal(state["keys"][:, :10], keys)
+        assert torch.equal(state["values"][:, :10], values)
 
 
 @pytest.mark.parametrize("spec", [SPEC, "tiered"])
@@ -208,7 +210,7 @@ def test_a_nan_stays_in_its_row_and_is_never_saved(model, spec, tmp_path):
 def test_five_thousand_copies_of_one_token_stay_finite(model, spec):
     cache = tieredkv.attach(model, spec)
     assert logits_of(model, torch.full((1, 5000), 7), cache).isfinite().all()
-    assert folded(cache) and all(state.is_finite() for state in cache.memory.rows[0].every_state)
+    assert folded(cache) and all(each.isfinite().all() for state in stored(cache.memory) for each in state.values())
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
@@ -307,9 +309,9 @@ def test_each_layers_state_lives_with_its_layer(model):
         module.to("meta").register_forward_pre_hook(to_meta, with_kwargs=True)
     with torch.no_grad():
         model.model(random_ids(300), **cache_argument(model, cache))
-    layers = cache.memory.rows[0].states
-    devices = [{tensor.device.type for state in parts for tensor in vars(state).values()} for parts in layers]
-    assert devices == [{"cpu"}, {"meta"}]
+    whole = tieredkv.attach(tiny_model(), SPEC)
+    assert [arena.data.device.type for arena in cache.memory.rows[0].arenas] == ["cpu", "meta"]
+    assert cache.nbytes <= whole.memory.row_bytes
 
 
 @pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens"])
@@ -320,7 +322,7 @@ def test_a_model_with_parts_offloaded_by_device_map_shares_states_with_a_whole_o
     spread = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "model", device_map=devices | {offloaded: "disk"}, offload_folder=tmp_path / "offload"
     )
-    assert tieredkv.runtimes.hf.calibrate(spread) == tieredkv.runtimes.hf.calibrate(model)
+    assert tieredkv.hf.calibrate(spread) == tieredkv.hf.calibrate(model)
     cache, ids = tieredkv.attach(spread, SPEC), random_ids(300)
     logits_of(spread, ids, cache)
     cache.save(tmp_path / "state")

@@ -81,8 +81,8 @@ def test_a_state_goes_by_the_adapter_under_which_it_began_to_read(path):
 
 def test_a_state_with_only_a_fingerprint_opens_with_its_own_adapted_model(path):
     expected = save(adapted(), path)
-    header, tensors = files.read(path)
-    files.write(path, dataclasses.replace(header, weights=None, adapters=""), tensors)
+    header, arenas = files.read(path)
+    files.write(path, dataclasses.replace(header, weights=None, adapters=""), [arenas[0]])
     assert torch.equal(resumed(adapted(), path), expected)
     with pytest.raises(tieredkv.StateError, match="another model"):
         tieredkv.load(tiny_model(), path)

@@ -5,6 +5,7 @@ import torch
 
 import tieredkv
 from tests.hf.test_families import rope
+from tests.layers import stored
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.evaluate.inspection import inspect
 from tieredkv.runtimes.hf import TieredCache, trained_length
@@ -75,8 +76,8 @@ def test_pinned_tokens_outlast_the_window_of_a_model_whose_layers_all_slide(spec
     torch.testing.assert_close(early, logits_of(model, ids[:, :16]), atol=1e-4, rtol=0)
     assert cache.nbytes < 200 * 256 and torch.equal(logits_of(model, ids[:, :16], cache.emptied()), early)
     logits_of(model, ids, other)
-    for state in other.memory.rows[0].every_state:
-        state.values[:, 9] += 10
+    for state in stored(other.memory):
+        state["values"][:, 9] += 10
     cache.save(tmp_path / "state")
     loaded = tieredkv.load(model, tmp_path / "state")
     last, changed, resumed = (logits_of(model, ids[:, :8], each) for each in (cache, other, loaded))

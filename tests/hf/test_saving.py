@@ -43,8 +43,8 @@ def test_an_empty_cache_saves_and_loads(tmp_path):
 
 
 def rewrite(path, **changes):
-    header, tensors = files.read(path)
-    files.write(path, dataclasses.replace(header, **changes), tensors)
+    header, arenas = files.read(path)
+    files.write(path, dataclasses.replace(header, **changes), list(arenas.values()))
 
 
 def flip_last_byte(path):
@@ -52,7 +52,10 @@ def flip_last_byte(path):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
-ALLOTMENT = {"retrieval_heads": [[0], []], "retrieval_slots": 9, "local_slots": 9}
+def budgets(slots=9, rule="merge/1", heads=2):
+    return lambda path: rewrite(path, budgets=[[(rule, slots)] * heads] * 2)
+
+
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-100]),
     "not a state file": lambda path: torch.save({"a": torch.ones(1)}, path),
@@ -61,9 +64,10 @@ DAMAGE = {
     "header cannot be read": lambda path: safetensors.torch.save_file({}, path, {"tieredkv": "1", "header": "[]"}),
     "checksum": flip_last_byte,
     "wrong size": lambda path: rewrite(path, spec="adaptive:budget=128,bits=8"),
-    "no heads": lambda path: rewrite(path, allotment=ALLOTMENT | {"retrieval_heads": [[7], []]}),
-    "above 0": lambda path: rewrite(path, allotment=ALLOTMENT | {"local_slots": 0}),
-    "this machine has": lambda path: rewrite(path, allotment=ALLOTMENT | {"local_slots": 10**12}),
+    "not those of this model's heads": budgets(heads=7),
+    "above 0": budgets(0),
+    "this machine has": budgets(10**12),
+    "no rule 'merge/9'": budgets(rule="merge/9"),
     "natural number": lambda path: rewrite(path, rows=[{"length": -5}]),
     "no memory 'mine'": lambda path: rewrite(path, spec="mine"),
 }

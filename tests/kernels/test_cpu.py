@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.layers import Layer, rotary
+from tests.layers import Layer, rotary, stored
 from tieredkv.engine import reference
 from tieredkv.state.rotary import Rotary
 
@@ -54,17 +54,17 @@ def test_kernels_read_and_choose_as_the_reference_does(spec, shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("bits", ["8/4", "8", "4"])
+@pytest.mark.parametrize("bits", ["8/4", "8", "4", "4/16"])
 def test_kernels_quantise_as_the_reference_does(bits, shape):
     """A number that lies between two codes may go either way, so a few outputs differ by one step of a code."""
     spec = f"adaptive:budget=80,bits={bits}"
     (fast, plain), (got, expected) = both(spec, 560, [1, 2, 30, 1, 96, 430], **SHAPES[shape])
     assert (got - expected).abs().mean() < 1e-5 and (got - expected).abs().max() < 5e-3
     assert fast.counts == plain.counts and fast.counts["merges"] + fast.counts["deaths"] > 0
-    for mine, theirs in zip(*(layer.memory.rows[0].every_state for layer in (fast, plain)), strict=True):
-        assert mine.bank_keys.dtype == torch.uint8
-        assert (mine.bank_keys != theirs.bank_keys).float().mean() < 0.01
-        assert (mine.bank_values != theirs.bank_values).float().mean() < 0.01
+    for mine, theirs in zip(*(stored(layer.memory) for layer in (fast, plain)), strict=True):
+        assert mine["bank_keys"].dtype == torch.uint8
+        assert (mine["bank_keys"] != theirs["bank_keys"]).float().mean() < 0.01
+        assert bits == "4/16" or (mine["bank_values"] != theirs["bank_values"]).float().mean() < 0.01
 
 
 @pytest.mark.parametrize("spec", SPECS)

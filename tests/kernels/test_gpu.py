@@ -18,18 +18,20 @@ import numpy as np
 import pytest
 import torch
 
-from tests.layers import Layer, rotary
-from tieredkv.engine import layer as machine
-from tieredkv.engine import reference
-from tieredkv.state import quantise
+from tests.layers import Layer, rotary, stored
+from tests.policies.outside import register_policies
+from tieredkv.engine import batch, program, reference
+from tieredkv.state.codecs import CODECS
 from tieredkv.state.rotary import Rotary
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+scales = CODECS["8"].scales
 
 
 def start_worker():
     torch.set_num_threads(1)
+    register_policies()
     os.environ["TRITON_INTERPRET"] = "0" if DEVICE == "cuda" else "1"
     if DEVICE == "cpu":
         import triton.language as tl
@@ -37,7 +39,7 @@ def start_worker():
 
         from tieredkv.kernels.gpu import launch
 
-        machine.kernels_for = lambda device: launch
+        batch.kernels_for = program.kernels_for = lambda device: launch
         # It patches the whole language again at each call of a helper, which takes most of its time.
         interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
         interpreter._patch_lang(tl.sum.fn)
@@ -60,9 +62,11 @@ class Watch:
     No place may be written twice, or written and read, by two programs of a launch, or by one between two barriers.
     """
 
-    def __init__(self, tensors):
+    def __init__(self, tensors, fields):
         storages = [tensor.untyped_storage() for tensor in tensors]
-        self.starts, self.ends = np.array(sorted({(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages})).T
+        bounds = {(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages}
+        bounds |= {(field.data_ptr(), field.data_ptr() + field.nbytes) for field in fields if field.numel()}
+        self.starts, self.ends = np.array(sorted(bounds)).T
         self.since_barrier, self.program, self.launch = (([], []) for _ in range(3))
 
     def access(self, pointers, mask, writes):
@@ -100,13 +104,13 @@ def joined(arrays):
 
 
 @contextmanager
-def watching(tensors):
+def watching(tensors, fields):
     from triton.runtime.interpreter import interpreter_builder as builder
 
     def preceded(method, note):
         return lambda *args, **kwargs: (note(*args), method(*args, **kwargs))[1]
 
-    watch = Watch(tensors)
+    watch = Watch(tensors, fields)
     notes = {
         "create_masked_load": lambda pointers, mask, *_: watch.access(pointers, mask, False),
         "create_masked_store": lambda pointers, _, mask, *__: watch.access(pointers, mask, True),
@@ -122,25 +126,25 @@ def watching(tensors):
 
 
 @contextmanager
-def checked(**limits):
+def checked(memory, **limits):
     """Only the kernels may run, on scratch full of NaN, and under watch."""
     from tieredkv.kernels.gpu import launch
-    from tieredkv.kernels.gpu.tables import Pass
+    from tieredkv.kernels.gpu.tables import Shared
 
-    scratch, launches = Pass.scratch, launch.launches
+    scratch, launches = Shared.scratch, launch.launches
 
     def poisoned(self, name, size, dtype=torch.float32):
         return scratch(self, name, size, dtype).fill_(torch.nan)
 
     def watched(spans, *args):
-        states = [tensor for span in spans for tensor in vars(span.state).values()]
+        fields = [field for state in stored(memory) for field in state.values()]  # no access may stray into another
         for each in launches(spans, *args):
             tensors = [argument for argument in each.arguments if isinstance(argument, torch.Tensor)]
-            with watching(states + tensors) if DEVICE == "cpu" else ExitStack():
+            with watching(tensors, fields) if DEVICE == "cpu" else ExitStack():
                 yield each
 
     with (
-        patch.object(Pass, "scratch", poisoned),
+        patch.object(Shared, "scratch", poisoned),
         patch.multiple(launch, launches=watched, **limits),
         patch.object(reference, "step", None),
     ):
@@ -181,21 +185,20 @@ def compare_from(plain, calls, limits=None, atol=3e-5):
         inputs, fast = drawn(plain, real.shape[1], rows, seed), copy(plain)
         fast.memory = plain.memory.fork()
         fast.memory.use_kernels = True
-        with checked(**limits or {}):
+        with checked(fast.memory, **limits or {}):
             got = fast.feed(*inputs, real=real)
         torch.testing.assert_close(got, plain.feed(*inputs, real=real), atol=2e-2 if rough else atol, rtol=0)
-        for mine, theirs in zip(fast.memory.rows, plain.memory.rows, strict=True):
-            for states in zip(mine.every_state, theirs.every_state, strict=True):
-                assert_same_state(*states, rough)
+        for states in zip(stored(fast.memory), stored(plain.memory), strict=True):
+            assert_same_state(*states, rough)
 
 
 def assert_same_state(mine, theirs, rough):
     tolerance = 1e-2 if rough else 1e-4
-    for name, got in vars(mine).items():
-        expected = getattr(theirs, name)
+    for name, got in mine.items():
+        expected = theirs[name]
         if got.dtype == torch.uint8:
             assert (got != expected).float().mean() < tolerance * 10, name
-            torch.testing.assert_close(quantise.scales(got), quantise.scales(expected), atol=0, rtol=2e-2)
+            torch.testing.assert_close(scales(got), scales(expected), atol=0, rtol=2e-2)
         else:
             torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, msg=f"{name}: {{}}".format)
 
@@ -208,17 +211,19 @@ SMALL, PLAIN = "adaptive:budget=80", "adaptive:budget=112,bits=16,heads=uniform"
 BOTH = ("merges", "deaths")
 ODD = {"width": 37, "rotary": rotary(5)}
 INTERLEAVED = {"rotary": rotary(3, interleaved=True)}
-TIGHT = {"SCRATCH": 1, "STATS": 16, "LEAST_CHUNK": 1}  # many waves, tiles and splits
+TIGHT = {"SCRATCH": 1, "STATS": 16, "LEAST_SPLIT": 1}  # many waves, tiles and splits
 CASES = {
     "a memory that grows, with a soft cap": case("exact", [250], [7, 1], heads=1, group=5, softcap=2.0),
     "a prompt that laps its window": case("sink:3,6", [0], [20, 1], heads=1, dtype=torch.float16, **INTERLEAVED),
     "the first tokens of a bank": case(SMALL + ",pins=10", [9], [23], ["births"], group=1),
-    "turned keys at the age cap": case(PLAIN, [222], [3], ["merges"], heads=1, trained_length=128, **INTERLEAVED),
+    "rotated keys at the age cap": case(PLAIN, [222], [3], ["merges"], heads=1, trained_length=128, **INTERLEAVED),
     "eviction in a sliding window": case("evict:budget=100,pins=0", [190], [2], ["deaths"], heads=1, window=110),
     "quantised, past the trained length": case(SMALL, [398], [2], BOTH, trained_length=160, limits=TIGHT),
     "four bits at an odd width": case(SMALL + ",bits=4", [335], [1], BOTH, window=300, softcap=2.0, **ODD),
     "bfloat16": case(SMALL + ",bits=8", [175], [1], ["merges"], heads=1, retrieval=(), dtype=torch.bfloat16),
     "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
+    "a rule that scores and merges": case("longest:budget=80", [126], [35], ["merges"], heads=1, group=1),
+    "a size and a format for each head": case("uneven", [126], [2], BOTH, heads=3, group=1),
 }
 if os.environ.get("TIEREDKV_GPU_SWEEP"):
     SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", SMALL, SMALL + ",bits=4"]
@@ -244,7 +249,7 @@ def read_far_on():
     plain = prepared(SMALL, [127], heads=1, retrieval=(), trained_length=1 << 17)
     (row,) = plain.memory.rows
     row.history = replace(row.history, length=row.history.length + (5 << 32))  # whole laps of the ring
-    row.states[0][0].bank_stats[:, 1] *= 500
+    stored(plain.memory)[0]["age"] *= 500
     compare_from(plain, [1], atol=1e-4)
 
 
@@ -254,11 +259,11 @@ def test_positions_past_32_bits_and_great_ages_are_read_accurately(run):
 
 def fold_nan():
     layer = prepared(SMALL, [127], heads=1, retrieval=())
-    layer.memory.use_kernels, state = True, layer.memory.rows[0].states[0][0]
-    state.keys[:, 4:, 0] = torch.nan
-    with checked(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    layer.memory.use_kernels, state = True, stored(layer.memory)[0]
+    state["keys"][:, 4:, 0] = torch.nan
+    with checked(layer.memory), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         assert layer.feed(*drawn(layer, 1, 1, 1)).isnan().all()
-    assert quantise.scales(state.bank_keys).isnan().any()
+    assert scales(state["bank_keys"]).isnan().any()
 
 
 def test_nan_is_kept_and_leads_no_access_astray(run):

@@ -18,10 +18,11 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.engine import layer as machine
-from tieredkv.engine.memory import History, Memory, Row
-from tieredkv.state.call import Projections
-from tieredkv.state.state import State
+from tieredkv.engine import batch, program
+from tieredkv.engine.memory import Memory
+from tieredkv.engine.row import Row
+from tieredkv.kernels.convention import Projections
+from tieredkv.state.history import History
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8 or more gives a program
@@ -39,8 +40,8 @@ def start_worker():
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(h100)
-    launch = machine.kernels_for("cuda")
-    machine.kernels_for = lambda device: launch
+    launch = program.kernels_for("cuda")
+    batch.kernels_for = program.kernels_for = lambda device: launch
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +52,9 @@ def run():
 
 def memory_at(spec, starts, layers=1, width=128, group=4, dtype=torch.bfloat16, **shape):
     one = Layer(spec, width=width, group=group, dtype=dtype, **{"rotary": rotary(width // 2)} | shape).memory
-    memory = Memory(one.policy, one.shapes * layers, one.allotment if layers == 1 else None)
+    memory = Memory(one.policy, one.shapes * layers, one.budgets if layers == 1 else None)
     for start in starts:
-        plans = [[plan.after(start) for plan in parts] for parts in memory.plans]
-        states = [[State.empty(plan.shape, plan.layout, torch.device("meta")) for plan in parts] for parts in plans]
-        memory.rows.append(Row(History(start), states))
-    memory.columns_seen = max(starts)
+        memory.rows.append(Row(memory.plans, History(start), start))
     return memory
 
 
@@ -65,13 +63,13 @@ def launches(memory, tokens):
     from tieredkv.kernels.gpu.launch import Launch
 
     rows, shape, seen = len(memory.rows), memory.shapes[0], []
-    sizes = [(rows, heads, tokens, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
+    sizes = [(rows * tokens, heads, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
     inputs = Projections(*(torch.empty(size, dtype=shape.dtype, device="meta") for size in sizes), 0.1)
-    call = memory.begin(torch.ones(rows, tokens, dtype=torch.bool))
-    with patch.object(Launch, "run", lambda self: seen.append(self)):
+    step = memory.begin(torch.zeros(rows, tokens, dtype=torch.long))
+    with patch.object(Launch, "run", lambda self: seen.append(self)), torch.no_grad():
         for index in range(len(memory.shapes)):
-            memory.step(index, call, inputs)
-    memory.finish(call, torch.zeros(rows, tokens, dtype=torch.long))
+            step.attend(index, inputs)
+    step.finish()
     return seen
 
 
@@ -99,7 +97,7 @@ def build(spec, tokens, **shape):
 
 
 def build_and_go_on():
-    assert build("adaptive", 1) == {"stage", "read", "finish", "admit", "merge", "settle"}
+    assert build("adaptive", 1) == {"stage", "attend_split", "finish", "admit", "merge", "settle"}
     known = compiled(memory_at("adaptive", [4095]), 1)
     for spec, starts in [("adaptive", [1 << 33]), ("adaptive:budget=99,pins=1", range(200, 216))]:
         memory = memory_at(spec, starts)
@@ -122,7 +120,7 @@ if os.environ.get("TIEREDKV_GPU_SWEEP"):
 
 @pytest.mark.parametrize(("spec", "tokens", "shape"), BUILDS)
 def test_other_kernels_compile_for_sm_90(run, spec, tokens, shape):
-    assert "read" in run(build, spec, tokens, **shape)
+    assert "attend_split" in run(build, spec, tokens, **shape)
 
 
 def decode():
@@ -132,8 +130,8 @@ def decode():
     assert len(launches(memory, 1)) == 3 * 3  # no block ends
     with patch.object(Place, "upload", autospec=True, side_effect=upload) as uploads:
         seen = launches(memory, 1)
-    assert len(seen) == 3 * 6 and uploads.call_count == 3  # columns, phases and pieces
-    reads = [each for each in seen if each.kernel.__name__ == "read"]
+    assert len(seen) == 3 * 6 and uploads.call_count == 2  # spans and chunks
+    reads = [each for each in seen if each.kernel.__name__ == "attend_split"]
     assert all(first is last for first, last in zip(reads[0].arguments[1:7], reads[-1].arguments[1:7], strict=True))
 
 
@@ -142,8 +140,7 @@ def test_a_decode_step_uploads_once_reuses_its_scratch_and_folds_only_when_a_blo
 
 
 def served(spec, **shape):
-    plans = Layer(spec, **shape).memory.plans[0]
-    return all(machine.kernels_for("cuda").serves(plan.rule, plan.shape, plan.layout) for plan in plans)
+    return program.Program(0, Layer(spec, **shape).memory.plans).runs_on("cuda")
 
 
 def test_what_is_left_to_the_reference(run):
@@ -154,7 +151,7 @@ def test_what_is_left_to_the_reference(run):
 def fall_back():
     import triton
 
-    launch = machine.kernels_for("cuda")
+    launch = program.kernels_for("cuda")
 
     def serves_on(capability, hip=None):
         launch._runs_here.cache_clear()

@@ -1,4 +1,4 @@
-"""One token at a time: the step that is prepared once and repeated."""
+"""One token at a time: decoding."""
 
 import multiprocessing
 import os
@@ -33,7 +33,7 @@ def test_token_by_token_is_as_all_at_once(spec, shape):
     assert single.counts == whole.counts
 
 
-def test_a_step_is_prepared_again_whenever_it_must_be():
+def test_decoding_follows_every_change_of_rows_strides_and_options():
     fast, plain = (Layer("adaptive:budget=80,bits=16", use_kernels) for use_kernels in (True, False))
 
     def agree(rows, tokens=3, change=lambda inputs: inputs, real=None):
@@ -62,7 +62,6 @@ def test_a_step_is_prepared_again_whenever_it_must_be():
 def test_a_steady_step_allocates_nothing_in_the_kernels_and_is_steered_by_no_tensor(spec, monkeypatch):
     model = tiny_model(max_position_embeddings=128)
     cache = attach(model, spec)
-    monkeypatch.setattr(pool, "run", pool._Pool().run)  # with no scratch yet
 
     def allocations(tokens):
         before = rtsys.get_allocation_stats().alloc
@@ -71,19 +70,19 @@ def test_a_steady_step_allocates_nothing_in_the_kernels_and_is_steered_by_no_ten
 
     _nrt_python.memsys_enable_stats()
     try:
-        assert allocations(1)
         logits_of(model, random_ids(400), cache)
         allocations(40)
-        merges, states = cache.counts["merges"], cache.memory.rows[0].every_state
+        merges, arenas = cache.counts["merges"], cache.memory.rows[0].arenas
         with monkeypatch.context() as patch:
-            patch.delattr(launch, "Launch")
+            patch.delattr(launch, "Heads")
+            patch.delattr(pool, "allocate")
             for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
                 patch.setattr(torch.Tensor, name, None)
             assert allocations(40) == 0
     finally:
         _nrt_python.memsys_disable_stats()
     assert cache.counts["merges"] > merges
-    assert list(map(id, states)) == list(map(id, cache.memory.rows[0].every_state))
+    assert arenas == cache.memory.rows[0].arenas
 
 
 def test_a_cache_goes_on_after_it_was_shared_with_another_process():

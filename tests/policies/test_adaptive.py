@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.kernels.reference import pool
-from tieredkv.policies.adaptive import Adaptive
-from tieredkv.policies.evict import Evict
+from tieredkv.kernels.reference import pool, select
+from tieredkv.kernels.rules import FoldRule
+from tieredkv.state.layout import Layout
 from tieredkv.state.slots import Slots
 
 
 def random_slots(count, width=8):
     torch.manual_seed(0)
     ones = torch.ones(1, count)
-    return Slots(torch.randn(1, count, width), torch.randn(1, count, width), torch.randn(1, count), ones, ones, ones)
+    return Slots(torch.randn(1, count, width), torch.randn(1, count, width), torch.randn(1, count), *[ones] * 4)
 
 
 def test_a_merged_slot_never_outscores_its_members_together():
@@ -36,14 +36,14 @@ def test_keys_that_differ_where_no_query_looks_merge_first():
     for looked_at, expected in ((0, (7, 9)), (1, (3, 5))):
         probes = torch.zeros(1, 2, 8)
         probes[0, 1, looked_at] = 1
-        sources, targets = Adaptive().choose(slots, 1, probes)
+        sources, targets = select(FoldRule(True, 0, 0, 0), Layout(0, 16, 16), slots, 1, probes)
         assert (sources.item(), targets.item()) == expected
 
 
 def test_evict_drops_the_least_attended():
     slots = random_slots(5)
-    slots.heat[0] = torch.tensor([3.0, 0.5, 2.0, 0.1, 9.0])
-    sources, targets = Evict().choose(slots, 2, torch.empty(0))
+    slots.attention[0] = torch.tensor([3.0, 0.5, 2.0, 0.1, 9.0])
+    sources, targets = select(FoldRule(False, 0, 0, 0), Layout(0, 16, 16), slots, 2, torch.empty(0))
     assert (sources.tolist(), targets) == ([[3, 1]], None)
 
 

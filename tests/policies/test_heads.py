@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
 from tieredkv.engine.repack import STRETCH, repack
-from tieredkv.policies.allotment import best_heads
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES, best_heads
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 
@@ -44,10 +44,10 @@ def test_a_smaller_head_takes_fewer_bytes_and_fewer_bits_give_more_slots():
     for bits in ("16", "8", "8/4", "4"):
         layer = Layer(f"adaptive:budget=256,bits={bits}", heads=4, width=64, dtype=torch.bfloat16, retrieval=(2,))
         layer.feed(*layer.random(300))
-        retrieving, others = layer.memory.rows[0].states[0]
+        retrieving, others = layer.parts
         assert (len(retrieving.keys), len(others.keys)) == (1, 3)
-        assert retrieving.nbytes > 2 * others.nbytes
-        slots.append(retrieving.bank_keys.shape[1])
+        assert retrieving.layout.nbytes(retrieving.shape) > 2 * others.layout.nbytes(others.shape)
+        slots.append(len(retrieving.bank))
     assert slots == sorted(set(slots)) and slots[-1] > 3 * slots[0]
 
 
@@ -56,7 +56,7 @@ def test_a_large_opening_is_repacked_stretch_by_stretch_and_no_token_is_dropped(
     position = layer.memory.plans[0][0].repack_at
     layer.feed(*layer.random(position))
     before = layer.tiers.bank.count.sum()
-    _, packed = repack(layer.memory.plans[0][1], layer.tiers)
+    packed = repack(layer.memory.plans[0][1], layer.tiers)
     assert position > 3 * STRETCH > len(packed.bank) and packed.bank.occupied.all()
     assert packed.bank.count.sum().item() == pytest.approx(before.item(), rel=1e-4)
 
@@ -111,5 +111,6 @@ def test_a_retrieval_head_keeps_its_newest_tokens_and_lets_old_novelty_fade(use_
 
 
 def test_a_lone_retrieval_head_leaves_the_slots_past_the_trained_length_to_the_rest():
-    short, long = (Layer("budget=256", heads=16, trained_length=n).memory.allotment for n in (2048, 65536))
-    assert short.retrieval_slots == 2048 < long.retrieval_slots and short.local_slots > 2 * long.local_slots
+    short, long = (Layer("budget=256", heads=16, trained_length=n).memory.budgets for n in (2048, 65536))
+    assert short.most_slots(RETRIEVES) == 2048 < long.most_slots(RETRIEVES)
+    assert short.most_slots(MERGES) > 2 * long.most_slots(MERGES)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -10,8 +10,8 @@ import torch
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.engine.layer import kernels_for
 from tieredkv.evaluate.comparison import compare
+from tieredkv.kernels.convention import is_safe
 from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
 from tieredkv.policies import registry
 from tieredkv.policies.adaptive import Adaptive
@@ -82,17 +82,19 @@ def test_a_name_that_cannot_work_is_refused(name, message):
         tieredkv.register_policy(policy)
 
 
+def coldest(self, slots, surplus, probes):
+    return slots.heat.argsort(dim=1, stable=True)[:, :surplus], None
+
+
 @pytest.mark.parametrize(
     "members",
     [
-        {"rule": lambda self, shape, layout: (1.0, 2.0)},
-        {"rule": lambda self, shape, layout: ClusterRule(0.0, 0.0, 1.0, 0.0, nerode=1)},
-        {"rule": lambda self, slots: slots.heat},
-        {"rule": "coldest"},
-        {"planned": lambda self, *args: replace(Evict.planned(self, *args), rule=FoldRule(True, 0, 0, 0))},
+        {"kernel_rule": lambda self, shape, layout: FoldRule(False, 1 << 40, 1 << 40, 0)},
+        {"planned": lambda self, *args: Evict.planned(self, *args)},
+        {"choose": coldest, "rule": "coldest", "score_tokens": None, "score_life": 0, "register_count": 3},
     ],
 )
-def test_nothing_in_an_outside_policy_reaches_a_kernel(members):
+def test_no_method_of_an_outside_policy_reaches_a_kernel(members):
     tieredkv.register_policy(dataclass(frozen=True)(type("Mine", (Evict,), {"name": "mine", **members})))
     model, ids = tiny_model(), random_ids(200)
     cache, usual = tieredkv.attach(model, "mine:budget=96"), tieredkv.attach(model, "evict:budget=96")
@@ -103,5 +105,5 @@ def test_nothing_in_an_outside_policy_reaches_a_kernel(members):
 
 @pytest.mark.parametrize("rule", [(1.0,), WindowRule(), FoldRule(True, 0, 0, 1), ClusterRule(0.0, 0.0, 1.0, 0.0)])
 def test_the_kernels_decline_a_rule_that_its_layout_has_no_room_for(rule):
-    (plan,), serves = tieredkv.attach(tiny_model(), "evict:budget=96").memory.plans[0], kernels_for("cpu").serves
-    assert serves(plan.rule, plan.shape, plan.layout) and not serves(rule, plan.shape, plan.layout)
+    (plan,) = tieredkv.attach(tiny_model(), "evict:budget=96").memory.plans[0]
+    assert is_safe(plan.policy.kernel_rule(plan.shape, plan.layout), plan.layout) and not is_safe(rule, plan.layout)

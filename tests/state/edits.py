@@ -5,19 +5,30 @@ import json
 import safetensors.torch
 import torch
 
+from tieredkv.checked import parsed
 from tieredkv.state import files
+from tieredkv.state.arena import Arena
+from tieredkv.state.table import Table
 
 
 def contents(path):
     """The header as plain JSON, and the tensors."""
-    header, tensors = files.read(path)
-    return json.loads(json.dumps(vars(header))), {name: tensor.clone() for name, tensor in tensors.items()}
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["header"]), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
-def forged(header, tensors):
+def fields(header, tensors):
+    """Views of the first row's arena, by layer, first head and name."""
+    groups = parsed(files.Header, json.dumps(header)).tables[0]
+    arena = Arena(Table(groups, getattr(torch, header["dtype"])), tensors["arena.0"])
+    found = ((group, *item) for index, group in enumerate(groups) for item in arena.fields(index).items())
+    return {(group.layer, group.heads[0], name): view for group, name, view in found if view.numel()}
+
+
+def forged(header, tensors, version=3):
     text = json.dumps(header)
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    metadata = {"tieredkv": "3", "header": text, "checksum": files._checksum(text, tensors)}
+    metadata = {"tieredkv": str(version), "header": text, "checksum": files._checksum(text, tensors)}
     return safetensors.torch.save(tensors, metadata)
 
 

@@ -10,8 +10,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tieredkv
+from tests.hf.test_formats import FIXTURES, fixed_model
 from tests.models import logits_of, random_ids, tiny_model
-from tests.state.edits import contents, forged, put
+from tests.state.edits import contents, fields, forged, put
 from tests.state.fuzzing import fuzzed
 from tests.stream.vocabularies import letters
 from tieredkv import container
@@ -29,6 +30,7 @@ VALUES = NUMBERS | SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(WOR
 class Subject:
     def __init__(self, folder):
         self.tokenizer, self.path, self.originals = letters(), folder / "state", []
+        self.old_model = fixed_model()
         self.model = tiny_model(vocab_size=len(self.tokenizer), max_position_embeddings=128)
         for spec, text in [*((spec, TEXT) for spec in SPECS), (SPECS[0], TEXT[:60]), (SPECS[0], "")]:
             stream = tieredkv.Stream(self.model, self.tokenizer, spec)
@@ -124,26 +126,55 @@ def test_an_edited_note(subject, data):
     with_memory(subject, data, change)
 
 
-@fuzzed(40)
+def fill(data, tensor):
+    numbers = [0, -1, 100, 1e-40, 3e38, -3e38, -1e30, math.nan] if tensor.is_floating_point() else [0, 127]
+    tensor[data.draw(st.sampled_from([..., 0, (0,) * min(2, tensor.dim()), (..., 0)]))] = data.draw(
+        st.sampled_from(numbers)
+    )
+
+
+def edit_tensor(data, tensors):
+    name = data.draw(st.sampled_from(sorted(tensors)))
+    tensor, how = tensors.pop(name), data.draw(st.sampled_from(["fill", "cut", "cast", "rename", "drop"]))
+    if how == "fill":
+        fill(data, tensor)
+    elif how == "cut":
+        tensor = tensor.narrow(data.draw(st.integers(0, tensor.dim() - 1)), 0, data.draw(st.integers(0, 1)))
+    elif how == "cast":
+        tensor = tensor.to(data.draw(st.sampled_from([torch.bool, torch.uint8, torch.float8_e5m2, torch.float64])))
+    elif how == "rename":
+        name = name.replace(data.draw(st.sampled_from("01.")), data.draw(st.text("012.-", max_size=2)), 1)
+    if how != "drop":
+        tensors[name] = tensor
+
+
+@fuzzed(50)
 @given(st.data())
-def test_an_edited_tensor(subject, data):
-    def change(_, tensors):
+def test_an_edited_arena(subject, data):
+    def change(header, tensors):
         assume(tensors)
-        name = data.draw(st.sampled_from(sorted(tensors)))
-        tensor, how = tensors.pop(name), data.draw(st.sampled_from(["fill"] * 4 + ["cut", "cast", "rename", "drop"]))
-        if how == "fill":
-            numbers = [0, -1, 100, 1e-40, 3e38, -3e38, -1e30, math.nan] if tensor.is_floating_point() else [0, 127]
-            tensor[data.draw(st.sampled_from([..., 0, (0, 0), (..., 0)]))] = data.draw(st.sampled_from(numbers))
-        elif how == "cut":
-            tensor = tensor.narrow(data.draw(st.integers(0, tensor.dim() - 1)), 0, data.draw(st.integers(0, 1)))
-        elif how == "cast":
-            tensor = tensor.to(data.draw(st.sampled_from([torch.bool, torch.uint8, torch.float8_e5m2, torch.float64])))
-        elif how == "rename":
-            name = name.replace(data.draw(st.sampled_from("01.")), data.draw(st.text("012.-", max_size=2)), 1)
-        if how != "drop":
-            tensors[name] = tensor
+        if name := data.draw(st.sampled_from([None] * 5 + sorted(views := fields(header, tensors)))):
+            fill(data, views[name])
+        else:
+            edit_tensor(data, tensors)
 
     with_memory(subject, data, change)
+
+
+@fuzzed(150)
+@given(st.data())
+def test_an_edited_state_of_an_older_format(subject, data):
+    path = data.draw(st.sampled_from(sorted(FIXTURES.glob("format-[12]-*.tkv"))))
+    header, tensors = contents(path)
+    if data.draw(st.booleans()):
+        edit(data, header)
+    else:
+        edit_tensor(data, tensors)
+    subject.write(forged(header, tensors, path.name[7]))
+    with one_line_refusals():
+        inspection_report.render(inspection.inspect(subject.path))
+    with one_line_refusals():
+        logits_of(subject.old_model, random_ids(100), tieredkv.load(subject.old_model, subject.path))
 
 
 @fuzzed(100)

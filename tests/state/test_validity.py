@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import tieredkv
+from tests.hf.test_formats import FIXTURES
 from tests.models import logits_of, random_ids, tiny_model
-from tests.state.edits import contents, forged, put
+from tests.state.edits import contents, fields, forged, put
 from tieredkv.evaluate.inspection import inspect
 
 SPEC = "adaptive:budget=128,heads=uniform"
@@ -44,7 +45,7 @@ def assert_refused(model, path, header, tensors, cause, by_inspect=True):
     [
         (["rows", 0, "length"], -1, "natural number"),
         (["rows", 0, "length"], 2**70, "more tokens than were read"),
-        (["rows", 0, "length"], 40, "holds a number that it cannot"),
+        (["rows", 0, "length"], 40, "a number that it cannot"),
         (["rows", 0, "checksum"], 2**32, "32 bits"),
         (["rows", 0, "first"], [1.5], "not ids"),
         (["rows", 0, "embedded"], 301, "more tokens than were read"),
@@ -55,9 +56,12 @@ def assert_refused(model, path, header, tensors, cause, by_inspect=True):
         (["notes"], [], "notes"),
         (["dtype"], "int8\n", "dtype"),
         (["spec"], "mine\n:", "no memory 'mine'"),
-        (["allotment", "retrieval_heads"], [[1.0], []], "rising list"),
-        (["allotment", "retrieval_heads"], [[1, 1], []], "rising list"),
-        (["allotment", "local_slots"], True, "whole number"),
+        (["budgets", 0, 0, 1], True, "natural number"),
+        (["tables", 0, 0, "heads"], [1, 1], "each head of each layer once"),
+        (["tables", 0, 1, "layer"], 2, "each head of each layer once"),
+        (["tables", 0, 0, "layout", "bank"], 2**50, "wrong size"),
+        (["tables", 0, 0, "layout", "block"], 0, "no room"),
+        (["tables", 0, 0, "layout", "key_codec"], "3", "no format '3'"),
     ],
 )
 def test_an_edited_header_is_refused(model, path, place, value, cause):
@@ -72,24 +76,27 @@ def test_an_edited_header_is_refused(model, path, place, value, cause):
         ("keys", (0, 0, 0), math.nan),
         ("probes", (1, 0, 3), math.inf),
         ("bank_keys", (0, 0, slice(2)), 255),  # its scale is now NaN
-        ("bank_stats", (0, 1, 0), -1),
-        ("bank_stats", (0, 1, 0), 1e30),
+        ("age", (0, 0), -1),
+        ("age", (0, 0), 1e30),
         ("ranges", (0, 1, 0), 0),
         ("events", (0, 0), -1),
     ],
 )
 def test_a_number_that_no_memory_writes_is_refused(model, path, name, place, value):
     header, tensors = saved(model, path)
-    tensors[f"0.1.0.{name}"][place] = value
-    assert_refused(model, path, header, tensors, f"0.1.0.{name} holds a number")
+    fields(header, tensors)[1, 0, name][place] = value
+    assert_refused(model, path, header, tensors, f"{name} in layer 1 holds")
 
 
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("arena.0", lambda tensor: tensor[:-1]),
+        ("arena.0", lambda tensor: tensor.view(torch.int8)),
+        ("arena.1", lambda _: torch.zeros(1)),
         ("0.0.0.bank_keys", lambda tensor: tensor[:, :-1]),
         ("0.0.0.bank_values", lambda tensor: tensor[..., :-1]),
-        ("0.0.0.values", lambda tensor: tensor[:1]),
+        ("0.0.0.values", lambda tensor: tensor[:0]),
         ("0.1.0.bank_stats", torch.Tensor.double),
         ("0.1.0.more", lambda _: torch.zeros(1)),
         ("1.0.0.keys", lambda _: torch.zeros(2, 36, 16)),
@@ -97,7 +104,7 @@ def test_a_number_that_no_memory_writes_is_refused(model, path, name, place, val
     ],
 )
 def test_a_tensor_that_does_not_fit_the_others_is_refused(model, path, name, change):
-    header, tensors = saved(model, path)
+    header, tensors = saved(model, path) if "arena" in name else contents(FIXTURES / "format-2-adaptive.tkv")
     assert_refused(model, path, header, tensors | {name: change(tensors.get(name))}, "do not match its header")
 
 
@@ -110,7 +117,8 @@ def test_a_length_takes_no_memory_that_the_file_does_not_bear_out(model, path):
 @pytest.mark.parametrize(
     ("place", "value", "cause"),
     [
-        (["allotment", "local_slots"], 100_000, "allotment does not fit"),
+        (["budgets", 0, 0, 1], 100_000, "budgets do not fit"),
+        (["tables", 0, 1, "rule"], "merge/2", "filled by the rule 'merge/2'"),
         (["trained_length"], 0, "trained length"),
         (["trained_length"], 2**50, "trained length"),
         (["kept"], 3, "cannot have kept"),

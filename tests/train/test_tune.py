@@ -65,7 +65,7 @@ def test_a_tuned_model_keeps_the_retrieval_heads_that_it_was_tuned_with(saved, t
     record = json.loads((tmp_path / tuned.FILE).read_text())
     assert record["calibration"]
     (tmp_path / tuned.FILE).write_text(json.dumps(record | {"calibration": [[0, 1], [0, 0]]}))
-    assert tieredkv.attach(load_model(str(tmp_path))[0], "budget=80").memory.allotment.retrieval_heads == ((1,), ())
+    assert tieredkv.attach(load_model(str(tmp_path))[0], "budget=80").memory.budgets.retrieval_heads == ((1,), ())
 
 
 def test_checkpointing_changes_nothing_and_the_chunk_does(saved, tmp_path):

@@ -1,7 +1,7 @@
 """`tieredkv calibrate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -40,18 +40,18 @@ def calibrate(
     policy = spec.parse(chosen_memory(memory, model_name))
 
     from tieredkv import calibrations
-    from tieredkv.engine.cache import Cache
+    from tieredkv.engine.memory import Memory
     from tieredkv.evaluate import head_map
     from tieredkv.evaluate.tokens import first_tokens
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False)
-    Cache(runtime.new_cache("exact").architecture, policy)  # refuses a bad budget while nothing is replaced
+    Memory(policy, runtime.new_cache("exact").architecture.shapes)  # refuses a bad budget while nothing is replaced
     tokenizer = runtime.tokenizer
     with compile_notice():
         scores = runtime.calibrate(
             (lambda count: first_tokens(tokenizer, opening.text(tokenizer, count), count)) if opening else None
         )
-    cache: Any = runtime.new_cache(str(policy))
+    cache = runtime.new_cache(str(policy))
     tell(f"kept in {calibrations.path_of(cache.architecture.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {cache.architecture.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")

@@ -1,1 +1,1 @@
-"""The block step: write, read and, when a block ends, hand its demoted tokens to the policy."""
+"""Steps ragged rows through attention, a layer at a time. It knows no runtime."""

@@ -1,28 +1,21 @@
 """A model's memory, as every runtime hands it out."""
 
 from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
-from torch import Tensor
-
-from tieredkv import spec
+from tieredkv.engine import saving
 from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.joined import Joined
 from tieredkv.engine.memory import Memory
 from tieredkv.errors import InputError, SpecError, StateError
-from tieredkv.policies.allotment import Allotment
-from tieredkv.policies.base import Policy
 from tieredkv.policies.pinning import all_slide, keeping
 from tieredkv.state import files
+from tieredkv.state.arena import Arena
 
 
 class Cache:
-    def __init__(
-        self, architecture: Architecture, policy: Policy, allotment: Allotment | None = None, kept: int = 0
-    ) -> None:
-        self.architecture = architecture
-        self.memory = Memory(policy, architecture.shapes, allotment, kept)
+    def __init__(self, architecture: Architecture, memory: Memory) -> None:
+        self.architecture, self.memory = architecture, memory
 
     @property
     def spec(self) -> str:
@@ -30,7 +23,7 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of every tensor in its memory now, in all rows. They are made by the first forward pass."""
+        """The bytes of all its rows now. They are allocated by the first step."""
         return self.memory.nbytes
 
     @property
@@ -45,20 +38,21 @@ class Cache:
 
     def fork(self) -> Self:
         """An independent copy."""
-        twin = copy(self)
-        twin.memory = self.memory.fork()
-        return twin
+        return self._with(self.memory.fork())
 
     def emptied(self) -> Self:
         """A new cache with the same memory, which has read nothing."""
-        return type(self)(self.architecture, self.memory.policy, self.memory.allotment, self.memory.kept)
+        return self._with(self.memory.with_rows([]))
 
     @classmethod
     def joined(cls, caches: list[Self]) -> Self:
-        """A batch through which `caches`, of one row each, read together. If a pass fails they must be dropped."""
-        batch = copy(caches[0])
-        batch.memory = Joined([cache.memory for cache in caches])
-        return batch
+        """A batch through which `caches`, of one row each, step together. If a step fails they must be dropped."""
+        return caches[0]._with(caches[0].memory.with_rows([cache.memory.only_row() for cache in caches]))
+
+    def _with(self, memory: Memory) -> Self:
+        twin = copy(self)
+        twin.memory = memory
+        return twin
 
     def pin(self, tokens: int) -> None:
         """Have an empty cache keep at least its first `tokens` tokens exact for good."""
@@ -73,22 +67,17 @@ class Cache:
                     raise SpecError(f"{tokens} pinned tokens leave no window in {policy}")
                 policy = replace(policy, window=policy.pins + policy.window - tokens)
             policy = replace(policy, pins=tokens)
-        shapes, allotment = self.architecture.shapes, self.memory.allotment
+        shapes, budgets = self.architecture.shapes, self.memory.budgets
         kept = max(tokens, self.memory.kept) if all_slide(shapes) else 0
         if (policy, kept) != (self.memory.policy, self.memory.kept):
             planner, seen_as = keeping(policy, shapes, kept)
-            heads = allotment.retrieval_heads if allotment else None
-            self.memory = Memory(policy, shapes, planner.allot(seen_as, heads), kept)
+            heads = budgets.retrieval_heads if budgets else None
+            self.memory = Memory(policy, shapes, planner.head_budgets(seen_as, heads), kept)
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""
         files.write(path, *self.exported(notes))
 
-    def exported(self, notes: dict[str, str] | None = None) -> tuple[files.Header, dict[str, Tensor]]:
+    def exported(self, notes: dict[str, str] | None = None) -> tuple[files.Header, list[Arena]]:
         """What a state file holds."""
-        rows, tensors = self.memory.export()
-        model, policy = self.architecture, spec.in_full(self.memory.policy)
-        allotment = asdict(self.memory.allotment) if self.memory.allotment else None
-        described = (model.name, model.fingerprint, model.dtype, policy, self.tokens_seen, rows)
-        later = (model.shapes[0].trained_length, model.weights, model.adapters, self.memory.kept)
-        return files.Header(*described, notes or {}, allotment, *later), tensors
+        return saving.exported(self.architecture, self.memory, notes or {})

@@ -1,19 +1,45 @@
 """What a backward pass finds where a step ran without recording its gradient."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from tieredkv.engine import reference
+from tieredkv.engine.repack import repack
+from tieredkv.engine.row import Shard
 from tieredkv.errors import UnsupportedError
+from tieredkv.kernels.convention import Projections, Span
+from tieredkv.policies.base import Plan
+from tieredkv.policies.kmeans import KMeans
+from tieredkv.state.tiers import Tiers
 
 Replay = Callable[[Sequence[Tensor], Tensor], Any]  # from queries, keys and values, fills in its part of an output
 
 
+def replay(
+    plan: Plan, group: int, span: Span, found: Shard, scaling: Any, fast: bool, tensors: Sequence[Tensor], out: Tensor
+) -> None:
+    """One group of one row again, from the layer's arena as the step `found` it."""
+    inputs, tiers = Projections._make([*tensors, *scaling]), Tiers.unpack(found.arena, group, plan.shape)
+    if fast and isinstance(plan.policy, KMeans) and found.program.runs_on("cpu"):
+        from tieredkv.engine import unrolled  # Numba is slow to import
+
+        unrolled.step(plan, tiers, found, span, inputs, out)
+    elif span.position + span.tokens <= plan.repack_at:
+        reference.step(plan, tiers, span, inputs, out)
+    else:
+        before, rest = span.split(plan.repack_at, plan.layout)
+        if before.tokens:
+            reference.step(plan, tiers, before, inputs, out)
+        reference.step(plan, repack(plan, tiers), rest, inputs, out)
+
+
 class Replayed(torch.autograd.Function):
-    """Takes the step again, a part at a time. Recording it all would hold many copies of every bank of every layer."""
+    """Takes the step again, a group of heads at a time. Recording it would hold many copies of every bank."""
 
     @staticmethod
     def forward(context: Any, out: Tensor, replays: list[Replay], *inputs: Tensor) -> Tensor:
@@ -25,11 +51,10 @@ class Replayed(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [each.detach().requires_grad_() for each in context.saved_tensors]
-        for replay in context.replays:
-            with torch.enable_grad():
-                replay(inputs, out := torch.zeros_like(gradient))
-            if out.requires_grad:  # a row may be all padding
-                out.backward(gradient)
+        for again in context.replays:
+            with torch.enable_grad(), without_autocast(gradient.device.type):
+                again(inputs, out := torch.zeros_like(gradient))
+            out.backward(gradient)
         return None, None, *(each.grad for each in inputs)
 
 
@@ -43,3 +68,7 @@ class Refused(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
         raise UnsupportedError("a pass in eval mode gives no gradients: call model.train() before the forward pass")
+
+
+def without_autocast(device: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()

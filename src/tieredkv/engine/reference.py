@@ -1,4 +1,4 @@
-"""The block step in plain PyTorch. It is the definition, and it runs wherever there is no kernel."""
+"""A layer's step in plain PyTorch. It is the definition, and it runs wherever there is no kernel."""
 
 from dataclasses import replace
 
@@ -6,42 +6,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tieredkv.kernels.reference import read
-from tieredkv.policies.base import Policy
-from tieredkv.state.call import Projections
-from tieredkv.state.layout import Layout
+from tieredkv.kernels.convention import Projections, Span
+from tieredkv.kernels.reference import attend
+from tieredkv.policies.base import Plan, Policy
 from tieredkv.state.slots import Slots
-from tieredkv.state.state import Tiers
+from tieredkv.state.tiers import Tiers
 
-SPAN = 256  # the most tokens read at once where no bank needs blocks
+CHUNK = 256  # the most tokens that attend at once where no bank needs blocks
 
 
-def step(policy: Policy, tiers: Tiers, start: int, inputs: Projections, phases: Tensor, pin_phases: Tensor) -> Tensor:
-    """Take one row's real tokens through `tiers`. Inputs and the result are [heads, tokens, width]."""
-    shape, layout, turn = tiers.shape, tiers.layout, tiers.shape.rotary.turn
-    unturned = inputs.queries.to(shape.precise_dtype).unflatten(0, (shape.heads, shape.group)) * inputs.scale
-    queries, pin_queries = turn(unturned, phases), turn(unturned, pin_phases)
-    keys = inputs.keys.to(shape.precise_dtype)
-    keys = tiers.rounded(keys if layout.reindex else turn(keys, phases))
-    values = tiers.rounded(inputs.values.to(shape.precise_dtype))
+def step(plan: Plan, tiers: Tiers, span: Span, inputs: Projections, out: Tensor) -> None:
+    """Take a span through `tiers`, which are the heads of `plan`, and fill in their part of `out`."""
+    shape, layout, policy, heads = plan.shape, tiers.layout, plan.policy, list(plan.heads)
+    tokens, start, end = slice(span.first, span.first + span.tokens), span.position, span.position + span.tokens
+    mine, pin_queries = rotated(plan, start, inputs, tokens)
+    queries, keys, values = mine.queries, tiers.rounded(mine.keys), tiers.rounded(mine.values)
+    scores = span.scores[heads] if span.scores is not None and "score" in layout.stats else None
 
-    outputs, position, end = [], start, start + keys.shape[1]
+    outputs, position = [], start
     while position < end:
-        stop = min(end, position + (layout.block - position % layout.block if layout.bank else SPAN))
+        stop = min(end, position + (layout.block - position % layout.block if layout.bank else CHUNK))
         stop = min(stop, layout.pins) if position < layout.pins else stop
-        span = slice(position - start, stop - start)
-        fresh = Projections(queries[:, :, span], keys[:, span], values[:, span], 1.0, inputs.softcap)
-        outputs.append(_read(policy, tiers, position, fresh, pin_queries[:, :, span]))
+        chunk = slice(position - start, stop - start)
+        fresh = Projections(queries[:, :, chunk], keys[:, chunk], values[:, chunk], 1.0, inputs.softcap)
+        outputs.append(_attend(policy, tiers, position, fresh, pin_queries[:, :, chunk]))
         write(tiers, position, fresh)
         policy.observe(tiers, fresh.queries, position)
+        if layout.bank and stop % layout.block == 0:
+            _close_block(
+                policy, tiers, stop, None if scores is None else scores[:, len(layout.demoted(start, position)) :]
+            )
         position = stop
-        if layout.bank and position % layout.block == 0:
-            _close_block(policy, tiers, position)
-    return torch.cat(outputs, 2).flatten(0, 1)
+    out.unflatten(1, (-1, shape.group))[tokens, heads] = torch.cat(outputs, 2).permute(2, 0, 1, 3).to(out.dtype)
 
 
-def _read(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_queries: Tensor) -> Tensor:
-    """Slots are read in the order pinned, ring, span, bank."""
+def rotated(plan: Plan, start: int, inputs: Projections, tokens: slice) -> tuple[Projections, Tensor]:
+    """The plan's heads [heads, tokens, width], with scaled queries [heads, group, tokens, width]; and those queries as
+    they see the pinned tokens.
+    """
+    shape, layout, rotary, heads = plan.shape, plan.layout, plan.shape.rotary, list(plan.heads)
+    queries = inputs.queries[tokens].unflatten(1, (-1, shape.group))[:, heads].permute(1, 2, 0, 3)
+    keys, values = (each[tokens, heads].transpose(0, 1).to(shape.precise_dtype) for each in inputs[1:3])
+    own = torch.arange(start, start + keys.shape[1], device="cpu")
+    of_pins = torch.where(own < layout.pins_held_from, own, layout.pins_held_at)
+    if layout.reindex:
+        own = of_pins = own % layout.block + 1 - layout.block
+    queries, phases = queries.to(shape.precise_dtype) * inputs.scale, rotary.phases(own)
+    keys = keys if layout.reindex else rotary.rotate(keys, phases)
+    mine = Projections(rotary.rotate(queries, phases), keys, values, 1.0, inputs.softcap)
+    return mine, rotary.rotate(queries, rotary.phases(of_pins))
+
+
+def _attend(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_queries: Tensor) -> Tensor:
+    """Slots are in the order pinned, ring, chunk, bank."""
     shape, layout, device = tiers.shape, tiers.layout, tiers.keys.device
     pinned, stored = min(position, layout.pins), min(position, layout.pins + layout.recent)
     bank = tiers.bank.first(layout.bank_used(position))
@@ -61,44 +78,41 @@ def _read(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_q
         if position >= layout.pins_held_from:
             age[:pinned] = layout.pins_held_at - slot[:pinned]
         exact_ages = age.expand(shape.heads, -1).to(keys.dtype)
-        keys = tiers.turn_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
+        keys = tiers.rotate_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
 
-    scores = torch.cat([pin_queries @ keys[:, None, :pinned].mT, fresh.queries @ keys[:, None, pinned:].mT], -1)
-    bias = F.pad(policy.read_bias(bank, position), (len(age), 0))
-    out, attention = read(scores, bias, visible, values, fresh.softcap)
-    if layout.tracks_heat:
+    logits = torch.cat([pin_queries @ keys[:, None, :pinned].mT, fresh.queries @ keys[:, None, pinned:].mT], -1)
+    bias = F.pad(policy.slot_bias(bank, position), (len(age), 0))
+    out, attention = attend(logits, bias, visible, values, fresh.softcap)
+    if "attention" in layout.stats:
         received = attention.detach().sum((1, 2)) / (layout.block * shape.group)
-        tiers.heat = tiers.heat + F.pad(received[:, pinned:stored], (0, layout.recent - stored + pinned))
-        heat = tiers.bank.heat + F.pad(received[:, len(age) :], (0, layout.bank - len(bank)))
-        tiers.bank = replace(tiers.bank, heat=heat)
+        of_ring = F.pad(received[:, pinned:stored], (0, layout.recent - stored + pinned))
+        tiers.ring_attention = tiers.ring_attention + of_ring
+        of_bank = tiers.bank.attention + F.pad(received[:, len(age) :], (0, layout.bank - len(bank)))
+        tiers.bank = replace(tiers.bank, attention=of_bank)
     return out
-
-
-def _exact_slots(layout: Layout, positions: Tensor) -> Tensor:
-    return torch.where(positions < layout.pins, positions, layout.pins + (positions - layout.pins) % layout.recent)
 
 
 def write(tiers: Tiers, position: int, fresh: Projections) -> None:
     tokens = fresh.keys.shape[1]
     skipped = 0 if position < tiers.layout.pins else max(0, tokens - tiers.layout.recent)
-    slots = _exact_slots(tiers.layout, torch.arange(position + skipped, position + tokens, device=tiers.keys.device))
+    slots = tiers.layout.exact_slots(torch.arange(position + skipped, position + tokens, device=tiers.keys.device))
     tiers.keys = tiers.keys.index_copy(1, slots, fresh.keys[:, skipped:])
     tiers.values = tiers.values.index_copy(1, slots, fresh.values[:, skipped:])
 
 
-def _close_block(policy: Policy, tiers: Tiers, position: int) -> None:
-    layout = tiers.layout
-    oldest = max(layout.pins, position - layout.recent)
-    born = torch.arange(oldest, max(oldest, position - layout.ring), device=tiers.keys.device)
-    slots = _exact_slots(layout, born)
-    ones = tiers.keys.new_ones((tiers.shape.heads, len(born)))
-    heat = tiers.heat[:, slots - layout.pins] if layout.tracks_heat else 0 * ones
-    demoted = Slots(tiers.keys[:, slots], tiers.values[:, slots], 0 * ones, (position - born) * ones, heat, ones)
+def _close_block(policy: Policy, tiers: Tiers, position: int, scores: Tensor | None) -> None:
+    """`scores` begin with those of the tokens that it demotes."""
+    layout, leaving = tiers.layout, tiers.layout.demoted(position - 1, position)
+    born = torch.arange(leaving.start, leaving.stop, device=tiers.keys.device)
+    slots, zeros = layout.exact_slots(born), tiers.keys.new_zeros((tiers.shape.heads, len(born)))
+    attention = tiers.ring_attention[:, slots - layout.pins] if "attention" in layout.stats else zeros
+    stats = zeros, position - born + zeros, attention, 1 + zeros, zeros if scores is None else scores[:, : len(born)]
+    demoted = Slots(tiers.keys[:, slots], tiers.values[:, slots], *stats)
 
     tiers.bank = replace(tiers.bank, age=tiers.bank.age + layout.block * tiers.bank.occupied)
     policy.absorb(tiers, demoted, position)
     tiers.round_bank()
-    tiers.heat = torch.zeros_like(tiers.heat)
+    tiers.ring_attention = torch.zeros_like(tiers.ring_attention)
     if position + layout.block > tiers.shape.window:
         expired = tiers.bank.occupied & (tiers.bank.age + layout.block > tiers.shape.window)
         tiers.bank = tiers.bank.free(expired)

@@ -1,4 +1,4 @@
-"""From the exact layout in which a row begins to the one that it keeps."""
+"""From the exact layout, the opening, in which a row begins to the one that it keeps."""
 
 from dataclasses import replace
 from functools import reduce
@@ -7,30 +7,28 @@ from itertools import pairwise
 import torch
 
 from tieredkv.policies.base import Plan, Policy
-from tieredkv.state.quantise import measure_ranges
+from tieredkv.state.codecs import measure_ranges
 from tieredkv.state.slots import Slots
-from tieredkv.state.state import State, Tiers
+from tieredkv.state.tiers import Tiers
 
 STRETCH = 512
 
 
-def repack(plan: Plan, tiers: Tiers) -> tuple[State, Tiers]:
-    """A new state in the layout of `plan.packed`, still empty, and the tiers to go on with and to pack into it."""
+def repack(plan: Plan, tiers: Tiers) -> Tiers:
+    """The same heads in the layout of `plan.packed`."""
     assert plan.packed is not None
-    layout, shape = plan.packed.layout, plan.shape
-    state = State.empty(shape, layout, tiers.keys.device)
-    empty = state.unpack(shape, layout)
-    slots = tiers.bank.first(plan.layout.bank_used(plan.repack_at))
-    packed = replace(tiers, layout=layout, events=state.events.copy_(tiers.events))
+    layout = plan.packed.layout
+    slots, packed = tiers.bank.first(plan.layout.bank_used(plan.repack_at)), replace(tiers, layout=layout)
     if layout.quantised:
         # The opening tokens are left out: they are attention sinks, and unlike any other.
         ring = slice(max(1, layout.pins), plan.repack_at)
         samples = ((slots.keys, tiers.keys[:, ring]), (slots.values, tiers.values[:, ring]))
         packed.ranges = tiers.rounded(torch.cat([measure_ranges(torch.cat(each, 1)) for each in samples], 1))
     slots = _shrink(plan.policy, packed, slots)
-    packed.bank = slots.join(empty.bank.after(len(slots)))
+    spare = slots.map(lambda each: each.new_zeros(len(each), layout.bank - len(slots), *each.shape[2:]))
+    packed.bank = slots.join(spare.free(spare.occupied))
     packed.round_bank()
-    return state, packed
+    return packed
 
 
 def _shrink(policy: Policy, tiers: Tiers, slots: Slots) -> Slots:

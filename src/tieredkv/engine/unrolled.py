@@ -1,73 +1,69 @@
 """The differentiable step of the papers' policies, which the reference would take one token at a time.
 
 Choices and masses are constants, so each state that a slot passes through is a fixed mean of tokens. The CPU kernel
-makes the choices and journals them. The span is then one masked read over the tokens and those versions, on any device.
+makes the choices and journals them. A chunk is then one masked attention over the tokens and those versions.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tieredkv.engine import reference
+from tieredkv.engine.row import Shard
+from tieredkv.kernels.convention import Projections, Span
+from tieredkv.kernels.cpu import launch
 from tieredkv.kernels.cpu.journal import Journal
-from tieredkv.kernels.cpu.launch import launch
 from tieredkv.kernels.rules import EPOCH
 from tieredkv.policies.base import Plan
-from tieredkv.state.call import Call, Projections, Span
+from tieredkv.state.arena import Arena
 from tieredkv.state.layout import UNLIMITED, whole_age
 from tieredkv.state.slots import FREE, take
-from tieredkv.state.state import State, Tiers
+from tieredkv.state.tiers import Tiers
 
-SPAN = 128  # the work for each token grows with it
-
-
-def step(plan: Plan, state: State, start: int, inputs: Projections, phases: Tensor) -> Tensor:
-    """As `reference.step`, but `state` is left as it is."""
-    shape = plan.shape
-    tiers = state.unpack(shape, plan.layout)  # only its keys and values are kept up, for their gradients
-    state = state.copy(torch.device("cpu"))
-    outputs, done, total = [], 0, inputs.keys.shape[1]
-    while done < total:
-        position = start + done
-        span = slice(done, done + (min(SPAN, plan.layout.pins - position) if position < plan.layout.pins else SPAN))
-        queries, keys, values = (each[:, span] for each in inputs[:3])
-        found = state.bank_stats.to(torch.float64, copy=True)
-        given = Projections(queries, keys, values, inputs.scale, inputs.softcap)
-        journal = _choose(plan, state, position, given, phases[span])
-
-        queries = queries.to(shape.precise_dtype).unflatten(0, (shape.heads, shape.group)) * inputs.scale
-        queries, keys = (shape.rotary.turn(each.to(shape.precise_dtype), phases[span]) for each in (queries, keys))
-        fresh = Projections(queries, keys, values.to(shape.precise_dtype), 1.0, inputs.softcap)
-        outputs.append(_read(plan, tiers, position, fresh, journal, found).flatten(0, 1))
-        reference.write(tiers, position, fresh)
-        done += keys.shape[1]
-    return torch.cat(outputs, 1)
+CHUNK = 128  # the work for each token grows with it
 
 
-def _choose(plan: Plan, state: State, position: int, inputs: Projections, phases: Tensor) -> Journal:
-    queries, keys, values = (each.detach().cpu()[None] for each in inputs[:3])
-    tokens, phases = keys.shape[2], phases[None].contiguous()
-    journal = Journal(plan.shape.heads, plan.layout, position, tokens)
-    span = Span(plan.rule, plan.shape, plan.layout, plan.heads, state, 0, range(tokens), journal.table)
-    out = queries.new_empty(queries.transpose(1, 2).shape)
-    given = Projections(queries, keys, values, inputs.scale, inputs.softcap)
-    launch([span], Call.unpadded([position], tokens), given, (phases, phases), out)
-    return journal
+def step(plan: Plan, tiers: Tiers, found: Shard, span: Span, inputs: Projections, out: Tensor) -> None:
+    """As `reference.step`. Of `tiers` only the keys and values are kept up, for their gradients."""
+    arena, records = (
+        Arena(found.arena.table, found.arena.data.to("cpu", copy=True)),
+        found.program.records(found.program.layers[0]),
+    )
+    assert records is not None
+    while span.tokens:
+        room = min(CHUNK, plan.layout.pins - span.position) if span.position < plan.layout.pins else CHUNK
+        chunk, span = span.split(span.position + min(room, span.tokens), plan.layout)
+        tokens, journal = (
+            slice(chunk.first, span.first),
+            Journal(plan.shape.heads, plan.layout, chunk.position, chunk.tokens),
+        )
+        stats = torch.stack([arena.field(0, "bias"), arena.field(0, "age")], 1).double()
+        records["journal"] = [each.data_ptr() for each in journal.table]
+        given = Projections._make([*(each[tokens].detach().cpu() for each in inputs[:3]), *inputs[3:]])
+        chosen = Span(launch.prepare(plan.shape, records), arena.data, chunk.position, 0, chunk.tokens)
+        launch.attend([chosen], given, given.queries.new_empty(given.queries.shape), {})
+
+        fresh, _ = reference.rotated(plan, chunk.position, inputs, tokens)
+        out[tokens] = (
+            _attend(plan, tiers, chunk.position, fresh, journal, stats).flatten(0, 1).transpose(0, 1).to(out.dtype)
+        )
+        reference.write(tiers, chunk.position, fresh)
 
 
-def _read(plan: Plan, tiers: Tiers, position: int, fresh: Projections, journal: Journal, found: Tensor) -> Tensor:
-    """Also leaves the bank of `tiers` as the span does."""
+def _attend(plan: Plan, tiers: Tiers, position: int, fresh: Projections, journal: Journal, found: Tensor) -> Tensor:
+    """Also leaves the bank of `tiers` as the chunk does."""
     keys, values = _items(tiers, fresh, journal)
     holders = journal.holders.to(keys.device)
     tiers.bank = replace(tiers.bank, keys=take(keys, holders), values=take(values, holders))
 
     with torch.device("cpu"):
         bias, first_age = _bias_and_age(plan, position, fresh.keys.shape[1], journal, found)
-    scores = fresh.queries @ keys[:, None].mT if not plan.layout.reindex else _reindexed(plan, fresh, keys, first_age)
+    logits = fresh.queries @ keys[:, None].mT if not plan.layout.reindex else _reindexed(plan, fresh, keys, first_age)
     if fresh.softcap:
-        scores = fresh.softcap * (scores / fresh.softcap).tanh()
-    return (scores + bias[:, None].to(scores.device)).softmax(-1) @ values[:, None]
+        logits = fresh.softcap * (logits / fresh.softcap).tanh()
+    return (logits + bias[:, None].to(logits.device)).softmax(-1) @ values[:, None]
 
 
 def _items(tiers: Tiers, fresh: Projections, journal: Journal) -> tuple[Tensor, ...]:
@@ -84,8 +80,9 @@ def _items(tiers: Tiers, fresh: Projections, journal: Journal) -> tuple[Tensor, 
 
 
 def _bias_and_age(plan: Plan, position: int, tokens: int, journal: Journal, found: Tensor) -> tuple[Tensor, Tensor]:
-    """What each token adds to each item's score [heads, tokens, items], and the items' ages at the first token."""
-    layout, rule, heads = plan.layout, plan.rule, plan.shape.heads
+    """What each token adds to each item's logit [heads, tokens, items], and the items' ages at the first token."""
+    rule: Any
+    layout, rule, heads = plan.layout, plan.policy.kernel_rule(plan.shape, plan.layout), plan.shape.heads
     slot, token = torch.arange(layout.pins + layout.recent), torch.arange(tokens)
     back = torch.where(slot < layout.pins, position - slot, 1 + (position - 1 - slot) % layout.recent)
     written = torch.cat([torch.where(slot < position, position - back, UNLIMITED), position + token])
@@ -115,9 +112,9 @@ def _bias_and_age(plan: Plan, position: int, tokens: int, journal: Journal, foun
 
 def _reindexed(plan: Plan, fresh: Projections, keys: Tensor, first_age: Tensor) -> Tensor:
     """An item's age grows by one with each token, so it stands at a fixed position until its age is clamped."""
-    rotary, oldest = plan.shape.rotary, plan.layout.oldest(plan.shape)
+    rotary, oldest = plan.shape.rotary, plan.layout.max_age(plan.shape)
     token = torch.arange(fresh.keys.shape[1], device=keys.device)
     age = whole_age(first_age).clamp(-len(token), oldest + 1).float().to(keys.device)
-    scores = rotary.turn_by(fresh.queries, token) @ rotary.turn_by(keys, -age)[:, None].mT
-    clamped = rotary.turn_by(fresh.queries, token.new_tensor(oldest)) @ keys[:, None].mT
-    return torch.where(age[:, None, None] + token[:, None] > oldest, clamped, scores)
+    logits = rotary.rotate_by(fresh.queries, token) @ rotary.rotate_by(keys, -age)[:, None].mT
+    clamped = rotary.rotate_by(fresh.queries, token.new_tensor(oldest)) @ keys[:, None].mT
+    return torch.where(age[:, None, None] + token[:, None] > oldest, clamped, logits)

@@ -3,21 +3,21 @@
 import textwrap
 
 from tieredkv.calibrations import Scores
+from tieredkv.engine.cache import Cache
 from tieredkv.evaluate.report import WIDTH
-from tieredkv.policies.allotment import Heads
-from tieredkv.runtimes.hf import TieredCache
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES, Heads
 
 COLUMNS = 10  # heads in one block of the map
 
 
-def retrieval_heads(cache: TieredCache) -> Heads:
-    allotment = cache.memory.allotment
-    return allotment.retrieval_heads if allotment else ((),) * len(cache)
+def retrieval_heads(cache: Cache) -> Heads:
+    budgets = cache.memory.budgets
+    return budgets.retrieval_heads if budgets else ((),) * len(cache.architecture.shapes)
 
 
-def render(scores: Scores, cache: TieredCache) -> str:
+def render(scores: Scores, cache: Cache) -> str:
     """A row for each layer and a column for each KV head. Those that `cache` treats as retrieval heads are marked."""
-    chosen, allotment = retrieval_heads(cache), cache.memory.allotment
+    chosen, budgets = retrieval_heads(cache), cache.memory.budgets
     blocks = []
     for first in range(0, len(scores[0]), COLUMNS):
         heads = range(first, min(first + COLUMNS, len(scores[0])))
@@ -28,10 +28,10 @@ def render(scores: Scores, cache: TieredCache) -> str:
         blocks.append("\n".join(line.rstrip() for line in lines))
 
     key = "Each KV head's score is the attention that it pays to the first copy of a repeated passage. "
-    if allotment and any(chosen):
+    if budgets and any(chosen):
         key += (
-            f"Under {cache.spec}, the {sum(map(len, chosen))} heads in brackets get {allotment.retrieval_slots:,} "
-            f"slots each, and the others {allotment.local_slots:,}."
+            f"Under {cache.spec}, the {sum(map(len, chosen))} heads in brackets get {budgets.most_slots(RETRIEVES):,} "
+            f"slots each, and the others {budgets.most_slots(MERGES):,}."
         )
     else:
         key += f"{cache.spec} treats all heads alike."

@@ -1,8 +1,8 @@
 """What a saved state holds, from the file alone."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from torch import Tensor
 from tieredkv import spec
 from tieredkv.errors import InputError, SpecError, StateError
 from tieredkv.kernels.rules import EPOCH
+from tieredkv.policies.base import Policy
 from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.kmeans import KMeans
 from tieredkv.state import files
-from tieredkv.state.quantise import SCALE_BYTES
+from tieredkv.state.arena import Arena
 from tieredkv.state.slots import FREE
-from tieredkv.state.validity import parts_of
 
 FATES = ("exact", "folded", "faded")
 ROUNDING = 1e-3  # in the log of a mass
@@ -32,7 +32,7 @@ class Head:
     capacity: int  # of the bank
     bits: str
     ages: Tensor  # of each occupied slot
-    weights: Tensor  # what its score is multiplied by: about as many tokens as it stands for, less the leak
+    weights: Tensor  # what its attention is multiplied by: about as many tokens as it stands for, less the leak
     is_single: Tensor  # it holds one token
     horizon: float  # the age past which pooled text has faded
 
@@ -69,57 +69,43 @@ class Inspection:
 
 
 def inspect(path: files.FilePath, row: int = 0) -> Inspection:
-    header, tensors = files.read(path)
+    header, arenas = files.read(path)
     if header.rows and not 0 <= row < len(header.rows):
         raise InputError(f"{path} has rows from 0 to {len(header.rows) - 1}, and no row {row}")
     if not header.rows or not header.rows[row]["length"]:
         raise InputError(f"{path} has read nothing yet" + f" in row {row}" * (len(header.rows) > 1))
     try:
         policy = spec.parse(header.spec)
-        length, trained = header.rows[row]["length"], header.trained_length or math.inf
-        cap = trained // 2 if isinstance(policy, BudgetedPolicy) and length >= trained else math.inf
-        parts = {place[1:]: state for place, state in parts_of(tensors).items() if place[0] == row}
-        heads = []
-        for (layer, part), state in sorted(parts.items()):
-            retrieving = header.allotment["retrieval_heads"][layer] if header.allotment else []
-            count = len(state["keys"])
-            retrieves = bool(retrieving) and part == 0 and "bank_stats" in state
-            others = [index for index in range(count + len(retrieving)) if index not in retrieving]
-            for at, index in enumerate(retrieving if retrieves else others[:count]):
-                own = {name: tensor[at] for name, tensor in state.items()}
-                heads.append(_head(layer, index, own, policy, retrieves, length, cap, header.kept))
     except SpecError as error:
         raise StateError(f"{path} cannot be opened: {error}") from error
-    except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from error
+    length, trained = header.rows[row]["length"], header.trained_length or math.inf
+    cap = trained // 2 if isinstance(policy, BudgetedPolicy) and length >= trained else math.inf
+    groups = range(len(arenas[row].table.groups))
+    heads = [head for group in groups for head in _heads(arenas[row], group, policy, length, cap)]
     return Inspection(header, length, cap, sorted(heads, key=lambda head: (head.layer, head.index)))
 
 
-def _head(
-    layer: int, index: int, state: dict[str, Tensor], policy: Any, retrieves: bool, length: int, cap: float, kept: int
-) -> Head:
-    nbytes, (exact, width) = sum(each.nbytes for each in state.values()), state["keys"].shape
-    pins = getattr(policy, "pins", 0)
-    if "bank_stats" not in state:
-        if exact != pins + getattr(policy, "window", -1):  # it is the layer's own sliding window
-            pins = min(kept, exact)
-        pinned, none = min(pins, length), torch.zeros(0)
-        return Head(layer, index, "window", nbytes, pinned, min(exact, length) - pinned, 0, "", none, none, none > 0, 0)
-
-    if exact <= pins + isinstance(policy, BudgetedPolicy):
-        raise ValueError(f"{exact} exact slots cannot hold {pins} pinned tokens and a ring")
-    bias, ages = state["bank_stats"][:2, state["bank_stats"][0] > FREE / 2].float()
-    block = (exact - pins) // 2 if isinstance(policy, BudgetedPolicy) else 1
-    ring, pinned = exact - pins - block, min(pins, length)
-    kind = "retrieves" if retrieves else "merges" if getattr(policy, "merges", True) else "evicts"
-    if isinstance(policy, KMeans):
-        bias = bias - policy.leak_rate * (length % EPOCH)
-        is_single = (bias + policy.leak_rate * (ages - ring - 1)).abs() < ROUNDING
-        horizon = ring + math.log(2) / policy.leak_rate if policy.leak else math.inf
-    else:
+def _heads(arena: Arena, index: int, policy: Policy, length: int, cap: float) -> Iterator[Head]:
+    group, stored = arena.table.groups[index], arena.fields(index)
+    layout, pinned = group.layout, min(group.layout.pins, length)
+    kind = (
+        "merges"
+        if "count" in layout.stats or not layout.stats
+        else "retrieves"
+        if "score" in layout.stats
+        else "evicts"
+    )
+    bits = "/".join(codec or str(8 * arena.table.dtype.itemsize) for codec in (layout.key_codec, layout.value_codec))
+    recent = layout.ring + length % layout.block if layout.bank else layout.recent
+    kind, bits = (kind, bits) if layout.bank else ("window", "")
+    for rank, number in enumerate(group.heads):
+        occupied = stored["bias"][rank] > FREE / 2
+        bias, ages = stored["bias"][rank, occupied].float(), stored["age"][rank, occupied].float()
         is_single, horizon = (bias.abs() < 1e-9) | (kind != "merges"), cap
-    banks = (state["bank_keys"], state["bank_values"])
-    bits = (8 * (x.shape[1] - SCALE_BYTES) // width if x.dtype == torch.uint8 else 8 * x.itemsize for x in banks)
-    sizes = (nbytes, pinned, min(ring + length % block, length - pinned), state["bank_stats"].shape[1])
-    ages = ages + length % block  # they are counted from the end of the last whole block
-    return Head(layer, index, kind, *sizes, "/".join(map(str, bits)), ages, bias.exp(), is_single, horizon)
+        if isinstance(policy, KMeans):
+            bias = bias - policy.leak_rate * (length % EPOCH)
+            is_single = (bias + policy.leak_rate * (ages - layout.ring - 1)).abs() < ROUNDING
+            horizon = layout.ring + math.log(2) / policy.leak_rate if policy.leak else math.inf
+        sizes = sum(each[rank].nbytes for each in stored.values()), pinned, min(recent, length - pinned), layout.bank
+        ages = ages + length % layout.block  # they are counted from the end of the last whole block
+        yield Head(group.layer, number, kind, *sizes, bits, ages, bias.exp(), is_single, horizon if layout.bank else 0)

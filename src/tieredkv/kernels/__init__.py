@@ -1,1 +1,1 @@
-"""The arithmetic of the memory: `reference` is its definition, and `cpu` is held to it."""
+"""The arithmetic of the memory: attend, select and pool. `reference` defines it, and `cpu` and `gpu` are held to it."""

@@ -1,9 +1,9 @@
-"""The numbers of each built-in policy, in the form that kernels take them."""
+"""How a full bank makes room, as numbers. No kernel knows where a score comes from."""
 
 from typing import NamedTuple
 
-# The adaptive policy; docs/how-it-works.md explains each.
-HEAT_DECAY = 0.5
+# docs/how-it-works.md explains each.
+ATTENTION_DECAY = 0.5
 COUNT_DECAY = 0.97
 COUNT_WEIGHT = 0.3
 PROBE_DECAY = 0.75
@@ -11,16 +11,7 @@ PROBE_SHRINK = 0.2
 VALUE_FLOOR = 1e-3
 CANDIDATES = 4  # for each token of a block
 TIE_BREAK = 1e-6
-LEAST_HEAT = 1e-12
-
-# Its retrieval heads. Novelty is counted in standard deviations.
-NOVELTY_MEMORY = 512  # tokens in the running means
-NOVELTY_REACH = 2  # neighbours on each side that a key's angle is averaged over
-VALUE_NOVELTY = 0.5
-MOST_NOVELTY = 4.0
-LEAST_SPREAD = 1e-3  # of the mean
-NOVELTY_LIFE = 8  # a slot loses 1 while this many times the bank's capacity is read
-PROTECTED_SHARE = 1 / 8
+LEAST_ATTENTION = 1e-12
 
 
 class WindowRule(NamedTuple):
@@ -28,13 +19,15 @@ class WindowRule(NamedTuple):
 
 
 class FoldRule(NamedTuple):
-    merges: bool  # else the coldest slots are dropped
+    """The slots with the lowest scores leave, or where the layout has none, those with the least attention."""
+
+    merges: bool  # into the survivor that they resemble most; else they are dropped
     age_cap: int
-    first_turn: int
-    turn_period: int
-    retains: bool = False  # heat is novelty, and nothing leaks
-    protected: int = 0
-    fade: float = 0.0
+    first_cap: int  # the position at which the cap is first applied
+    cap_period: int
+    leaks: bool = True
+    protected: int = 0  # a slot younger than this stays, whatever its score
+    fade: float = 0.0  # the score that a slot loses with each block
 
 
 # The papers' policies. A slot stores its log mass as it stood when the current epoch began.
@@ -51,3 +44,6 @@ class ClusterRule(NamedTuple):
     tau: float = 0.0
     tv: float = 0.0
     sums_mass: bool = True
+
+
+Rule = WindowRule | FoldRule | ClusterRule

@@ -2,38 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from tieredkv.errors import SpecError
-from tieredkv.policies.allotment import Allotment, Heads
+from tieredkv.kernels.rules import Rule
+from tieredkv.policies.head_budgets import HeadBudgets, Heads
 from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.state.slots import Slots
-from tieredkv.state.state import Tiers
+from tieredkv.state.tiers import Tiers
+
+GROWTH = 256  # slots that a growing memory adds at a time
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A policy fitted to one part of a layer: some or all of its heads."""
+    """A policy fitted to some or all of a layer's heads."""
 
     policy: "Policy"
-    shape: LayerShape  # of the part
+    shape: LayerShape  # of those heads
     layout: Layout
-    rule: Any  # what the kernels are told, or None to run the reference
     heads: tuple[int, ...]
-    packed: "Plan | None" = None  # takes over, just before the token at `repack_at` is read
+    packed: "Plan | None" = None  # takes over, just before the token at `repack_at` comes in
     repack_at: int = UNLIMITED
+    grows: bool = False  # its ring is made longer before it would wrap round
 
     def after(self, tokens: int) -> "Plan":
-        """The plan of a state that has read this many tokens."""
+        """The plan of a row that has this many tokens."""
+        if self.grows and tokens > self.layout.recent:
+            return replace(self, layout=replace(self.layout, ring=-(-tokens // GROWTH) * GROWTH - 1))
         return self.packed if self.packed and tokens > self.repack_at else self
 
-    def without_kernels(self) -> "Plan":
-        return replace(self, rule=None, packed=self.packed and self.packed.without_kernels())
 
-
-Plans = tuple[tuple[Plan, ...], ...]  # [layer][part]
+Plans = tuple[tuple[Plan, ...], ...]  # of each layer, in the order of their first heads
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Policy:
     """A frozen dataclass whose fields are the options of its spec."""
 
     name: ClassVar[str]
+    rule_version: ClassVar[int] = 1  # a state is refused by any other, so a rule that changes keeps its old class
     positional: ClassVar[tuple[str, ...]] = ()  # options that a spec gives without their names
     shown: ClassVar[tuple[str, ...]] = ()  # options that it prints even at their defaults
 
@@ -59,19 +62,19 @@ class Policy:
         return f"{self.name}:{','.join(items)}" if items else self.name
 
     @property
-    def is_built_in(self) -> bool:
-        """Only these have kernels. An outside class may change any method, and mean anything by `rule`."""
-        return type(self).__module__.startswith(f"{__package__}.")
+    def rule_name(self) -> str:
+        """What a state says that it was filled by."""
+        return f"{_RULE_NAMES.get(self.name, self.name)}/{self.rule_version}"
 
     def choose_heads(self, shapes: tuple[LayerShape, ...], scores: Callable[[], list[list[float]]]) -> Heads | None:
         """The retrieval heads, if it treats them apart. `scores` gives the model's calibration, which takes time."""
         return None
 
-    def allot(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> Allotment | None:
+    def head_budgets(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> HeadBudgets | None:
         """How it shares its bytes between heads, if it has a choice."""
         return None
 
-    def plan(self, shapes: tuple[LayerShape, ...], allotment: Allotment | None) -> Plans:
+    def plan(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets | None) -> Plans:
         plans = {shape: self.plan_layer(shape, shapes) for shape in set(shapes)}
         return tuple((plans[shape],) for shape in shapes)
 
@@ -79,19 +82,14 @@ class Policy:
         raise NotImplementedError
 
     def planned(self, shape: LayerShape, layout: Layout) -> Plan:
-        rule = self.rule(shape, layout) if self.is_built_in else None
-        return Plan(self, shape, layout, rule, tuple(range(shape.heads)))
+        return Plan(self, shape, layout, tuple(range(shape.heads)))
 
-    def rule(self, shape: LayerShape, layout: Layout) -> Any:
-        """The numbers that the kernels need for this very class."""
-        return None
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> Rule:
+        """The numbers by which the kernels do what the methods below define."""
+        raise NotImplementedError
 
-    def turned_to(self, positions: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        """The positions to which tokens are turned, and those from which their queries see the pinned tokens."""
-        return positions, positions
-
-    def read_bias(self, bank: Slots, position: int) -> Tensor:
-        """What the token at `position` adds to each slot's score."""
+    def slot_bias(self, bank: Slots, position: int) -> Tensor:
+        """What the token at `position` adds to each slot's logit."""
         return bank.bias
 
     def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
@@ -104,3 +102,14 @@ class Policy:
     def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
         """`slots`, made no more than `capacity`. Only a policy that repacks needs it."""
         raise NotImplementedError
+
+
+_RULE_NAMES = {"adaptive": "merge", "evict": "attention", "sink": "window", "exact": "window"}
+
+
+def runs_on_kernels(policy: type[Policy]) -> bool:
+    """An outside class that replaces any of our methods, but those of a score, runs on the reference."""
+    ours = [base for base in policy.__mro__ if base.__module__.startswith(f"{__package__}.")]
+    methods = {name for base in ours for name, value in vars(base).items() if hasattr(value, "__get__")}
+    replaced = {name for base in policy.__mro__ if base not in ours for name in vars(base) if name[:2] != "__"}
+    return not methods & replaced - {"score_tokens", "register_count"}

@@ -1,15 +1,17 @@
 """Policies that fill a budget of bytes and make room a block at a time."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from tieredkv.errors import SpecError
 from tieredkv.kernels import rules
-from tieredkv.kernels.reference import pool
+from tieredkv.kernels.reference import pool, select
 from tieredkv.policies.age_cap import AgeCap
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, number, tokens_or_size
@@ -17,21 +19,44 @@ from tieredkv.policies.sink import own_window
 from tieredkv.sizes import Size
 from tieredkv.state.layout import LayerShape, Layout, whole_age
 from tieredkv.state.slots import Slots
-from tieredkv.state.state import Tiers
+from tieredkv.state.tiers import Tiers
 
-RING = BLOCK = 32
+BLOCK = 32  # and the length of the ring
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Whole blocks of one row's tokens, as they leave the ring. The heads may be those of several layers."""
+
+    keys: Tensor  # [heads, tokens, width], unrotated
+    values: Tensor
+    positions: range
+    layers: Tensor  # [heads]: each one's layer,
+    heads: Tensor  # and its number there
+    registers: Tensor  # [heads, register_count]: what is written here is kept for the next call. They start at 0
+    layout: Layout
 
 
 @dataclass(frozen=True)
 class BudgetedPolicy(Policy):
-    """Does all but choose: a subclass says which slots leave a full bank, and where they go."""
+    """A subclass gives `score_tokens` or `choose`. With neither, the least attended slots leave a full bank."""
 
     shown = ("budget",)
     merges: ClassVar[bool] = True  # a policy that only drops slots stores no counts and no probes
     leaks: ClassVar[bool] = True
+    protected_share: ClassVar[float] = 0.0  # of the bank: so many of the newest slots stay, whatever their scores
+    score_life: ClassVar[float] = math.inf  # a score falls by 1 while this many times the bank's capacity comes in
 
     budget: int | Size = tokens_or_size(1024, least=80, most_bytes=256 << 30)
     pins: int = number(4, 0, MOST_SLOTS)
+
+    def score_tokens(self, tokens: Tokens) -> Tensor:
+        """[heads, tokens]. Each is scored once, and the lowest scores leave first."""
+        raise NotImplementedError
+
+    def register_count(self, width: int) -> int:
+        """The numbers that `score_tokens` keeps for each head."""
+        return 0
 
     def choose(self, slots: Slots, surplus: int, probes: Tensor) -> tuple[Tensor, Tensor | None]:
         """The `surplus` slots that leave, and the survivor that each merges into (None drops them all).
@@ -39,6 +64,9 @@ class BudgetedPolicy(Policy):
         Both are indices [heads, surplus]. `probes` [heads, 2, width] are the recent queries' mean and mean square.
         """
         raise NotImplementedError
+
+    def _gives(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(BudgetedPolicy, method)
 
     def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
         """The budget in tokens of the ordinary cache, whose sliding layers stop at their window."""
@@ -54,8 +82,15 @@ class BudgetedPolicy(Policy):
         tokens = self.tokens(shapes)
         if shape.window <= tokens:
             return own_window(shape)
-        least = Layout(self.pins, RING, BLOCK, bank=1, slot_stats=4 if self.merges else 3, probes=2 * self.merges)
-        return self.planned(shape, self.filled(least, shape, shapes))
+        return self.planned(shape, self.filled(self.least_layout(shape, self.pins, BLOCK), shape, shapes))
+
+    def least_layout(self, shape: LayerShape, pins: int, block: int) -> Layout:
+        """With a bank of one slot."""
+        scored = self._gives("score_tokens") and not self._gives("choose")
+        stats: Any = ("attention",) * (self.merges or not scored) + ("count",) * self.merges + ("score",) * scored
+        registers = self.register_count(shape.width) if scored else 0
+        layout = Layout(pins, block, block, 1, stats, 2 * self.merges, registers, reindex=scored)
+        return AgeCap.of(shape, layout).holding_pins(layout)
 
     def filled(self, least: Layout, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Layout:
         """`least`, whose bank has one slot, with as many as the layer's share of the budget holds."""
@@ -72,11 +107,14 @@ class BudgetedPolicy(Policy):
         slot_bytes = replace(least, bank=2).nbytes(shape) - least.nbytes(shape)
         return replace(least, bank=1 + spare // slot_bytes)
 
-    def turned_to(self, positions: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        layout, cap = plan.layout, AgeCap.of(plan.shape, plan.layout)
-        if layout.reindex:
-            return (positions % layout.block + 1 - layout.block,) * 2
-        return positions, torch.where(positions < cap.first_turn, positions, cap.pins_held_at(layout))
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> rules.FoldRule:
+        cap = AgeCap.of(shape, layout)
+        rule = rules.FoldRule(bool(self.merges), *cap, bool(self.leaks))
+        if "score" not in layout.stats:
+            return rule
+        bank = layout.packed_bank or layout.bank
+        protected = min(int(self.protected_share * bank), cap.age)
+        return rule._replace(protected=protected, fade=layout.block / (self.score_life * bank))
 
     def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
         if self.merges:
@@ -85,7 +123,9 @@ class BudgetedPolicy(Policy):
 
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
         if len(demoted):
-            bank, demoted = self.admit(tiers, demoted, position)
+            bank, fade = tiers.bank, self.kernel_rule(tiers.shape, tiers.layout).fade
+            attention, count = rules.ATTENTION_DECAY * bank.attention, rules.COUNT_DECAY * bank.count
+            bank = replace(bank, attention=attention, count=count, score=bank.score - fade * bank.occupied)
             slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
             slots = self.shrink(tiers, slots, tiers.layout.bank)
             tiers.record("births", len(demoted))
@@ -94,28 +134,25 @@ class BudgetedPolicy(Policy):
             tiers.probes = rules.PROBE_DECAY * tiers.probes
         AgeCap.of(tiers.shape, tiers.layout).apply(tiers, position, self.leaks)
 
-    def admit(self, tiers: Tiers, demoted: Slots, position: int) -> tuple[Slots, Slots]:
-        """The bank and the demoted tokens, with their statistics as the next choice should see them."""
-        bank = tiers.bank
-        return replace(bank, heat=rules.HEAT_DECAY * bank.heat, count=rules.COUNT_DECAY * bank.count), demoted
-
     def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
         layout = tiers.layout
         # Keys are compared and pooled as queries see them.
-        turns = self.merges and layout.reindex and len(slots) > capacity
-        if turns:
-            slots = replace(slots, keys=tiers.turn_by_age(slots.keys, slots.age + layout.block - 1))
+        rotates = self.merges and layout.reindex and len(slots) > capacity
+        if rotates:
+            slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, slots.age + layout.block - 1))
         while len(slots) > capacity:
             slots = self._make_room(tiers, slots, min(len(slots) - capacity, max(layout.block, len(slots) // 4)))
-        if turns:
+        if rotates:
             age = whole_age(slots.age.detach())
-            slots = replace(slots, keys=tiers.turn_by_age(slots.keys, age + layout.block - 1, -1), age=age)
+            slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, age + layout.block - 1, -1), age=age)
         return slots
 
     def _make_room(self, tiers: Tiers, slots: Slots, surplus: int) -> Slots:
         capacity = len(slots) - surplus
         with torch.no_grad():
-            sources, targets = self.choose(slots, surplus, tiers.probes)
+            rule = self.kernel_rule(tiers.shape, tiers.layout)
+            choose = self.choose if self._gives("choose") else partial(select, rule, tiers.layout)
+            sources, targets = choose(slots, surplus, tiers.probes)
         own = torch.arange(len(slots), device=sources.device).expand(len(sources), -1)
         gone = torch.zeros_like(own, dtype=torch.bool).scatter(1, sources, True)
         if gone.is_cpu and ((gone.sum(1) != surplus).any() or (targets is not None and gone.gather(1, targets).any())):

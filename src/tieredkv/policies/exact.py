@@ -1,21 +1,22 @@
 """No compression."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tieredkv.kernels.rules import WindowRule
-from tieredkv.policies.base import Plan, Policy
+from tieredkv.policies.base import GROWTH, Plan, Policy
 from tieredkv.policies.sink import own_window
 from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
 
 
 @dataclass(frozen=True)
 class Exact(Policy):
-    """Keeps everything, through the same read as the others. It is the only memory that grows."""
+    """Keeps everything, through the same attention as the others. It is the only memory that grows."""
 
     name = "exact"
 
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
-        return own_window(shape) if shape.window < UNLIMITED else self.planned(shape, Layout(0, ring=UNLIMITED))
+        growing = replace(self.planned(shape, Layout(0, ring=GROWTH - 1)), grows=True)
+        return own_window(shape) if shape.window < UNLIMITED else growing
 
-    def rule(self, shape: LayerShape, layout: Layout) -> WindowRule:
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> WindowRule:
         return WindowRule()

@@ -14,8 +14,9 @@ from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, choice, number
 from tieredkv.policies.sink import own_window
 from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.state.rotary import Rotary
 from tieredkv.state.slots import FREE, Slots
-from tieredkv.state.state import Tiers
+from tieredkv.state.tiers import Tiers
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,20 @@ class KMeans(Policy):
 
     def layout(self) -> Layout:
         reindex = self.rope == "reindex"
-        return Layout(self.pins, ring=0, bank=self.m, slot_stats=2, registers=1, reindex=reindex)
+        return Layout(self.pins, ring=0, bank=self.m, registers=1, reindex=reindex)
 
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
         layout = self.layout()
         if self.rope != "raw" and not any(each.rotary.frequencies for each in shapes):
             raise SpecError(f"{self.name}: rope={self.rope} needs a model with rotary positions")
         fits = shape.window <= layout.pins + layout.recent + layout.bank
-        return own_window(shape) if fits else self.planned(shape, layout)
+        unrotated = replace(shape, rotary=Rotary())
+        return own_window(shape) if fits else self.planned(unrotated if self.rope == "none" else shape, layout)
 
-    def rule(self, shape: LayerShape, layout: Layout) -> ClusterRule:
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> ClusterRule:
         return ClusterRule(self.leak_rate, math.log(self.floor) if self.floor else FREE, float(self.beta), self.gate)
 
-    def turned_to(self, positions: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        return (positions, positions) if self.rope == "raw" else (0 * positions, 0 * positions)
-
-    def read_bias(self, bank: Slots, position: int) -> Tensor:
+    def slot_bias(self, bank: Slots, position: int) -> Tensor:
         return torch.where(bank.occupied, self.beta * (bank.bias - self.leak_rate * (position % EPOCH)), FREE)
 
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:

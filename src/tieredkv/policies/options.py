@@ -5,6 +5,7 @@ from dataclasses import field
 from typing import Any
 
 from tieredkv.sizes import Size
+from tieredkv.state.codecs import CODECS
 
 MOST_SLOTS = 1 << 20
 
@@ -19,6 +20,16 @@ def number(default: float, low: float, high: float = math.inf) -> Any:
 def choice(*names: str) -> Any:
     """An option that is one of `names`; the first is its default."""
     return field(default=names[0], metadata={"valid": " or ".join(names), "accepts": names.__contains__})
+
+
+def formats(default: str) -> Any:
+    """An option that names the format of keys and values, or of each with a slash between."""
+
+    def accepts(text: str) -> bool:
+        return text.count("/") < 2 and set(text.split("/")) <= {"16", *CODECS}
+
+    valid = f"16, {' or '.join(CODECS)}, or one for keys and one for values, as in {default}"
+    return field(default=default, metadata={"valid": valid, "accepts": accepts})
 
 
 def tokens_or_size(default: int, least: int, most_bytes: int) -> Any:

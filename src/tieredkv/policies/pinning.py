@@ -26,6 +26,6 @@ def keeping(policy: Policy, shapes: tuple[LayerShape, ...], kept: int) -> tuple[
     if kept >= window:
         raise SpecError(f"{kept} pinned tokens leave no room in this model's sliding window of {window}")
     unslid = tuple(replace(shape, window=UNLIMITED, trained_length=shape.window) for shape in shapes)
-    plans = policy.plan(shapes, policy.allot(shapes, None))
+    plans = policy.plan(shapes, policy.head_budgets(shapes, None))
     fits = all(parts[0].layout == own_window(shape).layout for parts, shape in zip(plans, shapes, strict=True))
     return Sink(kept, window - kept) if fits else policy, unslid

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from tieredkv.kernels.rules import WindowRule
 from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, number
@@ -23,13 +21,14 @@ class Sink(Policy):
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
         if shape.window <= self.pins + self.window:
             return own_window(shape)
-        return self.planned(shape, Layout(self.pins, ring=self.window - 1))
+        return self.planned(shape, self.layout())
 
-    def rule(self, shape: LayerShape, layout: Layout) -> WindowRule:
+    def layout(self) -> Layout:
+        last = self.pins + self.window - 1
+        return Layout(self.pins, ring=self.window - 1, pins_held_from=last, pins_held_at=last)
+
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> WindowRule:
         return WindowRule()
-
-    def turned_to(self, positions: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        return positions, positions.clamp(max=self.pins + self.window - 1)
 
 
 def own_window(shape: LayerShape) -> Plan:

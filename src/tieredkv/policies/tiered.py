@@ -11,7 +11,7 @@ from tieredkv.policies.kmeans import KMeans
 from tieredkv.policies.options import MOST_SLOTS, choice, number
 from tieredkv.state.layout import LayerShape, Layout
 from tieredkv.state.slots import Slots
-from tieredkv.state.state import Tiers
+from tieredkv.state.tiers import Tiers
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Tiered(KMeans):
     def layout(self) -> Layout:
         return replace(super().layout(), ring=self.e - 1, probes=self.probes if self.nerode else 0)
 
-    def rule(self, shape: LayerShape, layout: Layout) -> ClusterRule:
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> ClusterRule:
         nerode = {"nerode": self.nerode, "tau": float(self.tau), "tv": float(self.tv), "sums_mass": self.merge == "sum"}
-        return super().rule(shape, layout)._replace(**nerode)  # type: ignore[arg-type]
+        return super().kernel_rule(shape, layout)._replace(**nerode)  # type: ignore[arg-type]
 
     def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
         if self.nerode:
@@ -60,7 +60,7 @@ class Tiered(KMeans):
     def _nerode_classes(self, tiers: Tiers) -> Tensor:
         """Each slot joins the first that it agrees with, unless that one is itself joining another."""
         bank = tiers.bank
-        keys = tiers.turn_by_age(bank.keys, bank.age) if self.rope == "reindex" else bank.keys
+        keys = tiers.rotate_by_age(bank.keys, bank.age) if self.rope == "reindex" else bank.keys
         profiles = keys @ tiers.probes.mT
         same_scores = torch.cdist(profiles, profiles, p=torch.inf) <= self.tau
         value_gap = torch.cdist(bank.values, bank.values, compute_mode="donot_use_mm_for_euclid_dist")

@@ -12,6 +12,7 @@ from tieredkv import spec
 from tieredkv.atomic import DRAFT
 from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server.prompt import Key, Prompt, TokenSequence
 from tieredkv.state.files import read_header
@@ -36,8 +37,7 @@ class Store:
     def __init__(self, runtime: Runtime, memory: str, states: int, folder: Path | None, disk_bytes: int) -> None:
         self._runtime, empty, vocabulary = runtime, runtime.new_cache(memory), runtime.vocabulary.to_str()
         self.empty, self.most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
-        root = (empty.architecture.fingerprint, spec.in_full(empty.memory.policy), empty.memory.allotment, vocabulary)
-        self._root = hashlib.sha256(repr(root).encode()).hexdigest()
+        self._root = _root(empty, vocabulary)
         self.in_memory: OrderedDict[Key, Cache] = OrderedDict()
         self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
         self.disk_bytes = self._lent = 0
@@ -176,3 +176,14 @@ class Store:
     def _path(self, key: Key) -> Path:
         assert self._folder is not None
         return self._folder / f"{'-'.join(map(str, key))}.tkv"
+
+
+def _root(empty: Cache, vocabulary: str) -> str:
+    """The names of kept states derive from this text, so it must stay as it was released."""
+    sizes = None
+    if budgets := empty.memory.budgets:
+        local = budgets.most_slots(MERGES)
+        slots = f"retrieval_slots={budgets.most_slots(RETRIEVES) or local}, local_slots={local}"
+        sizes = f"Allotment(retrieval_heads={budgets.retrieval_heads}, {slots})"
+    root = f"({empty.architecture.fingerprint!r}, {spec.in_full(empty.memory.policy)!r}, {sizes}, {vocabulary!r})"
+    return hashlib.sha256(root.encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""What a memory holds: plain tensors, with no knowledge of transformers or of policies."""
+"""What a memory holds, in bytes and in files. It knows no runtime and no policy."""

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors.torch
@@ -21,7 +21,9 @@ from tieredkv.atomic import PRIVATE, replace_file
 from tieredkv.checked import Count, parsed
 from tieredkv.container import Container
 from tieredkv.errors import StateError
-from tieredkv.state import validity
+from tieredkv.state import migrations, validity
+from tieredkv.state.arena import Arena
+from tieredkv.state.table import HeadGroup, Table
 
 FORMAT_VERSION = container.VERSION
 _MEMORY_VERSION = 3
@@ -31,7 +33,7 @@ Source = FilePath | Container
 
 @dataclass(frozen=True)
 class Header:
-    """Everything in a state file but its tensors."""
+    """Everything in a state file but its arenas."""
 
     model: str
     fingerprint: str
@@ -40,24 +42,26 @@ class Header:
     tokens_seen: Count
     rows: list[dict[str, Any]]  # a History each
     notes: dict[str, Any]
-    allotment: dict[str, Any] | None = None
+    budgets: tuple[tuple[tuple[str, Count], ...], ...] | None = None  # [layer][head]: its rule and its slots
     trained_length: Count | None = None
     weights: str | None = None  # where it is given, it and `adapters` know the model, and `fingerprint` does not
     adapters: str = ""
     kept: Count = 0  # pinned tokens that outlast the model's own window
+    tables: list[tuple[HeadGroup, ...]] | None = None  # of each row
+    allotment: dict[str, Any] | None = None  # a state with no tables has this for `budgets`
 
 
-def serialised(header: Header, tensors: dict[str, Tensor]) -> bytes:
-    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    text = json.dumps(asdict(header))
+def serialised(header: Header, arenas: list[Arena]) -> bytes:
+    tensors = {f"arena.{row}": arena.data.cpu() for row, arena in enumerate(arenas)}
+    text = json.dumps(vars(replace(header, tables=[arena.table.groups for arena in arenas])), default=vars)
     metadata = {"tieredkv": str(_MEMORY_VERSION), "header": text, "checksum": _checksum(text, tensors)}
     return safetensors.torch.save(tensors, metadata)
 
 
-def write(path: FilePath, header: Header, tensors: dict[str, Tensor]) -> None:
+def write(path: FilePath, header: Header, arenas: list[Arena]) -> None:
     """Replace `path` in one step, so that it is always either the old file or the whole new one."""
     with container.saving(path):
-        replace_file(path, serialised(header, tensors), PRIVATE)
+        replace_file(path, serialised(header, arenas), PRIVATE)
 
 
 def read_header(path: Source) -> Header:
@@ -65,7 +69,8 @@ def read_header(path: Source) -> Header:
         return _header(path, _metadata(source))
 
 
-def read(path: Source) -> tuple[Header, dict[str, Tensor]]:
+def read(path: Source) -> tuple[Header, dict[int, Arena]]:
+    """The arenas are by row. One that has read only padding may have none."""
     with _opened(path) as source:
         metadata = _metadata(source)
         header = _header(path, metadata)
@@ -75,13 +80,29 @@ def read(path: Source) -> tuple[Header, dict[str, Tensor]]:
             tensors = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118 (not a dict)
     if metadata.get("checksum") != _checksum(metadata["header"], tensors):
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
-    if int(metadata["tieredkv"]) == 1:  # all the heads of a layer were one part
-        tensors = {".0.".join(name.rsplit(".", 1)): tensor for name, tensor in tensors.items()}
     try:
-        validity.check_tensors(tensors, [row["length"] for row in header.rows], header.dtype)
-    except ValueError as error:
+        return header, _arenas(header, tensors)
+    except (IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from None
-    return header, tensors
+
+
+def _arenas(header: Header, tensors: dict[str, Tensor]) -> dict[int, Arena]:
+    dtype = validity.DTYPES[header.dtype]
+    arenas = migrations.arenas(header, tensors, dtype) if header.tables is None else {}
+    for groups in header.tables or [arena.table.groups for arena in arenas.values()]:
+        validity.check_groups(groups)
+    if header.tables is not None:
+        arenas = {row: Arena(Table(each, dtype), tensors[f"arena.{row}"]) for row, each in enumerate(header.tables)}
+        sizes = {f"arena.{row}": ((arena.table.nbytes,), torch.uint8) for row, arena in arenas.items()}
+        if sizes != {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}:
+            raise ValueError("an arena has the wrong size or type")
+        arenas = {row: arena.copy() for row, arena in arenas.items()}  # a file's bytes are mapped, and not aligned
+    lengths = [row["length"] for row in header.rows]
+    if not {row for row, length in enumerate(lengths) if length} <= arenas.keys() <= set(range(len(lengths))):
+        raise ValueError("they are not those of its rows")
+    for row, arena in arenas.items():
+        validity.check_numbers(arena, lengths[row])
+    return arenas
 
 
 @contextmanager
@@ -140,8 +161,6 @@ def _check(header: Header, version: int) -> None:
     if header.dtype not in validity.DTYPES:
         raise ValueError(f"dtype: it must be {' or '.join(validity.DTYPES)}")
     validity.check_rows(header.rows, header.tokens_seen)
-    if header.allotment is not None:
-        validity.check_allotment(header.allotment)
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

@@ -22,10 +22,10 @@ class History:
     embedded: int = 0  # the columns up to the last embedding, if there was one...
     since: int = 0  # ...and the checksum of those after it
 
-    def extended(self, ids: Tensor, real: Tensor, columns_before: int = 0) -> "History":
-        """`real` picks the tokens of `ids` [columns] that are not padding."""
+    def extended(self, ids: Tensor, real: Tensor | None, columns_before: int = 0) -> "History":
+        """`real` is false where `ids` [columns] are padding."""
         columns = ids.numpy().astype("<i8")
-        data = columns[real.numpy()]
+        data = columns if real is None else columns[real.numpy()]
         opened = data[: max(0, OPENING - self.length)]
         first = (*self.first, *opened.tolist()) if len(self.first) == self.length else self.first
         embedded, since = self.embedded, zlib.crc32(columns.tobytes(), self.since) if self.embedded else 0

@@ -1,17 +1,21 @@
-"""The shape of a model's layer, and how its memory is divided."""
+"""The shape of a model's layer, and how one head's memory is divided."""
 
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
 import torch
 
-from tieredkv.state.quantise import packed_bytes
+from tieredkv.checked import Count
+from tieredkv.state.codecs import CODECS
 from tieredkv.state.rotary import Rotary
 
 UNLIMITED = 1 << 40
 AGE_ROUNDING = 0.49  # not a half, at which the mean of two whole ages would be a tie
-SLOT_STATS = ("bias", "age", "heat", "count")
+STATS = ("bias", "age", "attention", "count", "score")  # of a bank's slot
 EVENTS = ("births", "merges", "nerode_merges", "deaths", "refusals")
+
+Fields = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class LayerShape:
 
     @property
     def precise_dtype(self) -> torch.dtype:
-        """The type of scores, biases and statistics."""
+        """The type of logits, biases and statistics."""
         return torch.promote_types(self.dtype, torch.float32)
 
 
@@ -43,22 +47,22 @@ def whole_age(age: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Layout:
-    """The slots of one head, and the bookkeeping that its policy asks for."""
+    """The slots of one head, their formats, and the bookkeeping that its rule asks for."""
 
-    pins: int
-    ring: int
-    block: int = 1
-    bank: int = 0
-    slot_stats: int = 0  # how many of SLOT_STATS a bank slot stores
-    probes: int = 0  # vectors that describe recent queries
-    registers: int = 0  # numbers for the policy's own use
-    novelty: bool = False  # a slot's heat is its novelty, which no read adds to
-    key_bits: int = 0  # of a number in the bank; 0 is the model's own type
-    value_bits: int = 0
-    # Keys are stored unturned. A read turns them, and its queries, as if their block ended at position 0.
+    pins: Count
+    ring: Count
+    block: Count = 1
+    bank: Count = 0
+    stats: tuple[Literal["attention", "count", "score"], ...] = ()  # that a slot has beside its bias and age
+    probes: Count = 0  # vectors that describe recent queries
+    registers: Count = 0  # numbers for the rule's own use
+    key_codec: str = ""  # of the bank; none is the model's own type
+    value_codec: str = ""
+    # Keys are stored unrotated. Attention rotates them, and its queries, as if their block ended at position 0.
     reindex: bool = False
-    pins_held_from: int = UNLIMITED  # if so, from this position on the pinned tokens are seen...
-    pins_held_at: int = 0  # ...as from this one
+    pins_held_from: Count = UNLIMITED  # from this position on the pinned tokens are seen...
+    pins_held_at: Count = 0  # ...as from this one
+    packed_bank: Count = 0  # in an opening, the bank that it will be repacked into
 
     @property
     def recent(self) -> int:
@@ -66,46 +70,45 @@ class Layout:
         return self.ring + self.block
 
     @property
-    def grows(self) -> bool:
-        return self.ring >= UNLIMITED
-
-    @property
-    def tracks_heat(self) -> bool:
-        return "heat" in SLOT_STATS[: self.slot_stats] and not self.novelty
-
-    @property
     def quantised(self) -> bool:
-        return self.key_bits > 0
+        return bool(self.key_codec or self.value_codec)
 
-    def oldest(self, shape: LayerShape) -> int:
-        """The greatest age that a key is turned by: the trained length, seen from the end of a block."""
+    def max_age(self, shape: LayerShape) -> int:
+        """The greatest age that a key is rotated by: the trained length, seen from the end of a block."""
         return shape.trained_length + self.block - 2
 
+    def demoted(self, start: int, end: int) -> range:
+        """The positions that leave the ring while those from `start` to `end` come in."""
+        return range(*(max(self.pins, position - position % self.block - self.ring) for position in (start, end)))
+
     def bank_used(self, position: int) -> int:
-        """How many bank slots can be occupied when the token at `position` is read."""
-        return min(self.bank, max(0, position - position % self.block - self.ring - self.pins))
+        """How many bank slots can be occupied when the token at `position` attends."""
+        return min(self.bank, len(self.demoted(0, position)))
 
-    def tensors(self, shape: LayerShape) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The size and type of each tensor of an empty state."""
-        heads, width, precise = shape.heads, shape.width, shape.precise_dtype
-        exact = 0 if self.grows else self.pins + self.recent
+    def exact_slots(self, positions: torch.Tensor) -> torch.Tensor:
+        return torch.where(positions < self.pins, positions, self.pins + (positions - self.pins) % self.recent)
 
-        def bank(bits: int) -> tuple[tuple[int, ...], torch.dtype]:
-            stored, dtype = (packed_bytes(width, bits), torch.uint8) if bits else (width, shape.dtype)
-            return (heads, self.bank, stored), dtype
+    def fields(self, width: int, dtype: torch.dtype) -> Fields:
+        """The size and type of all that one head stores. What it lacks has no elements."""
+        precise = torch.promote_types(dtype, torch.float32)
+
+        def bank(codec: str) -> tuple[tuple[int, ...], torch.dtype]:
+            return ((self.bank, CODECS[codec].nbytes(width)), torch.uint8) if codec else ((self.bank, width), dtype)
 
         return {
-            "keys": ((heads, exact, width), shape.dtype),
-            "values": ((heads, exact, width), shape.dtype),
-            "heat": ((heads, self.recent * self.tracks_heat), precise),
-            "bank_keys": bank(self.key_bits),
-            "bank_values": bank(self.value_bits),
-            "bank_stats": ((heads, self.slot_stats, self.bank), precise),
-            "probes": ((heads, self.probes, width), precise),
-            "registers": ((heads, self.registers), precise),
-            "events": ((heads, len(EVENTS) if self.bank else 0), torch.int64),
-            "ranges": ((heads, 4 * self.quantised, width), shape.dtype),
+            "keys": ((self.pins + self.recent, width), dtype),  # the pinned tokens, then the circular buffer
+            "values": ((self.pins + self.recent, width), dtype),
+            "ring_attention": ((self.recent * ("attention" in self.stats),), precise),  # within this block
+            "bank_keys": bank(self.key_codec),
+            "bank_values": bank(self.value_codec),
+            **{name: ((self.bank * (name in ("bias", "age", *self.stats)),), precise) for name in STATS},
+            "probes": ((self.probes, width), precise),
+            "registers": ((self.registers,), precise),
+            "events": ((len(EVENTS) if self.bank else 0,), torch.int64),
+            "ranges": ((4 * self.quantised, width), dtype),  # the centre and spread of keys, then of values
         }
 
     def nbytes(self, shape: LayerShape) -> int:
-        return sum(prod(size) * dtype.itemsize for size, dtype in self.tensors(shape).values())
+        """Of all the heads of `shape`."""
+        sizes = self.fields(shape.width, shape.dtype).values()
+        return shape.heads * sum(prod(size) * dtype.itemsize for size, dtype in sizes)

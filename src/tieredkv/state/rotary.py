@@ -1,4 +1,4 @@
-"""Rotary position embedding: turning keys and queries by a number of positions."""
+"""Rotary position embedding: rotating keys and queries by a number of positions."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rotary:
-    """One layer's rotation. With no frequencies it turns nothing; with few, only the first dimensions."""
+    """One layer's rotation. With no frequencies it rotates nothing; with few, only the first dimensions."""
 
     frequencies: tuple[float, ...] = ()
     interleaved: bool = False
@@ -17,17 +17,17 @@ class Rotary:
         """Cosines and sines [..., 2, pairs], in float64 on the CPU: float32 angles drift by position 10**6."""
         return _phases(positions.cpu().double(), self.frequencies)
 
-    def turn_by(self, vectors: Tensor, distance: Tensor) -> Tensor:
-        """Turn `vectors` [..., width] forward by `distance` [...], which lies within the trained length."""
+    def rotate_by(self, vectors: Tensor, distance: Tensor) -> Tensor:
+        """Rotate `vectors` [..., width] forward by `distance` [...], which lies within the trained length."""
         distance = distance.float() if distance.is_mps else distance.double()
-        return self.turn(vectors, _phases(distance, self.frequencies))
+        return self.rotate(vectors, _phases(distance, self.frequencies))
 
-    def turn(self, vectors: Tensor, phases: Tensor) -> Tensor:
+    def rotate(self, vectors: Tensor, phases: Tensor) -> Tensor:
         pairs = len(self.frequencies)
         cos, sin = phases.to(vectors.dtype).to(vectors.device).unbind(-2)
-        turning, rest = vectors[..., : 2 * pairs], vectors[..., 2 * pairs :]
+        rotated, rest = vectors[..., : 2 * pairs], vectors[..., 2 * pairs :]
         axis = -1 if self.interleaved else -2
-        x, y = turning.unflatten(-1, (pairs, 2) if self.interleaved else (2, pairs)).unbind(axis)
+        x, y = rotated.unflatten(-1, (pairs, 2) if self.interleaved else (2, pairs)).unbind(axis)
         return torch.cat([torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2), rest], -1)
 
 

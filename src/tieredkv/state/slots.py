@@ -16,13 +16,19 @@ class Slots:
 
     keys: Tensor
     values: Tensor
-    bias: Tensor  # added to the score
+    bias: Tensor  # added to the logit
     age: Tensor  # positions back from the next token
-    heat: Tensor  # recent attention; in a retrieval head, novelty
+    attention: Tensor  # received recently
     count: Tensor  # tokens held, decayed
+    score: Tensor  # what `score_tokens` gave it, faded
 
     def __len__(self) -> int:
         return self.bias.shape[1]
+
+    @property
+    def heat(self) -> Tensor:
+        """The released name of `attention`."""
+        return self.attention
 
     @property
     def occupied(self) -> Tensor:
@@ -46,8 +52,8 @@ class Slots:
 
     def free(self, which: Tensor) -> "Slots":
         """These slots, with those marked in `which` [heads, slots] emptied."""
-        heat, count = self.heat.masked_fill(which, 0), self.count.masked_fill(which, 0)
-        return replace(self, bias=self.bias.masked_fill(which, FREE), heat=heat, count=count)
+        zeroed = {name: getattr(self, name).masked_fill(which, 0) for name in ("attention", "count", "score")}
+        return replace(self, bias=self.bias.masked_fill(which, FREE), **zeroed)
 
 
 def take(tensor: Tensor, index: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Threaded Numba kernels. One job is one KV head of one sequence, taken through all of a call's tokens."""
+"""Numba kernels. One job is one KV head of one row, taken through all of a step's tokens."""

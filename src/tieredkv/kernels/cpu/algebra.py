@@ -1,10 +1,10 @@
-"""Small dense operations on float32 scratch arrays."""
+"""Small dense operations on float32 workspace arrays."""
 
 import numpy as np
 
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.lanes import LANES, broadcast, load, store
-from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, integers
+from tieredkv.kernels.cpu.workspace import Floats, Integers, Workspace, integers
 
 
 @inner
@@ -48,9 +48,9 @@ def squared_distance(left: Floats, right: Floats) -> np.float32:
 
 
 @inner
-def smallest(scratch: Scratch, values: Floats, count: int) -> Integers:
+def smallest(workspace: Workspace, values: Floats, count: int) -> Integers:
     """The indices of the `count` smallest values, in rising order. They are distinct even if values are NaN."""
-    found = integers(scratch, count + 1)
+    found = integers(workspace, count + 1)
     for index in range(len(values)):
         place = min(index, count)
         while place > 0 and values[index] < values[found[place - 1]]:
@@ -58,18 +58,3 @@ def smallest(scratch: Scratch, values: Floats, count: int) -> Integers:
             place -= 1
         found[place] = index
     return found[:count]
-
-
-@inner
-def turn(vector: Floats, phases: Floats, interleaved: bool) -> None:
-    """Turn `vector` in place by `phases` [2, pairs]."""
-    pairs = phases.shape[1]
-    if interleaved:
-        for i in range(pairs):
-            x, y = vector[2 * i], vector[2 * i + 1]
-            vector[2 * i], vector[2 * i + 1] = x * phases[0, i] - y * phases[1, i], y * phases[0, i] + x * phases[1, i]
-    else:
-        second = vector[pairs:]
-        for i in range(pairs):
-            x, y = vector[i], second[i]
-            vector[i], second[i] = x * phases[0, i] - y * phases[1, i], y * phases[0, i] + x * phases[1, i]

@@ -1,4 +1,4 @@
-"""Bank vectors, which may be quantised as memory/quantise.py defines. `ranges` [2, width] are centre and spread."""
+"""Bank vectors, in the formats of state/codecs.py. `ranges` [2, width] are centre and spread."""
 
 import numpy as np
 from numba import carray
@@ -6,21 +6,23 @@ from numba import carray
 from tieredkv.kernels.cpu import lanes
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.lanes import LANES
-from tieredkv.kernels.cpu.scratch import Floats
-from tieredkv.kernels.cpu.storage import CODES4, CODES8, Vectors, fetch, from_bfloat16, put, to_bfloat16
-from tieredkv.state.quantise import LEAST_SCALE, SCALE_BYTES
+from tieredkv.kernels.cpu.storage import Vectors, fetch, from_bfloat16, put, to_bfloat16
+from tieredkv.kernels.cpu.workspace import Floats
+from tieredkv.state.codecs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, LEAST_SCALE, SCALE_BYTES
+
+FORMATS = {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4}  # any other runs on the reference
 
 
 @inner
 def decode(vectors: Vectors, first: int, out: Floats, ranges: Floats) -> None:
     """Fill `out` [count, width] from the vectors that start at `first`."""
-    if vectors.format != CODES8 and vectors.format != CODES4:
+    if vectors.format != INT8 and vectors.format != INT4:
         fetch(vectors, first, out)
         return
     width, run = out.shape[1], vectors.stride - SCALE_BYTES
-    top = 255 if vectors.format == CODES8 else 15
+    top = 255 if vectors.format == INT8 else 15
     middle = np.float32(top / 2)
-    for half in range(1 if vectors.format == CODES8 else 2):
+    for half in range(1 if vectors.format == INT8 else 2):
         start, shift = half * run, 4 * half
         count = min(run, width - start)
         whole = count - count % LANES
@@ -41,11 +43,11 @@ def decode(vectors: Vectors, first: int, out: Floats, ranges: Floats) -> None:
 
 @inner
 def encode(vectors: Vectors, index: int, vector: Floats, ranges: Floats) -> None:
-    """Store `vector`, which is used as scratch."""
-    if vectors.format != CODES8 and vectors.format != CODES4:
+    """Store `vector`, which is used as workspace."""
+    if vectors.format != INT8 and vectors.format != INT4:
         put(vectors, index, vector)
         return
-    top = 255 if vectors.format == CODES8 else 15
+    top = 255 if vectors.format == INT8 else 15
     middle, largest = np.float32(top / 2), np.float32(0)
     for d in range(len(vector)):
         vector[d] = (vector[d] - ranges[0, d]) / ranges[1, d]

@@ -1,109 +1,99 @@
-"""The fold of `adaptive` and `evict`, held to policies/budgeted.py, adaptive.py, retain.py and evict.py."""
+"""The end of a block under a FoldRule, held to policies/budgeted.py and `select` in kernels/reference.py."""
 
 import numpy as np
 
 from tieredkv.kernels import rules
-from tieredkv.kernels.cpu.ageing import turn_by_ages
-from tieredkv.kernels.cpu.algebra import smallest, turn
+from tieredkv.kernels.cpu.algebra import smallest
 from tieredkv.kernels.cpu.codec import decode, encode
-from tieredkv.kernels.cpu.head import (
+from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.job import (
     AGE,
+    ATTENTION,
     BIAS,
     BIRTHS,
     COUNT,
     DEATHS,
-    HEAT,
     MERGES,
-    Head,
-    Layer,
+    SCORE,
+    Job,
     bank_used,
+    banked,
+    events,
+    exact,
     exact_slot,
-    open_head,
-    open_ranges,
-    rule_numbers,
+    numbers,
+    open_job,
+    stat,
 )
-from tieredkv.kernels.cpu.jit import inner
-from tieredkv.kernels.cpu.merge import choose, pool
-from tieredkv.kernels.cpu.novelty import add_novelty
-from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, integers, zeros
-from tieredkv.kernels.cpu.storage import fetch, put
-from tieredkv.kernels.rules import FoldRule
+from tieredkv.kernels.cpu.merge import pair_up, pool, weigh
+from tieredkv.kernels.cpu.rotation import rotate, rotate_by_ages
+from tieredkv.kernels.cpu.storage import fetch
+from tieredkv.kernels.cpu.workspace import Floats, Workspace, empty, integers, matrix, zeros
 from tieredkv.state.layout import AGE_ROUNDING
 from tieredkv.state.slots import FREE
 
 
-def after_span(layer: Layer, description: Integers, position: int, queries: Floats) -> int:
-    head = open_head(description, layer.width)
-    merges, cap, first_turn, period, retains, protected, fade, _ = rule_numbers(description)
-    rule = FoldRule(bool(merges), int(cap), int(first_turn), int(period), bool(retains), int(protected), fade)
-    if rule.merges:
-        share = np.float32((1 - rules.PROBE_DECAY) / (head.block * layer.group))
-        for query in queries:
-            for d in range(layer.width):
-                head.probes[0, d] += share * query[d]
-                head.probes[1, d] += share * query[d] * query[d]
-    position += len(queries) // layer.group
-    if position % head.block == 0:
-        if position - head.ring > head.pins:
-            _demote(rule, layer, head, position)
-        for moment in head.probes[: 2 * rule.merges]:
-            for d in range(layer.width):
+def after_chunk(address: int, workspace: Workspace, queries: int, _: int) -> int:
+    job = open_job(address)
+    probes, position = matrix(job.probes, job.probe_count, job.width), job.position
+    if job.merges:
+        share = np.float32((1 - rules.PROBE_DECAY) / (job.block * job.group))
+        for query in matrix(queries, job.tokens * job.group, job.width):
+            for d in range(len(query)):
+                probes[0, d] += share * query[d]
+                probes[1, d] += share * query[d] * query[d]
+    if position % job.block == 0:
+        if position - job.ring > job.pins:
+            _demote(job, probes, workspace)
+        for moment in probes:
+            for d in range(len(moment)):
                 moment[d] *= np.float32(rules.PROBE_DECAY)
-        if position >= rule.first_turn and (position - rule.first_turn) % rule.turn_period == 0:
-            _hold_at_cap(rule, layer, head, position)
+        if position >= job.first_cap and (position - job.first_cap) % job.cap_period == 0:
+            _hold_at_cap(job, workspace)
     return 1
 
 
 @inner
-def _demote(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
-    used, capacity = bank_used(head, position - 1), head.stats.shape[1]
-    oldest = max(head.pins, position - head.ring - head.block)
-    slots = used + position - head.ring - oldest
-    surplus = max(0, slots - capacity)
+def _demote(job: Job, probes: Floats, workspace: Workspace) -> None:
+    used, oldest = bank_used(job, job.position - 1), max(job.pins, job.position - job.ring - job.block)
+    slots = used + job.position - job.ring - oldest
+    surplus = max(0, slots - job.bank)
+    pools = surplus > 0 and job.merges != 0
+    stats = _admit(job, used, oldest, slots, workspace)
 
-    # Without a surplus no slot of the bank is looked at, which keeps filling a large bank cheap.
-    skipped = 0 if surplus and rule.merges else used
-    scratch, stats = layer.scratch, zeros(layer.scratch, 4, slots)
-    keys, values = empty(scratch, slots - skipped, layer.width), empty(scratch, slots - skipped, layer.width)
-    key_ranges, value_ranges = open_ranges(layer, head)
-    decode(head.bank_keys, 0, keys[: used - skipped], key_ranges)
-    decode(head.bank_values, 0, values[: used - skipped], value_ranges)
-    stored = head.stats
-    for stat in range(len(stored)):
-        heat_decay = 1 if rule.retains else rules.HEAT_DECAY
-        decay = np.float32(heat_decay if stat == HEAT else rules.COUNT_DECAY if stat == COUNT else 1)
-        for slot in range(used):
-            stats[stat, slot] = decay * stored[stat, slot]
-    for slot in range(used, slots):
-        born = oldest + slot - used
-        source = exact_slot(head, born)
-        fetch(head.keys, source, keys[slot - skipped : slot - skipped + 1])
-        fetch(head.values, source, values[slot - skipped : slot - skipped + 1])
-        stats[AGE, slot], stats[COUNT, slot] = position - born, 1
-        stats[HEAT, slot] = 0 if rule.retains else head.heat[source - head.pins]
-    if rule.retains:
-        for slot in range(used):
-            stats[HEAT, slot] -= np.float32(rule.fade if stats[BIAS, slot] > FREE / 2 else 0)
-        add_novelty(scratch, head, keys, values, position, stats[HEAT, used:])
+    # Unless slots merge, no vector of the bank is looked at.
+    skipped = 0 if pools else used
+    vectors = empty(workspace, 2 * (slots - skipped), job.width)
+    keys, values = vectors[: slots - skipped], vectors[slots - skipped :]
+    for part, (wide, ring) in enumerate(((keys, job.keys), (values, job.values))):
+        stored, ranges = banked(job, part)
+        decode(stored, 0, wide[: used - skipped], ranges)
+        for slot in range(used, slots):
+            fetch(exact(job, ring), exact_slot(job, oldest + slot - used), wide[slot - skipped :][:1])
 
-    gone, changed = integers(scratch, slots), integers(scratch, slots)
-    turns = surplus > 0 and rule.merges and len(layer.age_phases) > 0
-    if turns:
-        turn_by_ages(layer, keys, stats[AGE], head.block - 1, 1)
-    if surplus and rule.merges:
-        sources, targets = choose(scratch, head.probes, keys, values, stats, gone, surplus, head.block)
+    gone, changed = integers(workspace, slots), integers(workspace, slots)
+    rank, wanted = _rank(job, stats, workspace) if job.score else stats[ATTENTION], surplus
+    if pools:
+        if job.reindex:  # keys are compared and pooled as queries see them
+            rotate_by_ages(job, keys, stats[AGE], job.block - 1, 1)
+        weight = weigh(workspace, stats)
+        if not job.score:
+            rank, wanted = weight, min(slots - 1, rules.CANDIDATES * job.block)
+        sources, targets = pair_up(
+            workspace, probes, keys, values, weight, smallest(workspace, rank, wanted), gone, surplus
+        )
         for target in targets:
             if not changed[target]:
                 changed[target] = True
-                pool(head.probes[0], keys, values, stats, sources, targets, target)
+                pool(probes[0], keys, values, stats, sources, targets, target)
     elif surplus:
-        for source in smallest(scratch, _worth(scratch, rule, stats) if rule.retains else stats[HEAT], surplus):
+        for source in smallest(workspace, rank, wanted):
             gone[source] = True
-    head.events[BIRTHS] += slots - used
-    head.events[MERGES if rule.merges else DEATHS] += surplus
+    events(job)[BIRTHS] += slots - used
+    events(job)[MERGES if job.merges else DEATHS] += surplus
 
     # Survivors beyond the capacity move into the holes.
-    mover = capacity
+    mover = job.bank
     for slot in range(slots - surplus):
         source = slot
         if gone[slot]:
@@ -111,36 +101,59 @@ def _demote(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
                 mover += 1
             source, mover = mover, mover + 1
         if source >= used or changed[source]:
-            if turns:
+            if pools and job.reindex:
                 stats[AGE, source] = np.floor(stats[AGE, source] + np.float32(AGE_ROUNDING))
-                turn_by_ages(layer, keys[source : source + 1], stats[AGE, source:], head.block - 1, -1)
-            encode(head.bank_keys, slot, keys[source - skipped], key_ranges)
-            encode(head.bank_values, slot, values[source - skipped], value_ranges)
-        for stat in range(len(stored)):
-            stored[stat, slot] = stats[stat, source]
+                rotate_by_ages(job, keys[source : source + 1], stats[AGE, source:], job.block - 1, -1)
+            for part, wide in enumerate((keys, values)):
+                stored, ranges = banked(job, part)
+                encode(stored, slot, wide[source - skipped], ranges)
+            for which in range(len(stats)):
+                stats[which, slot] = stats[which, source]
+    for which in range(len(stats)):
+        kept, new = stat(job, which)[: slots - surplus], stats[which]
+        for slot in range(len(kept)):
+            kept[slot] = new[slot]
 
 
 @inner
-def _worth(scratch: Scratch, rule: FoldRule, stats: Floats) -> Floats:
-    worth = empty(scratch, 1, stats.shape[1])[0]
-    for slot in range(len(worth)):
-        kept = np.inf if stats[AGE, slot] < rule.protected else stats[HEAT, slot]
-        worth[slot] = kept if stats[BIAS, slot] > FREE / 2 else -np.inf
-    return worth
+def _admit(job: Job, used: int, oldest: int, slots: int, workspace: Workspace) -> Floats:
+    """The statistics of the bank, a block older, and after them those of the demoted tokens."""
+    stats, fade = zeros(workspace, SCORE + 1, slots), np.float32(job.fade)
+    for which, decay in enumerate((1.0, 1.0, rules.ATTENTION_DECAY, rules.COUNT_DECAY, 1.0)):
+        kept, new = stat(job, which)[:used], stats[which]
+        for slot in range(len(kept)):
+            new[slot] = np.float32(decay) * kept[slot]
+    for slot in range(used):
+        stats[SCORE, slot] -= fade if stats[BIAS, slot] > FREE / 2 else 0
+    for slot in range(used, slots):
+        born = oldest + slot - used
+        stats[AGE, slot], stats[COUNT, slot] = job.position - born, 1
+        if job.attention:
+            stats[ATTENTION, slot] = numbers(job.ring_attention, job.ring + job.block)[exact_slot(job, born) - job.pins]
+        if job.score:
+            stats[SCORE, slot] = numbers(job.scores, 1)[0]
+            job.scores += 4
+    return stats
 
 
 @inner
-def _hold_at_cap(rule: FoldRule, layer: Layer, head: Head, position: int) -> None:
-    key, phases = empty(layer.scratch, 1, layer.width), empty(layer.scratch, 2, len(layer.frequencies))
-    stats = head.stats
-    for slot in range(bank_used(head, position)):
-        excess = stats[AGE, slot] - np.float32(rule.age_cap)
+def _rank(job: Job, stats: Floats, workspace: Workspace) -> Floats:
+    rank, protected = empty(workspace, 1, stats.shape[1])[0], job.protected
+    for slot in range(len(rank)):
+        kept = np.inf if stats[AGE, slot] < protected else stats[SCORE, slot]
+        rank[slot] = kept if stats[BIAS, slot] > FREE / 2 else -np.inf
+    return rank
+
+
+@inner
+def _hold_at_cap(job: Job, workspace: Workspace) -> None:
+    key, (keys, ranges), bias, age = empty(workspace, 1, job.width), banked(job, 0), stat(job, BIAS), stat(job, AGE)
+    for slot in range(bank_used(job, job.position)):
+        excess = age[slot] - np.float32(job.age_cap)
         if excess > 0:
-            stats[AGE, slot] = rule.age_cap
-            stats[BIAS, slot] -= 0 if rule.retains else excess / rule.age_cap
-        if excess > 0 and not len(layer.age_phases):
-            for i, frequency in enumerate(layer.frequencies):
-                phases[0, i], phases[1, i] = np.cos(excess * frequency), np.sin(excess * frequency)
-            fetch(head.bank_keys, slot, key)
-            turn(key[0], phases, layer.interleaved)
-            put(head.bank_keys, slot, key[0])
+            age[slot] = job.age_cap
+            bias[slot] -= excess / job.age_cap if job.leaks else 0
+        if excess > 0 and not job.reindex:
+            decode(keys, slot, key, ranges)
+            rotate(job, key, float(excess), 1)
+            encode(keys, slot, key[0], ranges)

@@ -1,4 +1,4 @@
-"""How the kernels are compiled and cached."""
+"""How the kernels are compiled and cached. The only use of Numba's private classes is here."""
 
 import hashlib
 import os
@@ -13,20 +13,23 @@ from llvmlite import ir
 from numba import types
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
-from numba.core.cgutils import unpack_tuple
 from numba.extending import intrinsic
 
 from tieredkv.folders import cache_folder
 
 # Numba checks only the file of the function that it caches, not the files of those that it calls.
 _PACKAGE = Path(__file__).parents[2]
-_CONSTANTS = ["kernels/rules.py", "state/layout.py", "state/quantise.py", "state/slots.py"]
+_CONSTANTS = ["kernels/convention.py", "kernels/rules.py"]
+_CONSTANTS += [f"state/{name}.py" for name in ("codecs", "layout", "slots", "table")]
 _SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/*.py"), *(_PACKAGE / name for name in _CONSTANTS)])
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _FOLDER = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / _DIGEST
 
 # Everything but the assumption that there is no NaN: a bad number must not become a bad index.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
+_WORD = ir.IntType(64)
+_COMPILED: dict[Callable[..., int], tuple[int, CFunc]] = {}
+_COMPILING = threading.Lock()
 
 
 def _kernel(function: Callable[..., Any], **options: bool) -> Any:
@@ -88,47 +91,48 @@ def pointer(typing: Any, address: Any) -> Any:
     return types.voidptr(types.int64), generate
 
 
-@intrinsic
-def take_turn(typing: Any, address: Any) -> Any:
-    """Add one to the integer at `address`, safely between threads, and return what it held."""
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def apply(typing: Any, address: Any, value: Any) -> Any:
+        """Returns what the int64 at `address` held."""
 
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.atomic_rmw(operation, builder.inttoptr(args[0], _WORD.as_pointer()), args[1], "acq_rel")
+
+        return types.int64(types.int64, types.int64), generate
+
+    return apply
+
+
+atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
+
+
+@intrinsic
+def atomic_load(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
-        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+        return builder.load_atomic(builder.inttoptr(args[0], _WORD.as_pointer()), "acquire", 8)
 
     return types.int64(types.int64), generate
 
 
-class Entry:
-    """A signature for kernels that are called by address. They return 1, or 0 if they ran out of memory.
+@intrinsic
+def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Call the C function at `address`. Numba would optimise a kernel again inside every caller; this stops that."""
 
-    Numba optimises a kernel again inside every caller. An address stops that, which halves the time to compile,
-    and lets one block step serve every policy.
-    """
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(_WORD, [_WORD] * 4).as_pointer()), args[1:])
 
-    def __init__(self, *arguments: Any) -> None:
-        self.signature = types.int64(*arguments)
-        self._compiled: dict[Callable[..., int], CFunc] = {}
-        self._lock = threading.Lock()  # a second compilation would free the first while it runs
+    return types.int64(*[types.int64] * 5), generate
 
-        @intrinsic
-        def call(typing: Any, address: Any, given: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-                kind = ir.FunctionType(ir.IntType(64), [context.get_value_type(each) for each in arguments])
-                return builder.call(builder.inttoptr(args[0], kind.as_pointer()), unpack_tuple(builder, args[1]))
 
-            return types.int64(types.int64, types.Tuple(arguments)), generate
-
-        self.call = call
-
-    def address(self, function: Callable[..., int]) -> int:
-        if function in self._compiled:
-            return self._compiled[function].address
-        with self._lock:
-            if function not in self._compiled:
+def address_of(function: Callable[[int, int, int, int], int]) -> int:
+    """Compile it as a C function of four int64. One that raises returns 0."""
+    if function not in _COMPILED:
+        with _COMPILING:  # a second compilation would free the first while it runs
+            if function not in _COMPILED:
                 options = {"fastmath": _FAST_MATH, "error_model": "numpy"}
-                compiled = CFunc(function, (self.signature.args, types.int64), locals={}, options=options)
+                compiled = CFunc(function, ((types.int64,) * 4, types.int64), locals={}, options=options)
                 compiled._cache = _Cache(function)
                 compiled.compile()
-                self._compiled[function] = compiled
-        return self._compiled[function].address
+                _COMPILED[function] = compiled.address, compiled
+    return _COMPILED[function][0]

@@ -1,6 +1,6 @@
-"""A record of each change to a bank during one span, from which training rebuilds the span as one parallel read.
+"""A record of each change to a bank during one chunk, from which training rebuilds it as one parallel attention.
 
-Its items are numbered: the slots as the span found them, the exact buffer, the span's tokens, and then one version of a
+Its items are numbered: the slots as the chunk found them, the exact buffer, its tokens, and then one version of a
 slot for each change. A version is a mean of two earlier items, the slot's last version and another.
 """
 
@@ -9,9 +9,8 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from tieredkv.kernels.cpu.head import AGE, BIAS, JOURNAL, Head, exact_slot
 from tieredkv.kernels.cpu.jit import inner, pointer
-from tieredkv.kernels.cpu.scratch import Integers
+from tieredkv.kernels.cpu.job import AGE, BIAS, Job, exact_slot, stat
 from tieredkv.state.layout import UNLIMITED, Layout
 
 _START, _FIRST_VERSION, _COUNT, _HOLDERS = range(4)  # then the item that each slot holds, then the versions
@@ -42,28 +41,26 @@ class Journal:
 
 
 @inner
-def note_token(description: Integers, head: Head, position: int, slot: int, share: float) -> None:
-    """The token that was demoted just before `position` went into `slot`."""
-    if description[JOURNAL]:
-        start, token = int(carray(pointer(description[JOURNAL]), 1, np.float64)[_START]), position - head.ring - 1
-        index = exact_slot(head, token) if token < start else head.pins + head.ring + head.block + token - start
-        _note(description[JOURNAL], head, position, slot, head.stats.shape[1] + index, share)
+def note_token(job: Job, slot: int, share: float) -> None:
+    """The token that was just demoted went into `slot`."""
+    if job.journal:
+        start, token = int(carray(pointer(job.journal), 1, np.float64)[_START]), job.position - job.ring - 1
+        index = exact_slot(job, token) if token < start else job.pins + job.ring + job.block + token - start
+        _note(job, slot, job.bank + index, share)
 
 
 @inner
-def note_slot(description: Integers, head: Head, position: int, slot: int, other: int, share: float) -> None:
+def note_slot(job: Job, slot: int, other: int, share: float) -> None:
     """The slot `other` went into `slot`. With no share, only the statistics of `slot` changed."""
-    if description[JOURNAL]:
-        holders = carray(pointer(description[JOURNAL] + 8 * _HOLDERS), head.stats.shape[1], np.float64)
-        _note(description[JOURNAL], head, position, slot, int(holders[other]), share)
+    if job.journal:
+        _note(job, slot, int(carray(pointer(job.journal + 8 * _HOLDERS), job.bank, np.float64)[other]), share)
 
 
 @inner
-def _note(address: int, head: Head, position: int, slot: int, item: int, share: float) -> None:
-    size = _HOLDERS + head.stats.shape[1]
-    table = carray(pointer(address), size, np.float64)
-    entry = carray(pointer(address + 8 * (size + int(table[_COUNT]) * _FIELDS)), _FIELDS, np.float64)
-    entry[0], entry[1], entry[2], entry[3] = position, table[_HOLDERS + slot], item, share
-    entry[4], entry[5] = head.stats[BIAS, slot], head.stats[AGE, slot]
+def _note(job: Job, slot: int, item: int, share: float) -> None:
+    table = carray(pointer(job.journal), _HOLDERS + job.bank, np.float64)
+    entry = carray(pointer(job.journal + 8 * (len(table) + int(table[_COUNT]) * _FIELDS)), _FIELDS, np.float64)
+    entry[0], entry[1], entry[2], entry[3] = job.position, table[_HOLDERS + slot], item, share
+    entry[4], entry[5] = stat(job, BIAS)[slot], stat(job, AGE)[slot]
     table[_HOLDERS + slot] = table[_FIRST_VERSION] + table[_COUNT]
     table[_COUNT] += 1

@@ -1,74 +1,71 @@
-"""From tensors to the kernels' tables of addresses."""
+"""From tensors to the records of a layer's step, which any threads can then run through its C address."""
 
 import struct
 from array import array
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from tieredkv.kernels.cpu import cluster, fold, pool
-from tieredkv.kernels.cpu.ageing import age_phases
-from tieredkv.kernels.cpu.head import describe_heads
-from tieredkv.kernels.cpu.scratch import Floats
-from tieredkv.kernels.cpu.step import POLICY, step_head
-from tieredkv.kernels.cpu.storage import FORMATS
-from tieredkv.kernels.rules import ClusterRule, FoldRule, WindowRule
-from tieredkv.state.call import Call, Projections, Span
-from tieredkv.state.layout import LayerShape, Layout
-from tieredkv.state.rotary import Rotary
-
-_POLICY_KERNELS = {FoldRule: fold.after_span, ClusterRule: cluster.after_span}
+from tieredkv.kernels import rules
+from tieredkv.kernels.convention import CLUSTER, FOLD, Projections, Span
+from tieredkv.kernels.cpu import cluster, codec, fold, pool
+from tieredkv.kernels.cpu.jit import address_of
+from tieredkv.kernels.cpu.rotation import rotary_tables
+from tieredkv.kernels.cpu.splits import LEAST_TILES, MOST_SPLITS, run_split
+from tieredkv.kernels.cpu.step import CHUNK, run_job, step_layer
+from tieredkv.kernels.cpu.tiles import TILE
+from tieredkv.state.codecs import FLOATS
+from tieredkv.state.layout import LayerShape
 
 
-def serves(rule: Any, shape: LayerShape, layout: Layout) -> bool:
-    """The kernels check no bounds, so a layout must hold all that its rule's kernel reaches for."""
-    if type(rule) is FoldRule:
-        stats, probes, registers = (4, 2, 0) if rule.merges else (3, 1, 4) if rule.retains else (3, 0, 0)
-        fits = layout.slot_stats >= stats and layout.probes >= probes and layout.registers >= registers
-        return fits and layout.bank > 0 and layout.novelty == rule.retains
-    if type(rule) is ClusterRule:
-        fits = layout.slot_stats >= 2 and layout.registers > 0 and (layout.probes > 0 or not rule.nerode)
-        return fits and layout.bank > 0 and layout.block == 1 and not layout.quantised
-    return type(rule) is WindowRule and not layout.bank
+class Heads:
+    def __init__(self, shape: LayerShape, records: np.ndarray) -> None:
+        self._kept = records, *rotary_tables(shape.rotary, int((records["max_age"] * records["reindex"]).max()))
+        policies = ((FOLD, fold.after_chunk), (CLUSTER, cluster.after_chunk))
+        kernels = [address_of(kernel) if kind in records["kind"] else 0 for kind, kernel in policies]
+        self.addresses = *(each.ctypes.data for each in self._kept), *kernels  # as a SPAN begins
+        self.workspace_bytes = _workspace_bytes(records)
 
 
-def launch(spans: list[Span], call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor) -> "Launch":
-    """Read `spans`, which are all of one layer, into `out` [rows, columns, query heads, width]."""
-    queries, keys, values = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in inputs[:3])
-    inputs = inputs._replace(queries=queries, keys=keys, values=values)
-    prepared = Launch(spans, inputs, out)
-    prepared.run(call, inputs, phases, out)
-    return prepared
+def prepare(shape: LayerShape, records: np.ndarray) -> Heads | None:
+    formats = {*records["dtype"], *records["key_codec"], *records["value_codec"]}
+    return Heads(shape, records) if formats <= codec.FORMATS and records["block"].max() <= CHUNK else None
 
 
-class Launch:
-    """It can run again, on the same states and on inputs that are laid out alike."""
+def attend(spans: list[Span], inputs: Projections, out: Tensor, shared: dict[Any, Any]) -> None:
+    pool.run([LayerStep(spans, inputs, out)])
+
+
+class LayerStep:
+    """It runs once, and keeps alive what its addresses lead to. `function` is the address of
+
+        int64_t step(void *arguments, void *workspaces, int64_t thread, int64_t threads)
+
+    which each of the caller's threads calls with `workspace.allocate(threads, workspace_bytes)`. It needs no GIL, and
+    returns 1, or 0 if the workspace was too small.
+    """
 
     def __init__(self, spans: list[Span], inputs: Projections, out: Tensor) -> None:
-        table = [*struct.unpack("2q", struct.pack("2d", inputs.scale, inputs.softcap)), *out.shape[:2]]
-        for tensor in (*inputs[:3], out.transpose(1, 2)):
-            table += (FORMATS[tensor.dtype], *(stride * tensor.element_size() for stride in tensor.stride()[:3]))
-        self._jobs, self._kept = 0, []  # what the table's addresses lead to
-        for span in spans:
-            layout, kernel = span.layout, _POLICY_KERNELS.get(type(span.rule))
-            tables = _tables(span.shape.rotary, layout.oldest(span.shape) if layout.reindex else None)
-            heads = describe_heads(span, *tables, POLICY.address(kernel) if kernel else 0)
-            self._kept.append((heads, tables, *vars(span.state).values()))
-            first = heads.ctypes.data
-            for index, head in enumerate(span.heads):
-                table += (span.row, span.tokens.start, span.tokens.stop, head, first + index * heads.strides[0])
-            self._jobs += len(span.heads)
-        self._table = array("q", table)
-        self._table_address, self._task = self._table.buffer_info()[0], pool.task(step_head)
-
-    def run(self, call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor) -> None:
-        tensors = (inputs[0], inputs[1], inputs[2], out, call.columns, call.positions, *phases)
-        pool.run(self._task, self._jobs, (*map(Tensor.data_ptr, tensors), self._table_address))
+        tensors = [each if each.stride(2) == 1 else each.contiguous() for each in (*inputs[:3], out)]
+        words = [0, 0, 0, len(spans), inputs.keys.shape[1], address_of(run_job), address_of(run_split)]
+        for tensor in tensors:
+            size, (of_token, of_head, _) = tensor.element_size(), tensor.stride()
+            words += tensor.data_ptr(), FLOATS[tensor.dtype], size * of_token, size * of_head
+        words += struct.unpack("2q", struct.pack("2d", inputs.scale, inputs.softcap))
+        for heads, arena, *place, scores in spans:
+            given = (0, 0) if scores is None else (scores.data_ptr(), 4 * scores.stride(0))
+            words += *heads.addresses, arena.data_ptr(), *place, *given
+        self.function, self.arguments, self._kept = address_of(step_layer), array("q", words), (spans, tensors)
+        self.workspace_bytes = max([span.heads.workspace_bytes for span in spans])
 
 
-@lru_cache(maxsize=64)
-def _tables(rotary: Rotary, oldest: int | None) -> tuple[Floats, Floats]:
-    phases = np.zeros((0, 2, 0), np.float32) if oldest is None else age_phases(rotary, oldest)
-    return np.array(rotary.frequencies, np.float32), phases
+def _workspace_bytes(heads: np.ndarray) -> int:
+    """A loose bound, which the kernels check."""
+    width, lanes, bank = heads["width"], CHUNK * heads["group"], heads["bank"] + CHUNK
+    slots = heads["pins"] + heads["ring"] + bank + 4 * LEAST_TILES * TILE
+    weights = np.where(heads["attention"] < 0, slots // MOST_SPLITS + 4 * LEAST_TILES * TILE, 2 * slots)
+    attending = lanes * ((MOST_SPLITS + 8) * (width + TILE) + weights)
+    columns = 2 * rules.CANDIDATES * CHUNK + heads["probe_count"] + TILE
+    widens = (heads["merges"] != 0) | (heads["kind"] == CLUSTER)
+    return 4 * int((attending + bank * (16 + widens * (3 * width + columns)) + 2 * width * columns).max()) + (1 << 16)

@@ -1,4 +1,7 @@
-"""A linear layer for a few tokens. It reads each weight once, as it is stored, so it runs at the speed of memory."""
+"""Linear layers and norms for a few tokens. A weight is read once, as it is stored, so they run at memory's speed."""
+
+import struct
+from array import array
 
 import numpy as np
 import torch
@@ -7,51 +10,135 @@ from numba import carray
 from torch import Tensor
 
 from tieredkv.kernels.cpu import lanes, pool
-from tieredkv.kernels.cpu.jit import inner, pointer
-from tieredkv.kernels.cpu.lanes import LANES, fill, load, store_totals
-from tieredkv.kernels.cpu.scratch import Floats, Scratch, empty, zeros
-from tieredkv.kernels.cpu.storage import BFLOAT16, FLOAT32, FORMATS, Vectors, fetch, put
+from tieredkv.kernels.cpu.jit import address_of, atomic_add, inner, pointer
+from tieredkv.kernels.cpu.lanes import LANES, fill, load, store, store_totals
+from tieredkv.kernels.cpu.storage import Vectors, fetch, put
+from tieredkv.kernels.cpu.workspace import Floats, claim, clear, empty, matrix, reserve, wait_for
+from tieredkv.state.codecs import BFLOAT16, FLOAT32, FLOAT64, FLOATS
 
 BLOCK = 4  # outputs, and tokens, that are summed together
+STRIPES = 2  # for each thread, so that one that is held up costs less
+STORE, ADD, GATE = range(3)  # out = result; out += result; out = silu(out) * result
+_TAKEN, _FINISHED = 0, 8
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As `F.linear`, for a weight on the CPU, and with no gradient. A token's result does not depend on the others."""
-    (outputs, width), dtype = weight.shape, weight.dtype
-    fits = inputs.is_cpu and inputs.dtype is dtype and inputs.shape[-1] == width and dtype in FORMATS
-    if bias is not None:
-        fits = fits and bias.is_cpu and (bias.dtype, bias.shape, bias.stride()) == (dtype, (outputs,), (1,))
-    if not fits or outputs % BLOCK or width % LANES or not weight.is_contiguous():
+    if not (inputs.is_cpu and can_multiply(weight, bias, inputs.dtype, len(weight), inputs.shape[-1])):
         return F.linear(inputs, weight, bias)
-    inputs = inputs.contiguous()
-    out = inputs.new_empty((*inputs.shape[:-1], outputs))
-    stripes = torch.get_num_threads()
-    addresses = (inputs.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
-    sizes = (FORMATS[weight.dtype], inputs.numel() // width, outputs, width, stripes)
-    pool.run(pool.task(multiply_stripe), stripes, addresses + sizes)
+    out = inputs.new_empty((*inputs.shape[:-1], len(weight)))
+    pool.run([Product(inputs.contiguous(), weight, bias, out)])
     return out
 
 
-def multiply_stripe(arguments: int, stripe: int, scratch: Scratch) -> int:
-    inputs, weights, bias, out, kind, tokens, outputs, width, stripes = carray(pointer(arguments), 9, np.int64)
-    first, end = outputs // BLOCK * stripe // stripes * BLOCK, outputs // BLOCK * (stripe + 1) // stripes * BLOCK
-    size, count = 4 if kind == FLOAT32 else 2, end - first
-    wide, sums, offsets = empty(scratch, tokens, width), empty(scratch, tokens, count), zeros(scratch, 1, count)
-    fetch(Vectors(inputs, 0, kind), 0, wide)
-    mine = pointer(weights + first * width * size)
-    if kind == FLOAT32:
-        _multiply(sums, wide, carray(mine, count * width, np.float32))
-    elif kind == BFLOAT16:
-        _multiply(sums, wide, carray(mine, count * width, np.uint16))
-    else:
-        _multiply(sums, wide, carray(mine, count * width, np.int16))
-    if bias:
-        fetch(Vectors(bias, size, kind), first, offsets)
-    for token in range(tokens):
-        for i in range(count):
-            sums[token, i] += offsets[0, i]
-        put(Vectors(out + first * size, outputs * size, kind), token, sums[token])
+def is_dense(tensor: Tensor, dtype: torch.dtype, *size: int) -> bool:
+    return tensor.is_cpu and tensor.dtype is dtype and tensor.shape == size and tensor.is_contiguous()
+
+
+def can_multiply(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, outputs: int, width: int) -> bool:
+    fits = not (outputs % BLOCK or width % LANES) and FLOATS.get(dtype, FLOAT64) != FLOAT64
+    return fits and is_dense(weight, dtype, outputs, width) and (bias is None or is_dense(bias, dtype, outputs))
+
+
+class Product:
+    """A task for the pool, on contiguous tensors that `can_multiply`. Each step is rounded, as in torch."""
+
+    def __init__(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, mode: int = STORE) -> None:
+        outputs, width = weight.shape
+        tokens, self._kept = inputs.numel() // width, (inputs, weight, bias, out)
+        addresses = inputs.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
+        self.arguments = array("q", (0, 0, *addresses, FLOATS[weight.dtype], tokens, outputs, width, mode))
+        self.function, self.workspace_bytes = address_of(_run_product), 4 * (tokens + 4) * (width + outputs + 64)
+
+
+class Norm:
+    """A task for the pool: RMSNorm over the last dimension of contiguous tensors."""
+
+    def __init__(self, inputs: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        (width,), (bits,), self._kept = (
+            weight.shape,
+            struct.unpack("q", struct.pack("d", epsilon)),
+            (inputs, weight, out),
+        )
+        addresses = inputs.data_ptr(), weight.data_ptr(), out.data_ptr()
+        self.arguments = array("q", (0, 0, *addresses, FLOATS[weight.dtype], inputs.numel() // width, width, bits))
+        self.function, self.workspace_bytes = address_of(_run_norm), 8 * (width + 64)
+
+
+def _run_norm(arguments: int, workspaces: int, thread: int, threads: int) -> int:
+    inputs, weight, out, kind, rows, width = carray(pointer(arguments + 16), 6, np.int64)
+    workspace, stride = claim(workspaces, thread), width * (4 if kind == FLOAT32 else 2)
+    vector, gains, result = empty(workspace, 1, width), empty(workspace, 1, width), Vectors(out, stride, kind)
+    row = atomic_add(arguments + _TAKEN, 1)
+    while row < rows:
+        fetch(Vectors(inputs, stride, kind), row, vector)
+        fetch(Vectors(weight, stride, kind), 0, gains)
+        squares = np.float32(0)
+        for d in range(width):
+            squares += vector[0, d] * vector[0, d]
+        scale = np.float32(1 / np.sqrt(squares / width + carray(pointer(arguments + 64), 1, np.float64)[0]))
+        for d in range(width):
+            vector[0, d] *= scale
+        _round(result, row, vector)
+        for d in range(width):
+            vector[0, d] *= gains[0, d]
+        put(result, row, vector[0])
+        atomic_add(arguments + _FINISHED, 1)
+        row = atomic_add(arguments + _TAKEN, 1)
+    wait_for(workspace, arguments + _FINISHED, rows)
     return 1
+
+
+def _run_product(arguments: int, workspaces: int, thread: int, threads: int) -> int:
+    inputs, weights, bias, out, kind, tokens, outputs, width, mode = carray(pointer(arguments + 16), 9, np.int64)
+    workspace, size, stripes = claim(workspaces, thread), 4 if kind == FLOAT32 else 2, STRIPES * threads
+    wide, all_sums = empty(workspace, tokens, width), reserve(workspace, tokens * outputs + LANES)
+    offsets, old = reserve(workspace, outputs), reserve(workspace, outputs + LANES)
+    fetch(Vectors(inputs, 0, kind), 0, wide)
+    stripe = atomic_add(arguments + _TAKEN, 1)
+    while stripe < stripes:
+        first, end = outputs // BLOCK * stripe // stripes * BLOCK, outputs // BLOCK * (stripe + 1) // stripes * BLOCK
+        count, mine = end - first, pointer(weights + first * width * size)
+        sums, result = matrix(all_sums, tokens, count), Vectors(out + first * size, outputs * size, kind)
+        if kind == FLOAT32:
+            _multiply(sums, wide, carray(mine, count * width, np.float32))
+        elif kind == BFLOAT16:
+            _multiply(sums, wide, carray(mine, count * width, np.uint16))
+        else:
+            _multiply(sums, wide, carray(mine, count * width, np.int16))
+        offset = clear(matrix(offsets, 1, count))
+        if bias:
+            fetch(Vectors(bias, size, kind), first, offset)
+        for token in range(tokens):
+            _combine(mode, result, token, sums[token : token + 1], offset, matrix(old, 1, count))
+        atomic_add(arguments + _FINISHED, 1)
+        stripe = atomic_add(arguments + _TAKEN, 1)
+    wait_for(workspace, arguments + _FINISHED, stripes)
+    return 1
+
+
+@inner
+def _combine(mode: int, out: Vectors, token: int, sums: Floats, bias: Floats, old: Floats) -> None:
+    """`old` has room to run on to a whole vector."""
+    for i in range(sums.size):
+        sums[0, i] += bias[0, i]
+    if mode != STORE:
+        fetch(out, token, old)
+        if mode == GATE:
+            for i in range(0, old.size, LANES):
+                negated = fill(0) - load(old, i)
+                store(old, i, load(old, i) / (1 + lanes.exp(lanes.where_less(80, negated, 80, negated))))
+            _round(out, token, old)
+        _round(out, token, sums)
+        for i in range(sums.size):
+            sums[0, i] = sums[0, i] * old[0, i] if mode == GATE else sums[0, i] + old[0, i]
+    put(out, token, sums[0])
+
+
+@inner
+def _round(place: Vectors, index: int, vector: Floats) -> None:
+    put(place, index, vector[0])
+    fetch(place, index, vector)
 
 
 @inner

@@ -1,39 +1,43 @@
-"""Which slots merge and what they become, held to policies/adaptive.py and `pool` in kernels/reference.py."""
+"""Which slots merge and what they become, held to `select` and `pool` in kernels/reference.py."""
 
 import numpy as np
 
 from tieredkv.kernels import rules
 from tieredkv.kernels.cpu import lanes
 from tieredkv.kernels.cpu.algebra import add_product, padded, smallest
-from tieredkv.kernels.cpu.head import AGE, BIAS, COUNT, HEAT
 from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.job import AGE, ATTENTION, BIAS, COUNT, SCORE
 from tieredkv.kernels.cpu.lanes import LANES, where_less
-from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, integers, zeros
+from tieredkv.kernels.cpu.workspace import Floats, Integers, Workspace, empty, integers, zeros
 
 
 @inner
-def choose(
-    scratch: Scratch,
+def weigh(workspace: Workspace, stats: Floats) -> Floats:
+    all_attention, all_count, weight = np.float32(0), np.float32(0), zeros(workspace, 1, stats.shape[1])[0]
+    for slot in range(len(weight)):
+        all_attention += stats[ATTENTION, slot] + np.float32(rules.LEAST_ATTENTION)
+        all_count += stats[COUNT, slot]
+    for slot in range(len(weight)):
+        share = (stats[ATTENTION, slot] + rules.LEAST_ATTENTION) / all_attention
+        weight[slot] = (share + rules.COUNT_WEIGHT * stats[COUNT, slot] / all_count) * (1 + rules.TIE_BREAK * slot)
+    return weight
+
+
+@inner
+def pair_up(
+    workspace: Workspace,
     probes: Floats,
     keys: Floats,
     values: Floats,
-    stats: Floats,
+    weight: Floats,
+    candidates: Integers,
     gone: Integers,
     surplus: int,
-    block: int,
 ) -> tuple[Integers, Integers]:
+    """The `surplus` candidates that are cheapest to lose, marked in `gone`, and the survivor that each joins."""
     slots, width = keys.shape
-    all_heat, all_count, weight = np.float32(0), np.float32(0), zeros(scratch, 1, slots)[0]
-    for slot in range(slots):
-        all_heat += stats[HEAT, slot] + np.float32(rules.LEAST_HEAT)
-        all_count += stats[COUNT, slot]
-    for slot in range(slots):
-        share = (stats[HEAT, slot] + rules.LEAST_HEAT) / all_heat + rules.COUNT_WEIGHT * stats[COUNT, slot] / all_count
-        weight[slot] = share * (1 + rules.TIE_BREAK * slot)
-    candidates = smallest(scratch, weight, min(slots - 1, rules.CANDIDATES * block))
-
-    seen, mean_square = empty(scratch, slots, width), np.float32(0)
-    centre, stretch = zeros(scratch, 1, width)[0], empty(scratch, 1, width)[0]
+    seen, mean_square = empty(workspace, slots, width), np.float32(0)
+    centre, stretch = zeros(workspace, 1, width)[0], empty(workspace, 1, width)[0]
     for d in range(width):
         mean_square += probes[1, d] / np.float32(width)
     for d in range(width):
@@ -44,11 +48,11 @@ def choose(
     for slot in range(slots):
         for d in range(width):
             seen[slot, d] = (keys[slot, d] - centre[d]) * stretch[d]
-    cost, _ = _gaps(scratch, seen, candidates)
-    value_gap, mean_value = _gaps(scratch, values, candidates)
+    cost, _ = _gaps(workspace, seen, candidates)
+    value_gap, mean_value = _gaps(workspace, values, candidates)
 
     columns = cost.shape[1]
-    light, cheapest = zeros(scratch, 1, columns)[0], zeros(scratch, 1, columns)[0]
+    light, cheapest = zeros(workspace, 1, columns)[0], zeros(workspace, 1, columns)[0]
     for column, slot in enumerate(candidates):
         light[column] = weight[slot]
     for j in range(0, columns, LANES):
@@ -61,8 +65,8 @@ def choose(
             best = where_less(mine, weight[slot], where_less(merge, best, merge, best), best)
         lanes.store(cheapest, j, best)
 
-    chosen = smallest(scratch, cheapest[: len(candidates)], surplus)
-    sources, targets = integers(scratch, surplus), integers(scratch, surplus)
+    chosen = smallest(workspace, cheapest[: len(candidates)], surplus)
+    sources, targets = integers(workspace, surplus), integers(workspace, surplus)
     for i, column in enumerate(chosen):
         sources[i] = candidates[column]
         gone[sources[i]] = True
@@ -76,19 +80,19 @@ def choose(
 
 
 @inner
-def _gaps(scratch: Scratch, vectors: Floats, candidates: Integers) -> tuple[Floats, float]:
+def _gaps(workspace: Workspace, vectors: Floats, candidates: Integers) -> tuple[Floats, float]:
     """Squared distances [slots, padded candidates], and the mean squared length."""
     slots, width = vectors.shape
     columns = padded(len(candidates))
-    lengths, mean_length = zeros(scratch, 1, slots)[0], 0.0
+    lengths, mean_length = zeros(workspace, 1, slots)[0], 0.0
     for slot in range(slots):
         length = np.float32(0)
         for d in range(width):
             length += vectors[slot, d] * vectors[slot, d]
         lengths[slot] = length
         mean_length += length / slots
-    across, gaps = zeros(scratch, width, columns), zeros(scratch, slots, columns)
-    their_lengths = zeros(scratch, 1, columns)[0]
+    across, gaps = zeros(workspace, width, columns), zeros(workspace, slots, columns)
+    their_lengths = zeros(workspace, 1, columns)[0]
     for column, slot in enumerate(candidates):
         their_lengths[column] = lengths[slot]
         for d in range(width):
@@ -121,14 +125,15 @@ def pool(
             values[target, d] = old * values[target, d] + new * values[source, d]
         for stat in (BIAS, AGE):
             stats[stat, target] = old * stats[stat, target] + new * stats[stat, source]
-        for stat in (HEAT, COUNT):
+        for stat in (ATTENTION, COUNT):
             stats[stat, target] += stats[stat, source]
+        stats[SCORE, target] = max(stats[SCORE, target], stats[SCORE, source])
     stats[BIAS, target] += entropy
 
 
 @inner
 def _pull(query: Floats, keys: Floats, stats: Floats, slot: int) -> float:
-    score = np.float32(0)
+    logit = np.float32(0)
     for d in range(len(query)):
-        score += query[d] * keys[slot, d]
-    return np.float64(score + stats[BIAS, slot])
+        logit += query[d] * keys[slot, d]
+    return np.float64(logit + stats[BIAS, slot])

@@ -1,150 +1,165 @@
-"""The block step of one head, held to engine/reference.py."""
+"""One layer's step, held to engine/reference.py."""
 
 import numpy as np
-from numba import carray, float32, float64, int64, types
+from numba import carray
 
-from tieredkv.kernels.cpu.algebra import turn
-from tieredkv.kernels.cpu.head import (
+from tieredkv.kernels.convention import FOLD
+from tieredkv.kernels.cpu.algebra import padded
+from tieredkv.kernels.cpu.jit import atomic_add, atomic_load, call, inner, pointer
+from tieredkv.kernels.cpu.job import (
     AGE,
     BIAS,
     DEATHS,
-    DESCRIPTION,
-    Head,
-    Layer,
+    STEP,
+    Job,
     bank_used,
+    events,
+    exact,
     exact_slot,
     free,
+    make_job,
+    numbers,
     occupied,
-    open_head,
-    open_layer,
+    open_job,
+    stat,
 )
-from tieredkv.kernels.cpu.jit import Entry, inner, pointer
-from tieredkv.kernels.cpu.lanes import LANES
-from tieredkv.kernels.cpu.read_span import read_span
-from tieredkv.kernels.cpu.read_token import TOGETHER, read_token
-from tieredkv.kernels.cpu.scratch import Floats, Integers, Scratch, empty, release, zeros
-from tieredkv.kernels.cpu.slots import open_tiers
+from tieredkv.kernels.cpu.rotation import rotate, rotate_by_ages
+from tieredkv.kernels.cpu.splits import attend, by_token, help_out
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
+from tieredkv.kernels.cpu.workspace import SIZE, USED, Floats, Workspace, claim, empty, header, pause, reserve, zeros
+from tieredkv.state.codecs import FLOAT32
 from tieredkv.state.slots import FREE
 
-SPAN = 32  # the most tokens read at once
-QUERIES, KEYS, VALUES, OUTPUT = range(4)
-_CALL, _TENSOR, _JOB = 4, 4, 5  # the length of each section of a launch's table
-
-_SIZES, _TABLES = [int64, int64, int64, float64, float64, types.boolean], [float32[::1], float32[:, :, ::1]]
-_LAYER = types.NamedTuple([*_SIZES, *_TABLES, int64, int64, float64, float64, int64], Layer)
-# After each span a policy's kernel gets the head's description, the span's position and its queries.
-POLICY = Entry(_LAYER, int64[::1], int64, float32[:, ::1])
-_call_policy = POLICY.call
+CHUNK = 32  # the most tokens that attend at once
+_TAKEN, _FINISHED = 0, 8  # where a STEP has them
 
 
-def step_head(arguments: int, job: int, scratch: Scratch) -> int:
-    """A job is a row, a range of its tokens, a head of the layer, and the head's description."""
-    addresses = carray(pointer(arguments), 9, np.int64)
-    columns_at, positions_at, phases_at, pin_phases_at, table = addresses[4:]
-    scale, softcap = carray(pointer(table), 2, np.float64)
-    rows, length = carray(pointer(table), _CALL, np.int64)[2:]
-    tensors = addresses, carray(pointer(table + 8 * _CALL), (4, _TENSOR), np.int64)
-    mine = table + 8 * (_CALL + 4 * _TENSOR + job * _JOB)
-    row, done, total, index, description_at = carray(pointer(mine), _JOB, np.int64)
-    start = carray(pointer(positions_at), (rows, length), np.int64)[row, 0]
-    description = carray(pointer(description_at), DESCRIPTION, np.int64)
-    layer = open_layer(description, scale, softcap, scratch)
-    columns, size = carray(pointer(columns_at), (rows, length), np.int64), (rows, length, 2, len(layer.frequencies))
-    phases, pin_phases = carray(pointer(phases_at), size, np.float32), carray(pointer(pin_phases_at), size, np.float32)
+def step_layer(address: int, workspaces: int, thread: int, threads: int) -> int:
+    """Each of the caller's threads calls this with the address of a STEP. It returns once the whole step is done."""
+    step = carray(pointer(address), 1, STEP)[0]
+    jobs, spins = step.rows * step.layer_heads, 0
+    index = atomic_add(address + _TAKEN, 1)
+    while index < jobs:
+        if not call(step.run_job, address, claim(workspaces, thread), index % step.rows, index // step.rows):
+            step.failed = 1
+        atomic_add(address + _FINISHED, 1)
+        index = atomic_add(address + _TAKEN, 1)
+    workspace = claim(workspaces, thread)
+    while atomic_load(address + _FINISHED) < jobs:
+        spins = pause(workspace, spins)
+        for other in range(threads):
+            if help_out(workspaces + other * header(workspaces)[SIZE], workspace):
+                spins = 0
+    return not step.failed
 
-    head = open_head(description, layer.width)
-    has_bank = head.stats.shape[1] > 0
-    while done < total:
-        release(scratch)
-        position = start + done
-        tokens = min(total - done, head.block - position % head.block if has_bank else SPAN)
-        if position < head.pins:
-            tokens = min(tokens, head.pins - position)
-        end = done + tokens
-        span = columns[row, done:end], phases[row, done:end], pin_phases[row, done:end]
-        queries = _read_and_write(layer, head, tensors, row, index, position, span)
-        closes = has_bank and (start + end) % head.block == 0
+
+def run_job(step: int, workspace: Workspace, row: int, head: int) -> int:
+    address = make_job(step, row, head, workspace)
+    job, ranges = open_job(address), zeros(workspace, 4, open_job(address).width)
+    job.wide_ranges = ranges.ctypes.data
+    if job.ranges:
+        fetch(exact(job, job.ranges), 0, ranges)
+    job.scores += job.index * job.scores_head
+    used = header(workspace)[USED]
+    while job.remaining:
+        header(workspace)[USED] = used
+        job.tokens = min(job.remaining, job.block - job.position % job.block if job.bank else CHUNK)
+        if job.position < job.pins:
+            job.tokens = min(job.tokens, job.pins - job.position)
+        queries = _stage(job, workspace)
+        _write(job, attend(address, workspace), workspace)
+        job.position, job.first, job.remaining = (
+            job.position + job.tokens,
+            job.first + job.tokens,
+            job.remaining - job.tokens,
+        )
+        closes = job.bank > 0 and job.position % job.block == 0
         if closes:
-            _age(head, start + end)
-        if has_bank and not _call_policy(layer.policy, (layer, description, position, queries)):
+            _age(job)
+        policy = job.fold if job.kind == FOLD else job.cluster
+        if job.failed or (job.bank and not call(policy, address, workspace, queries.ctypes.data, 0)):
             return 0
         if closes:
-            _finish_block(layer, head, start + end)
-        done = end
+            _close_block(job)
     return 1
 
 
 @inner
-def _vectors(tensors: tuple[Integers, Integers], which: int, row: int, head: int) -> Vectors:
-    kind, row_stride, head_stride, stride = tensors[1][which]
-    return Vectors(tensors[0][which] + row * row_stride + head * head_stride, stride, kind)
+def _stage(job: Job, workspace: Workspace) -> Floats:
+    """Returns the chunk's rotated and scaled queries [tokens * group, width].
 
-
-@inner
-def _read_and_write(
-    layer: Layer,
-    head: Head,
-    tensors: tuple[Integers, Integers],
-    row: int,
-    index: int,
-    position: int,
-    span: tuple[Integers, Floats, Floats],
-) -> Floats:
-    """Read one span and store its keys and values. Returns its turned and scaled queries [tokens * group, width]."""
-    columns, phases, pin_phases = span
-    tokens, width, group = len(columns), layer.width, layer.group
-    scratch, vector = layer.scratch, empty(layer.scratch, 1, width)
-    queries, pin_queries = empty(scratch, tokens * group, width), empty(scratch, tokens * group, width)
-    # The span is read as it will be stored, so that results do not depend on where calls end.
-    staging = empty(scratch, 2 * tokens, width)
-    keys = Vectors(np.int64(staging.ctypes.data), head.keys.stride, head.keys.format)
-    values = Vectors(np.int64(staging[tokens:].ctypes.data), head.keys.stride, head.keys.format)
-    for t, column in enumerate(columns):
-        fetch(_vectors(tensors, KEYS, row, index), column, vector)
-        if not len(layer.age_phases):
-            turn(vector[0], phases[t], layer.interleaved)
-        put(keys, t, vector[0])
-        fetch(_vectors(tensors, VALUES, row, index), column, vector)
-        put(values, t, vector[0])
-        for g in range(group):
-            lane = t * group + g
-            fetch(_vectors(tensors, QUERIES, row, index * group + g), column, vector)
+    Its keys and values are attended to as they will be stored, so that results do not depend on where steps end.
+    """
+    tokens, group, width, position = job.tokens, job.group, job.width, job.position
+    queries, pairs = empty(workspace, tokens * group, width), empty(workspace, 2 * tokens, width)
+    ages, scale = empty(workspace, 1, tokens * group)[0], np.float32(job.scale)
+    for t in range(tokens):
+        fetch(Vectors(job.k + job.index * job.k_head, job.k_token, job.k_format), job.first + t, pairs[t : t + 1])
+        fetch(
+            Vectors(job.v + job.index * job.v_head, job.v_token, job.v_format), job.first + t, pairs[tokens + t :][:1]
+        )
+        for lane in range(t * group, (t + 1) * group):
+            source = Vectors(job.q + (job.index * group + lane % group) * job.q_head, job.q_token, job.q_format)
+            fetch(source, job.first + t, queries[lane : lane + 1])
+            ages[lane] = job.block - 1 - (position + t) % job.block
             for d in range(width):
-                queries[lane, d] = pin_queries[lane, d] = vector[0, d] * np.float32(layer.scale)
-            turn(queries[lane], phases[t], layer.interleaved)
-            turn(pin_queries[lane], pin_phases[t], layer.interleaved)
+                queries[lane, d] *= scale
 
-    alone, out = tokens == 1 and width % LANES == 0, zeros(scratch, tokens * group, width)
-    tiers = open_tiers(layer, head, position, tokens, (keys, values), TOGETHER if alone else 1)
-    if alone:
-        read_token(layer, head, tiers, queries, pin_queries, out)
+    pin_queries = queries
+    if job.reindex:
+        rotate_by_ages(job, queries, ages, 0, 1)
     else:
-        read_span(layer, head, tiers, queries, pin_queries, out)
+        if job.pins and position + tokens > job.pins_held_from:
+            pin_queries, moving = empty(workspace, len(queries), width), max(0, job.pins_held_from - position) * group
+            fetch(Vectors(np.int64(queries.ctypes.data), 0, FLOAT32), 0, pin_queries)
+            rotate(job, pin_queries[:moving], float(position), group)
+            rotate(job, pin_queries[moving:], float(job.pins_held_at), len(queries))
+        rotate(job, queries, float(position), group)
+        rotate(job, pairs[:tokens], float(position), 1)
 
-    for t, column in enumerate(columns):
-        for g in range(group):
-            put(_vectors(tensors, OUTPUT, row, index * group + g), column, out[t * group + g])
-        for staged, stored in ((keys, head.keys), (values, head.values)):
-            fetch(staged, t, vector)
-            put(stored, exact_slot(head, position + t), vector[0])
-    staging[0, 0] = 0  # Numba frees an array after its last use by name, and it was reached by address
+    job.fresh, job.lanes = reserve(workspace, pairs.size), group if by_token(job) else padded(len(queries))
+    for index in range(len(pairs)):
+        put(exact(job, job.fresh), index, pairs[index])
+    job.queries = job.pin_queries = _laid_out(job, queries, workspace)
+    if pin_queries.ctypes.data != queries.ctypes.data:
+        job.pin_queries = _laid_out(job, pin_queries, workspace)
     return queries
 
 
 @inner
-def _age(head: Head, position: int) -> None:
-    bias, age = head.stats[BIAS], head.stats[AGE]
-    for slot in range(bank_used(head, position - 1)):
-        age[slot] += head.block if bias[slot] > FREE / 2 else 0
+def _laid_out(job: Job, queries: Floats, workspace: Workspace) -> np.int64:
+    if by_token(job):
+        return np.int64(queries.ctypes.data)
+    across = zeros(workspace, job.width, job.lanes)
+    for lane in range(len(queries)):
+        for d in range(job.width):
+            across[d, lane] = queries[lane, d]
+    return np.int64(across.ctypes.data)
 
 
 @inner
-def _finish_block(layer: Layer, head: Head, position: int) -> None:
-    for slot in range(len(head.heat)):
-        head.heat[slot] = 0
-    if position + head.block > layer.window:
-        for slot in range(bank_used(head, position)):
-            if occupied(head, slot) and head.stats[AGE, slot] + head.block > layer.window:
-                free(head, slot)
-                head.events[DEATHS] += 1
+def _write(job: Job, out: Floats, workspace: Workspace) -> None:
+    vector = empty(workspace, 1, job.width)
+    for t in range(job.tokens):
+        for g in range(job.group):
+            target = Vectors(job.out + (job.index * job.group + g) * job.out_head, job.out_token, job.out_format)
+            put(target, job.first + t, out[t * job.group + g])
+        for part, stored in enumerate((job.keys, job.values)):
+            fetch(exact(job, job.fresh), part * job.tokens + t, vector)
+            put(exact(job, stored), exact_slot(job, job.position + t), vector[0])
+
+
+@inner
+def _age(job: Job) -> None:
+    bias, age, block = stat(job, BIAS), stat(job, AGE), np.float32(job.block)
+    for slot in range(bank_used(job, job.position - 1)):
+        age[slot] += block if bias[slot] > FREE / 2 else 0
+
+
+@inner
+def _close_block(job: Job) -> None:
+    numbers(job.ring_attention, job.ring + job.block)[:] = 0
+    for slot in range(bank_used(job, job.position) if job.position + job.block > job.window else 0):
+        if occupied(job, slot) and stat(job, AGE)[slot] + job.block > job.window:
+            free(job, slot)
+            events(job)[DEATHS] += 1

@@ -3,18 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
 from tieredkv.kernels.cpu.halves import narrowed, widened
 from tieredkv.kernels.cpu.jit import inner, pointer
-from tieredkv.kernels.cpu.scratch import Floats
-
-FLOAT32, BFLOAT16, FLOAT16, CODES8, CODES4 = range(5)  # the last two are for codec.py alone
-FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-CODE_FORMATS = {8: CODES8, 4: CODES4}
+from tieredkv.kernels.cpu.workspace import Floats
+from tieredkv.state.codecs import BFLOAT16, FLOAT32
 
 
 class Vectors(NamedTuple):
@@ -61,11 +57,6 @@ def to_bfloat16(typing: Any, value: Any) -> Any:
         return builder.trunc(builder.select(is_nan, word(0x7FC0), rounded), ir.IntType(16))
 
     return types.uint16(types.float32), generate
-
-
-@inner
-def after(vectors: Vectors, count: int) -> Vectors:
-    return Vectors(vectors.address + count * vectors.stride, vectors.stride, vectors.format)
 
 
 @inner

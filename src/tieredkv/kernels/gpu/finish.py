@@ -1,6 +1,6 @@
-"""After the read: join its splits, add to heat and probes, and store the piece's keys and values.
+"""After `attend`: join its splits, add to attention and probes, and store the chunk's keys and values.
 
-It is a launch of its own, because the read's programs look at the slots that it overwrites.
+It is a launch of its own, because that one's programs look at the slots that it overwrites.
 """
 
 import triton
@@ -8,33 +8,30 @@ import triton.language as tl
 
 from tieredkv.kernels import rules
 from tieredkv.kernels.gpu.arithmetic import narrow
+from tieredkv.kernels.gpu.attend import FREE, SIZES
+from tieredkv.kernels.gpu.chunks import Chunk, open_chunk, split_ends
 from tieredkv.kernels.gpu.head import Head, open_head
-from tieredkv.kernels.gpu.pieces import Piece, open_piece, split_ends
-from tieredkv.kernels.gpu.read import FREE, SIZES
 from tieredkv.kernels.gpu.stage import staged_at
 
 PROBE_DECAY = tl.constexpr(rules.PROBE_DECAY)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "out", "out_row", "out_column", "out_head"])
+@triton.jit(do_not_specialize=[*SIZES, "out", "out_token", "out_head"])
 def finish(
     heads: tl.tensor,
-    pieces: tl.tensor,
+    chunks: tl.tensor,
     queries: tl.tensor,
     fresh: tl.tensor,
     partials: tl.tensor,
     masses: tl.tensor,
-    scores: tl.tensor,
-    layer_heads: int,
+    logits: tl.tensor,
     length: int,
-    chunk: int,
+    split_size: int,
     splits: int,
     lanes: int,
-    scored: int,
-    columns: tl.tensor,
+    logged: int,
     out: tl.tensor,
-    out_row: tl.int64,
-    out_column: tl.int64,
+    out_token: tl.int64,
     out_head: tl.int64,
     f: tl.constexpr,
     LANES: tl.constexpr,
@@ -43,11 +40,11 @@ def finish(
     """The grid is tiles and heads. Program i takes tile i of the lanes, of the tokens and of the slots."""
     tile, job = tl.program_id(0), tl.program_id(1).to(tl.int64)
     head = open_head(heads, job, f)
-    piece = open_piece(pieces, head)
-    if piece.tokens == 0:
+    chunk = open_chunk(chunks, head)
+    if chunk.tokens == 0:
         return
-    _, _, _, used = split_ends(piece, chunk)
-    place, asked = staged_at(head, piece, layer_heads, length), piece.tokens * f.group
+    _, _, _, used = split_ends(chunk, split_size)
+    place, asked = staged_at(head, chunk, length), chunk.tokens * f.group
     masses += job * splits * lanes
     dim, lane = tl.arange(0, 2 * f.half)[None, :], tile * LANES + tl.arange(0, LANES)
 
@@ -60,31 +57,30 @@ def finish(
             share = tl.exp(tl.load(masses + split * lanes + lane, asking, 0.0) - whole)
             partial = tl.load(partials + ((job * splits + split) * lanes + lane)[:, None] * f.width + dim, inside, 0.0)
             total, shares = total + share[:, None] * partial, shares + share
-        column = tl.load(columns + head.row * length + piece.first + lane // f.group, asking, 0)
-        starts = out + head.row * out_row + column * out_column + (head.number * f.group + lane % f.group) * out_head
+        starts = out + (chunk.first + lane // f.group) * out_token + (head.number * f.group + lane % f.group) * out_head
         tl.store(starts[:, None] + dim, narrow(total / shares[:, None], out.dtype.element_ty), inside)
 
-    if tile * LANES < piece.tokens:
-        _write(head, piece, fresh + place * f.width, fresh + (place + length) * f.width, lane, f)
+    if tile * LANES < chunk.tokens:
+        _write(head, chunk, fresh + place * f.width, fresh + (place + length) * f.width, lane, f)
 
     if f.banked:
         if head.merges and tile == 0:
             _observe(head, queries + place * f.group * f.width, asked, f, LANES)
         recent = head.ring + f.block
-        if head.tracks_heat and tile * SLOTS < recent + piece.banked:
+        if head.tracks_attention and tile * SLOTS < recent + chunk.banked:
             slot = tile * SLOTS + tl.arange(0, SLOTS)
-            in_ring, in_bank = slot < piece.recent, (slot >= recent) & (slot < recent + piece.banked)
+            in_ring, in_bank = slot < chunk.recent, (slot >= recent) & (slot < recent + chunk.banked)
             received = tl.full((SLOTS,), 0.0, tl.float32)
             for first in range(0, asked, LANES):
                 reader = first + tl.arange(0, LANES)
                 reads = reader < asked
-                at = scores + (job * lanes + reader)[:, None] * scored + slot[None, :]
-                score = tl.load(at, reads[:, None] & (in_ring | in_bank)[None, :], FREE)
-                received += tl.sum(tl.exp(score - _whole_mass(masses + reader, reads, used, lanes)[:, None]), 0)
+                at = logits + (job * lanes + reader)[:, None] * logged + slot[None, :]
+                logit = tl.load(at, reads[:, None] & (in_ring | in_bank)[None, :], FREE)
+                received += tl.sum(tl.exp(logit - _whole_mass(masses + reader, reads, used, lanes)[:, None]), 0)
             # Each slot is added to once, so the order of these cannot matter.
             received /= f.block * f.group
-            tl.atomic_add(head.heat + slot, received, in_ring, sem="relaxed")
-            tl.atomic_add(head.stats + 2 * head.bank + (slot - recent), received, in_bank, sem="relaxed")
+            tl.atomic_add(head.ring_attention + slot, received, in_ring, sem="relaxed")
+            tl.atomic_add(head.attention + (slot - recent), received, in_bank, sem="relaxed")
 
 
 @triton.jit
@@ -100,11 +96,11 @@ def _whole_mass(masses: tl.tensor, asking: tl.tensor, used: tl.tensor, lanes: tl
 
 
 @triton.jit
-def _write(head: Head, piece: Piece, keys: tl.tensor, values: tl.tensor, token: tl.tensor, f: tl.constexpr) -> None:
-    recent, pinning, dim = head.ring + f.block, piece.position < head.pins, tl.arange(0, 2 * f.half)[None, :]
-    slot = tl.where(pinning, piece.position + token, head.pins + (piece.cursor + token) % recent)
-    # Of a piece that laps the circular buffer only the last lap is written, or two threads would share a slot.
-    kept = ((token < piece.tokens) & (pinning | (token >= piece.tokens - recent)))[:, None] & (dim < f.width)
+def _write(head: Head, chunk: Chunk, keys: tl.tensor, values: tl.tensor, token: tl.tensor, f: tl.constexpr) -> None:
+    recent, pinning, dim = head.ring + f.block, chunk.position < head.pins, tl.arange(0, 2 * f.half)[None, :]
+    slot = tl.where(pinning, chunk.position + token, head.pins + (chunk.cursor + token) % recent)
+    # Of a chunk that laps the circular buffer only the last lap is written, or two threads would share a slot.
+    kept = ((token < chunk.tokens) & (pinning | (token >= chunk.tokens - recent)))[:, None] & (dim < f.width)
     source, target = token[:, None] * f.width + dim, slot.to(tl.int64)[:, None] * f.width + dim
     tl.store(head.exact_keys + target, tl.load(keys + source, kept), kept)
     tl.store(head.exact_values + target, tl.load(values + source, kept), kept)

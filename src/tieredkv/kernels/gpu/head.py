@@ -1,103 +1,102 @@
-"""One head's state as the kernels see it, and the row of a table that it is opened from."""
+"""One head as the kernels see it. A job is a HEAD record, followed by its arena's address and its row."""
 
-import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tieredkv.kernels.rules import FoldRule
-from tieredkv.state.layout import Layout
+from tieredkv.kernels.convention import HEAD
 
-FAR = 1 << 30  # stands in for an unlimited ring or any greater position, so that sums stay within int32
-
-
-class Part(NamedTuple):
-    """Some heads of one row. It is all that their table depends on, so a table that is kept by it cannot go stale."""
-
-    row: int
-    heads: tuple[int, ...]
-    rule: Any
-    layout: Layout
-    exact: int  # the slots of `keys`
-    addresses: tuple[int, ...]  # of a State's tensors, in order
+FAR = tl.constexpr(1 << 30)  # stands in for any greater position, so that sums stay within int32
+COLUMNS = tl.constexpr((*(HEAD.names or ()), "arena", "row"))  # as a constant it is part of the key of Triton's cache
+JOB = tl.constexpr(len(COLUMNS.value))
 
 
 class Head(NamedTuple):
     exact_keys: tl.tensor
     exact_values: tl.tensor
-    heat: tl.tensor
     bank_keys: tl.tensor
     bank_values: tl.tensor
-    stats: tl.tensor  # rows of `bank` numbers: bias, age, heat and, if it merges, count
-    probes: tl.tensor
-    registers: tl.tensor
-    events: tl.tensor
     ranges: tl.tensor
+    ring_attention: tl.tensor
+    bias: tl.tensor
+    age: tl.tensor
+    attention: tl.tensor
+    counts: tl.tensor
+    score: tl.tensor
+    probes: tl.tensor
+    events: tl.tensor
     row: tl.tensor
     number: tl.tensor  # among the layer's heads
     pins: tl.tensor
     ring: tl.tensor
     bank: tl.tensor
     window: tl.tensor
-    oldest: tl.tensor
-    tracks_heat: tl.tensor
+    max_age: tl.tensor
+    pins_held_from: tl.tensor
+    pins_held_at: tl.tensor
+    tracks_attention: tl.tensor
+    is_scored: tl.tensor
     merges: tl.tensor
-    retains: tl.tensor
+    leaks: tl.tensor
     age_cap: tl.tensor
     protected: tl.tensor
     fade: tl.tensor
 
 
-def describe(part: Part, window: int, oldest: int) -> list[list[int]]:
-    """A row of 26 numbers for each head, as `open_head` reads them."""
-    layout, rule = part.layout, part.rule or FoldRule(False, 0, 0, 0)
-    if any(address % 16 for address in part.addresses):
-        raise ValueError("the GPU kernels need each tensor of a state to be aligned to 16 bytes")
-    (fade,) = struct.unpack("i", struct.pack("f", rule.fade))
-    sizes = [layout.pins, min(layout.ring, FAR), layout.bank, min(window, 2 * FAR - 1), min(oldest, FAR)]
-    policy = [layout.tracks_heat, rule.merges, rule.retains, min(rule.age_cap, FAR), rule.protected, fade]
-    return [
-        [*part.addresses, part.row, number, *sizes, *policy, index, index * part.exact, index * layout.slot_stats]
-        for index, number in enumerate(part.heads)
-    ]
+@triton.constexpr_function
+def _column(columns: tuple[str, ...], name: str) -> int:
+    return columns.index(name)
 
 
 @triton.jit
-def _pointer(field: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Only a tensor's start is promised to be aligned. From there the compiler works out how wide a load may be."""
-    return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16)
+def _word(job: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    return tl.load(job + _column(COLUMNS, name))
 
 
 @triton.jit
-def open_head(heads: tl.tensor, job: tl.tensor, f: tl.constexpr) -> Head:
+def _field(job: tl.tensor, name: tl.constexpr, dtype: tl.constexpr, alignment: tl.constexpr) -> tl.tensor:
+    """The table aligns a field as its vectors are. From that the compiler works out how wide a load may be."""
+    return tl.multiple_of((_word(job, "arena") + _word(job, name)).to(tl.pointer_type(dtype)), alignment)
+
+
+@triton.jit
+def _near(job: tl.tensor, name: tl.constexpr, most: tl.constexpr) -> tl.tensor:
+    return tl.minimum(_word(job, name), most).to(tl.int32)
+
+
+@triton.jit
+def open_head(heads: tl.tensor, number: tl.tensor, f: tl.constexpr) -> Head:
     """The compiler drops the loads of what a kernel does not use."""
-    at = heads + job * 26
-    ring, bank, merges = tl.load(at + 13), tl.load(at + 14), tl.load(at + 18)
-    index, exact_before, stats_before = tl.load(at + 23), tl.load(at + 24), tl.load(at + 25)
-    stored: tl.constexpr = tl.uint8 if f.key_bits else f.dtype
+    job = heads + number * JOB
     return Head(
-        _pointer(at, f.dtype) + exact_before * f.width,
-        _pointer(at + 1, f.dtype) + exact_before * f.width,
-        _pointer(at + 2, tl.float32) + index * (ring + f.block),
-        _pointer(at + 3, stored) + index * bank * f.key_stride,
-        _pointer(at + 4, stored) + index * bank * f.value_stride,
-        _pointer(at + 5, tl.float32) + stats_before * bank,
-        _pointer(at + 6, tl.float32) + index * (1 + merges) * f.width,
-        _pointer(at + 7, tl.float32) + index * 4,
-        _pointer(at + 8, tl.int64) + index * 5,
-        _pointer(at + 9, f.dtype) + index * 4 * f.width,
-        tl.load(at + 10),
-        tl.load(at + 11),
-        tl.load(at + 12).to(tl.int32),
-        ring.to(tl.int32),
-        bank.to(tl.int32),
-        tl.load(at + 15).to(tl.int32),
-        tl.load(at + 16).to(tl.int32),
-        tl.load(at + 17) != 0,
-        merges != 0,
-        tl.load(at + 19) != 0,
-        tl.load(at + 20).to(tl.float32),
-        tl.load(at + 21).to(tl.float32),
-        tl.load(at + 22).to(tl.int32).to(tl.float32, bitcast=True),
+        _field(job, "keys", f.dtype, f.alignment),
+        _field(job, "values", f.dtype, f.alignment),
+        _field(job, "bank_keys", tl.uint8 if f.key_codec else f.dtype, 1 if f.key_codec else f.alignment),
+        _field(job, "bank_values", tl.uint8 if f.value_codec else f.dtype, 1 if f.value_codec else f.alignment),
+        _field(job, "ranges", f.dtype, f.alignment),
+        _field(job, "ring_attention", tl.float32, 4),
+        _field(job, "bias", tl.float32, 4),
+        _field(job, "age", tl.float32, 4),
+        _field(job, "attention", tl.float32, 4),
+        _field(job, "count", tl.float32, 4),
+        _field(job, "score", tl.float32, 4),
+        _field(job, "probes", tl.float32, 4),
+        _field(job, "events", tl.int64, 8),
+        _word(job, "row"),
+        _word(job, "index"),
+        _near(job, "pins", FAR),
+        _near(job, "ring", FAR),
+        _near(job, "bank", FAR),
+        _near(job, "window", 2 * FAR - 1),
+        _near(job, "max_age", FAR),
+        _word(job, "pins_held_from"),
+        _word(job, "pins_held_at"),
+        _word(job, "attention") >= 0,
+        _word(job, "score") >= 0,
+        _word(job, "merges") != 0,
+        _word(job, "leaks") != 0,
+        _near(job, "age_cap", FAR).to(tl.float32),
+        _word(job, "protected").to(tl.float32),
+        _word(job, "fade").to(tl.float64, bitcast=True).to(tl.float32),
     )

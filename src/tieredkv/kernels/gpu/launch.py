@@ -1,35 +1,35 @@
-"""From a layer's spans to launches: `stage` once, then for each round `read`, `finish` and, if a block ends, a fold."""
+"""From a layer's spans to launches: `stage`, then for each round `attend`, `finish` and, if a block ends, a fold."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 
+from tieredkv.kernels.convention import CLUSTER, Projections, Span
+from tieredkv.kernels.gpu import codec
 from tieredkv.kernels.gpu.admit import admit
-from tieredkv.kernels.gpu.desk import desk_size
+from tieredkv.kernels.gpu.attend import attend_split
+from tieredkv.kernels.gpu.chunks import Round
 from tieredkv.kernels.gpu.finish import finish
-from tieredkv.kernels.gpu.form import DTYPES, LEAST_DOT, Form, form_of
-from tieredkv.kernels.gpu.head import Part
 from tieredkv.kernels.gpu.merge import merge
-from tieredkv.kernels.gpu.pieces import Cuts, Round
-from tieredkv.kernels.gpu.read import read
 from tieredkv.kernels.gpu.settle import settle
 from tieredkv.kernels.gpu.stage import stage
-from tieredkv.kernels.gpu.tables import Heads, Pass, heads_table, rates_table
-from tieredkv.kernels.rules import FoldRule, WindowRule
-from tieredkv.state.call import Call, Projections, Span
-from tieredkv.state.layout import LayerShape, Layout
+from tieredkv.kernels.gpu.tables import Heads, Jobs, Place, Shared, jobs_table, rates_table
+from tieredkv.kernels.gpu.variant import DTYPES, LEAST_DOT, Variant
+from tieredkv.kernels.gpu.workspace import workspace_size
+from tieredkv.state.layout import LayerShape
 
 MOST_WIDTH = 256
 BLOCKS = (16, 32)
-PROGRAMS = 4096  # that a read aims at: banks differ in size, so it takes many to keep a large GPU evenly busy
-LEAST_CHUNK = 128  # slots in a split
+PROGRAMS = 4096  # that attention aims at: banks differ in size, so it takes many to keep a large GPU evenly busy
+LEAST_SPLIT = 128  # slots in a split
 MOST_SPLITS = 32  # of a tier, since `finish` joins them one by one
 SCRATCH = 1 << 25  # numbers, 128 MiB. Heads that need more go in several waves.
 MOST_JOBS = 65535  # a grid's limit
@@ -47,12 +47,14 @@ class Launch(NamedTuple):
         self.kernel[self.grid](*self.arguments, num_warps=self.warps, num_stages=self.stages)
 
 
-def serves(rule: Any, shape: LayerShape, layout: Layout) -> bool:
-    if type(rule) is FoldRule:
-        fits = layout.ring == layout.block in BLOCKS and (layout.reindex or not layout.quantised)
-    else:
-        fits = type(rule) is WindowRule and not (layout.bank or layout.reindex)
-    return fits and shape.width <= MOST_WIDTH and shape.dtype in DTYPES and _runs_here()
+def prepare(shape: LayerShape, records: np.ndarray) -> Heads | None:
+    head = records[0]  # the heads of a layer differ only in their banks
+    if head["kind"] == CLUSTER or head["dtype"] not in DTYPES or shape.width > MOST_WIDTH or not _runs_here():
+        return None
+    heads = Heads(shape, records)
+    formats = {each for variant, _ in heads.records for each in (variant.key_codec, variant.value_codec)}
+    fits = not head["bank"] or (head["ring"] == head["block"] in BLOCKS and (head["reindex"] or formats == {0}))
+    return heads if fits and formats <= codec.FORMATS else None
 
 
 @cache
@@ -70,111 +72,109 @@ def _runs_here() -> bool:
     return True
 
 
-def launch(spans: list[Span], call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor) -> None:
-    """Read `spans`, which are all of one layer, into `out` [rows, columns, query heads, width]."""
+def attend(spans: list[Span], inputs: Projections, out: Tensor, shared: dict[Any, Any]) -> None:
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():  # Triton launches on the current device
-        for each in launches(spans, call, inputs, phases, out):
+        place = Place.of(out.device)
+        for each in launches(spans, inputs, out, shared.setdefault(place, Shared(place))):
             each.run()
 
 
-def launches(
-    spans: list[Span], call: Call, inputs: Projections, phases: tuple[Tensor, Tensor], out: Tensor
-) -> Iterator[Launch]:
-    # A row that has been repacked and one that has not need different kernels.
-    groups = defaultdict(list)
-    for span in spans:
-        if span.tokens:
-            groups[span.layout.key_bits, span.layout.value_bits].append(span)
-    if not groups:
-        return
-    shared, (rows, heads, length, _) = Pass.of(call, out.device), inputs.keys.shape
-    shape, layout = spans[0].shape, spans[0].layout
+def launches(spans: list[Span], inputs: Projections, out: Tensor, shared: Shared) -> Iterator[Launch]:
     tensors = [each.detach() if each.stride(-1) == 1 else each.detach().contiguous() for each in inputs[:3]]
-    queries = shared.scratch("queries", 2 * inputs.queries.numel())
-    fresh = shared.scratch("fresh", 2 * inputs.keys.numel(), shape.dtype)
-    strides = [stride for each in tensors for stride in each.stride()[:3]]
-    staging = shared.columns, shared.phases(phases), queries, fresh, length, float(inputs.scale)
-    form = form_of(shape, layout, float(inputs.softcap))
-    tokens = 1024 // form.half
-    yield Launch(stage, (-(-length // tokens), heads, rows), (*tensors, *strides, *staging, form.unquantised, tokens))
-
-    for group in groups.values():
-        rule, shape, layout = group[0].rule, group[0].shape, group[0].layout
-        form = form_of(shape, layout, float(inputs.softcap))
-        table = heads_table(shared.place, tuple(map(_part, group)), shape.window, layout.oldest(shape))
-        rates = rates_table(shared.place, shape.rotary, form.half)
-        by_row = {span.row: span.tokens for span in group}
-        for turn in shared.rounds(Cuts.of(rule, layout), tuple(by_row.get(row, range(0)) for row in range(rows))):
-            yield from _reads(form, shared, table, turn, rates, (queries, fresh), heads, out)
-            if turn.folds:
-                yield from _folds(form, shared, table, turn, rates)
-
-
-def _part(span: Span) -> Part:
-    addresses = tuple(map(Tensor.data_ptr, vars(span.state).values()))
-    return Part(span.row, span.heads, span.rule, span.layout, span.state.keys.shape[1], addresses)
+    strides, scores = [stride for each in tensors for stride in each.stride()[:2]], _scores(spans, shared)
+    for kind in dict.fromkeys(kind for span in spans for kind in span.heads.records):
+        variant, mine = replace(kind[0], softcap=float(inputs.softcap)), [kind in span.heads.records for span in spans]
+        rows = [(span.heads, span.arena.data_ptr(), row) for row, span in enumerate(spans) if mine[row]]
+        jobs, rates = jobs_table(shared.place, kind, tuple(rows)), rates_table(shared.place, kind[1], variant.half)
+        cut = ((span.heads.cuts, span.position, range(span.first, span.first + span.tokens)) for span in spans)
+        table, rounds = shared.scheduled(
+            tuple(each if is_mine else None for each, is_mine in zip(cut, mine, strict=True))
+        )
+        queries = shared.scratch("queries", 2 * inputs.queries.numel())
+        fresh = shared.scratch("fresh", 2 * inputs.keys.numel(), spans[0].heads.dtype)
+        staging, tokens = (queries, fresh, len(out), float(inputs.scale), rates), 512 // variant.half
+        for wave in _waves(jobs, 1):
+            grid = -(-max(span.tokens for span in spans) // tokens), len(wave)
+            yield Launch(stage, grid, (wave, table, *tensors, *strides, *staging, variant.unquantised, tokens))
+        for each in rounds:
+            yield from _attends(variant, shared, jobs, each, rates, (queries, fresh), out)
+            if each.folds:
+                yield from _folds(variant, shared, jobs, each, rates, scores)
 
 
-def _waves(heads: Heads, need: int) -> list[Tensor]:
+def _scores(spans: list[Span], shared: Shared) -> Tensor:
+    """[rows, heads, tokens]. Only the places of scored heads are read."""
+    given = {row: span.scores for row, span in enumerate(spans) if span.scores is not None}
+    size = len(spans), *(max([1] + [each.shape[axis] for each in given.values()]) for axis in (0, 1))
+    scores = shared.scratch("scores", size[0] * size[1] * size[2])[: size[0] * size[1] * size[2]].view(size)
+    for row, each in given.items():
+        scores[row, :, : each.shape[1]] = each
+    return scores
+
+
+def _waves(jobs: Jobs, need: int) -> list[Tensor]:
     """Runs of the table, each of which fits the scratch if a head needs `need` numbers."""
     size = min(max(1, SCRATCH // need), MOST_JOBS)
-    return [heads.table] if heads.table.shape[0] <= size else list(heads.table.split(size))
+    return [jobs.table] if len(jobs.table) <= size else list(jobs.table.split(size))
 
 
-def _read_tiles(form: Form, lanes: int) -> tuple[int, int]:
+def _attention_tiles(variant: Variant, lanes: int) -> tuple[int, int]:
     """The lanes and the slots that a program takes at a time: as many as its registers hold."""
-    size = form.half * form.dtype.primitive_bitwidth // 8
+    size = variant.half * variant.dtype.primitive_bitwidth // 8
     lane_tile = LEAST_DOT if lanes <= LEAST_DOT or size > 128 else 2 * LEAST_DOT
     return lane_tile, max(LEAST_DOT, min(1024 // lane_tile, 4096 // size))
 
 
-def _reads(
-    form: Form,
-    shared: Pass,
-    heads: Heads,
-    turn: Round,
+def _attends(
+    variant: Variant,
+    shared: Shared,
+    heads: Jobs,
+    round_: Round,
     rates: Tensor,
     staged: tuple[Tensor, Tensor],
-    layer_heads: int,
     out: Tensor,
 ) -> Iterator[Launch]:
-    most = turn.most
-    lanes = most.tokens * form.group
-    lane_tile, slot_tile = _read_tiles(form, lanes)
+    most = round_.most
+    lanes = most.tokens * variant.group
+    lane_tile, slot_tile = _attention_tiles(variant, lanes)
     tiles = -(-lanes // lane_tile)
     tiers = most.pinned, most.recent, most.tokens, min(most.banked, heads.bank)
     wanted = min(-(-PROGRAMS // (heads.table.shape[0] * tiles)), MOST_SPLITS)
-    chunk = -(-max(LEAST_CHUNK, max(tiers) // wanted) // slot_tile) * slot_tile
-    splits = sum(-(-slots // chunk) for slots in tiers)
-    scored = heads.heated and 2 * form.block + min(most.banked, heads.heated)
+    split_size = -(-max(LEAST_SPLIT, max(tiers) // wanted) // slot_tile) * slot_tile
+    splits = sum(-(-slots // split_size) for slots in tiers)
+    logged = heads.tracked and 2 * variant.block + min(most.banked, heads.tracked)
     # Codes are too loosely aligned to be fetched ahead, and a third stage of the widest tiles would not fit every card.
-    stages = 2 if form.key_bits or form.half * form.dtype.primitive_bitwidth > 2048 else 3
-    joined_lanes, heated_slots = LEAST_DOT, 256
-    finishers = max(-(-lanes // joined_lanes), -(-scored // heated_slots))
+    stages = 2 if variant.key_codec or variant.half * variant.dtype.primitive_bitwidth > 2048 else 3
+    joined_lanes, tracked_slots = LEAST_DOT, 256
+    finishers = max(-(-lanes // joined_lanes), -(-logged // tracked_slots))
 
-    for wave in _waves(heads, lanes * (splits * (form.width + 1) + scored)):
+    for wave in _waves(heads, lanes * (splits * (variant.width + 1) + logged)):
         jobs = wave.shape[0]
-        partials = shared.scratch("partials", jobs * splits * lanes * form.width)
-        masses, scores = (
+        partials = shared.scratch("partials", jobs * splits * lanes * variant.width)
+        masses, logits = (
             shared.scratch("masses", jobs * splits * lanes),
-            shared.scratch("scores", jobs * lanes * scored),
+            shared.scratch("logits", jobs * lanes * logged),
         )
-        sizes = layer_heads, out.shape[1], chunk, splits, lanes, scored
-        both = wave, turn.pieces, *staged, partials, masses, scores, *sizes
-        yield Launch(read, (tiles, splits, jobs), (*both, rates, form, lane_tile, slot_tile), stages=stages)
-        target = shared.columns, out, *out.stride()[:3]
-        yield Launch(finish, (finishers, jobs), (*both, *target, form.unquantised, joined_lanes, heated_slots))
+        sizes = len(out), split_size, splits, lanes, logged
+        both = wave, round_.chunks, *staged, partials, masses, logits, *sizes
+        yield Launch(attend_split, (tiles, splits, jobs), (*both, rates, variant, lane_tile, slot_tile), stages=stages)
+        target = out, *out.stride()[:2]
+        yield Launch(finish, (finishers, jobs), (*both, *target, variant.unquantised, joined_lanes, tracked_slots))
 
 
-def _folds(form: Form, shared: Pass, heads: Heads, turn: Round, rates: Tensor) -> Iterator[Launch]:
-    slots, widened = (-(-min(turn.most.banked, bank) // 16) * 16 + form.block for bank in (heads.bank, heads.merged))
-    need = desk_size(slots, widened, form.width, form.block)
+def _folds(
+    variant: Variant, shared: Shared, heads: Jobs, round_: Round, rates: Tensor, scores: Tensor
+) -> Iterator[Launch]:
+    slots, widened = (
+        -(-min(round_.most.banked, bank) // 16) * 16 + variant.block for bank in (heads.bank, heads.merged)
+    )
+    need = workspace_size(slots, widened, variant.width, variant.block)
     for wave in _waves(heads, need):
-        grid, desks = (
+        grid, workspaces = (
             (wave.shape[0],),
-            (wave, turn.pieces, shared.scratch("desks", wave.shape[0] * need), slots, widened),
+            (wave, round_.chunks, shared.scratch("workspaces", wave.shape[0] * need), slots, widened),
         )
-        yield Launch(admit, grid, (*desks, rates, form, FOLDED, STATS), warps=8)
+        yield Launch(admit, grid, (*workspaces, scores, *scores.stride()[:2], rates, variant, FOLDED, STATS), warps=8)
         if heads.merged:
-            yield Launch(merge, grid, (*desks, form.unquantised, FOLDED, STATS), warps=8)
-        yield Launch(settle, grid, (*desks, rates, form, STATS), warps=8)
+            yield Launch(merge, grid, (*workspaces, variant.unquantised, FOLDED, STATS), warps=8)
+        yield Launch(settle, grid, (*workspaces, rates, variant, STATS), warps=8)

@@ -1,4 +1,4 @@
-"""Turning keys by their ages. Angles are computed, since a table of them would be larger than a quantised key."""
+"""Rotating queries and keys. Angles are computed, since a table of them would be larger than a quantised key."""
 
 import math
 
@@ -14,7 +14,7 @@ from tieredkv.state.rotary import Rotary
 AGE_ROUNDING = tl.constexpr(layout.AGE_ROUNDING)
 
 
-def turn_rates(rotary: Rotary, lanes: int) -> Tensor:
+def rotation_rates(rotary: Rotary, lanes: int) -> Tensor:
     """The turns that each lane makes in one position, in float64."""
     rates = [frequency / math.tau for frequency in rotary.frequencies]
     return torch.tensor(rates + [0.0] * (lanes - len(rates)), dtype=torch.float64, device="cpu")
@@ -38,21 +38,21 @@ def bank_distance(age: tl.tensor, oldest: tl.tensor, f: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def turn(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple:
+def rotate(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple:
     return x * cos - y * sin, y * cos + x * sin
 
 
 @triton.jit
-def turn_whole(x: tl.tensor, y: tl.tensor, distance: tl.tensor, steps: tl.tensor) -> tuple:
-    """Turn forward by a whole `distance` [count]."""
+def rotate_whole(x: tl.tensor, y: tl.tensor, distance: tl.tensor, steps: tl.tensor) -> tuple:
+    """Rotate forward by a whole `distance` [count]."""
     units = (distance.to(tl.int64)[:, None] * steps).to(tl.int32)
     cos, sin = cos_sin(units.to(tl.float32) * (6.283185307179586 / 4294967296.0))
-    return turn(x, y, cos, sin)
+    return rotate(x, y, cos, sin)
 
 
 @triton.jit
-def turn_any(x: tl.tensor, y: tl.tensor, distance: tl.tensor, rates: tl.tensor, f: tl.constexpr) -> tuple:
-    """Turn forward by a `distance` [count] that need not be whole."""
+def rotate_any(x: tl.tensor, y: tl.tensor, distance: tl.tensor, rates: tl.tensor, f: tl.constexpr) -> tuple:
+    """Rotate forward by a `distance` [count] that need not be whole."""
     turns = distance.to(tl.float64)[:, None] * tl.load(rates + tl.arange(0, f.half))[None, :]
     cos, sin = cos_sin((turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586)
-    return turn(x, y, cos, sin)
+    return rotate(x, y, cos, sin)

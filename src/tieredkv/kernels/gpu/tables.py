@@ -3,17 +3,33 @@
 All of it is kept by stream, so memory that torch's allocator takes back is only ever reused by later work.
 """
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tieredkv.kernels.gpu.head import Part, describe
-from tieredkv.kernels.gpu.pieces import Cuts, Round, schedule
-from tieredkv.kernels.gpu.rotation import turn_rates
-from tieredkv.state.call import Call
+from tieredkv.kernels.gpu.chunks import Cuts, Round, schedule
+from tieredkv.kernels.gpu.rotation import rotation_rates
+from tieredkv.kernels.gpu.variant import Variant
+from tieredkv.state.layout import LayerShape
 from tieredkv.state.rotary import Rotary
+
+
+class Heads:
+    """A layer's HEAD records, by the variant of the kernels that each needs."""
+
+    def __init__(self, shape: LayerShape, records: np.ndarray) -> None:
+        heads, by_variant = (
+            [dict(zip(records.dtype.names or (), each, strict=True)) for each in records.tolist()],
+            defaultdict(list),
+        )
+        for index, head in enumerate(heads):
+            by_variant[Variant.of(head), shape.rotary].append(index)
+        self.records = {variant: records[indices] for variant, indices in by_variant.items()}
+        self.dtype, self.cuts = shape.dtype, Cuts(*(heads[0][name] for name in Cuts._fields))
 
 
 class Place(NamedTuple):
@@ -30,59 +46,44 @@ class Place(NamedTuple):
         return table.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else table
 
 
-class Heads(NamedTuple):
-    table: Tensor  # [jobs, fields], the largest banks first
+class Jobs(NamedTuple):
+    table: Tensor  # [jobs, columns], the largest banks first
     bank: int  # the largest
-    heated: int  # the largest whose heat is tracked
+    tracked: int  # the largest that tracks attention
     merged: int  # the largest that merges
 
 
 @lru_cache(maxsize=512)
-def heads_table(place: Place, parts: tuple[Part, ...], window: int, oldest: int) -> Heads:
-    """A decode step finds the table of the step before."""
-    rows = [row for part in sorted(parts, key=lambda part: -part.layout.bank) for row in describe(part, window, oldest)]
-    return Heads(
-        place.upload(torch.tensor(rows, dtype=torch.int64, device="cpu")),
-        bank=max(part.layout.bank for part in parts),
-        heated=max(part.layout.bank * part.layout.tracks_heat for part in parts),
-        merged=max(part.layout.bank and part.layout.bank * part.rule.merges for part in parts),
-    )
+def jobs_table(place: Place, kind: tuple[Variant, Rotary], rows: tuple[tuple[Heads, int, int], ...]) -> Jobs:
+    """Each row has its heads, its arena's address and its number. A decode step finds the table of the step before."""
+    records = np.concatenate([heads.records[kind] for heads, _, _ in rows])
+    own = np.array([row for heads, *row in rows for _ in heads.records[kind]], np.int64)
+    table, bank = np.hstack([records.view(np.int64).reshape(len(records), -1), own]), records["bank"]
+    largest = (int(each.max()) for each in (bank, bank * (records["attention"] >= 0), bank * records["merges"]))
+    return Jobs(place.upload(torch.from_numpy(table[np.argsort(-bank, kind="stable")])), *largest)
 
 
 @lru_cache(maxsize=64)
 def rates_table(place: Place, rotary: Rotary, lanes: int) -> Tensor:
-    return place.upload(turn_rates(rotary, lanes))
+    return place.upload(rotation_rates(rotary, lanes))
 
 
-class Pass:
-    """What the layers of one pass share on one device. It lives as long as their `Call`."""
+class Shared:
+    """What the layers of one step share on one device."""
 
-    def __init__(self, place: Place, call: Call) -> None:
-        self.place, self.starts, self.columns = place, call.starts, place.upload(call.columns)
-        self._phases: dict[int, tuple[object, Tensor]] = {}
-        self._rounds: dict[tuple[Cuts, tuple[range, ...]], list[Round]] = {}
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._schedules: dict[tuple, tuple[Tensor, list[Round]]] = {}
         self._scratch: dict[tuple[str, torch.dtype], Tensor] = {}
 
-    @classmethod
-    def of(cls, call: Call, device: torch.device) -> "Pass":
-        place = Place.of(device)
-        shared: dict = call.phases
-        if place not in shared:
-            shared[place] = cls(place, call)
-        return shared[place]
-
-    def phases(self, phases: tuple[Tensor, Tensor]) -> Tensor:
-        key = id(phases[0])  # holding `phases` keeps its id from being given to another
-        if key not in self._phases:
-            self._phases[key] = phases, self.place.upload(torch.stack(phases, 2))
-        return self._phases[key][1]
-
-    def rounds(self, cuts: Cuts, tokens: tuple[range, ...]) -> list[Round]:
-        if (cuts, tokens) not in self._rounds:
-            table, notes = schedule(cuts, self.starts, tokens)
-            pieces = self.place.upload(table)
-            self._rounds[cuts, tokens] = [Round(each, *note) for each, note in zip(pieces, notes, strict=True)]
-        return self._rounds[cuts, tokens]
+    def scheduled(self, rows: tuple[tuple[Cuts, int, range] | None, ...]) -> tuple[Tensor, list[Round]]:
+        """The table of spans that `stage` takes, and the rounds."""
+        if rows not in self._schedules:
+            table, notes = schedule(rows)
+            spans = [(row[1], row[2].start, len(row[2])) if row else (0, 0, 0) for row in rows]
+            rounds = [Round(each, *note) for each, note in zip(self.place.upload(table), notes, strict=True)]
+            self._schedules[rows] = self.place.upload(torch.tensor(spans, device="cpu")), rounds
+        return self._schedules[rows]
 
     def scratch(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """At least `size` numbers, holding anything."""

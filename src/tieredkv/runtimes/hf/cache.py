@@ -11,8 +11,6 @@ from tieredkv.engine.architecture import Architecture
 from tieredkv.engine.cache import Cache
 from tieredkv.engine.memory import Memory
 from tieredkv.errors import StateError, UnsupportedError
-from tieredkv.policies.allotment import Allotment
-from tieredkv.policies.base import Policy
 
 NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
 _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
@@ -21,11 +19,9 @@ _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
 class TieredCache(Cache, transformers.Cache):
     """Made by `tieredkv.attach` and `tieredkv.load`, and passed to the model like any other cache."""
 
-    def __init__(
-        self, architecture: Architecture, policy: Policy, allotment: Allotment | None = None, kept: int = 0
-    ) -> None:
+    def __init__(self, architecture: Architecture, memory: Memory) -> None:
         transformers.Cache.__init__(self, layers=[])
-        super().__init__(architecture, policy, allotment, kept)
+        super().__init__(architecture, memory)
         self._take_handle()
 
     @staticmethod
@@ -79,7 +75,7 @@ class TieredCache(Cache, transformers.Cache):
             raise UnsupportedError(f"crop {NO_ROLLBACK}; fork() the cache beforehand instead")
 
     def reset(self) -> None:
-        self.memory = Memory(self.memory.policy, self.architecture.shapes, self.memory.allotment, self.memory.kept)
+        self.memory = self.memory.with_rows([])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.tokens_seen:

@@ -1,6 +1,7 @@
 """Finding the heads that retrieve: a passage comes again after a long gap, and they look back at its first copy."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,16 +9,18 @@ from torch import Tensor
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
+from tieredkv.engine.batch import Batch
 from tieredkv.engine.memory import Memory
+from tieredkv.engine.reference import rotated
 from tieredkv.errors import InputError, StateError
-from tieredkv.kernels.reference import read
+from tieredkv.kernels.convention import Projections
+from tieredkv.kernels.reference import attend
 from tieredkv.policies.exact import Exact
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.hf.cache import TieredCache
 from tieredkv.runtimes.hf.families import Architecture
 from tieredkv.runtimes.hf.reading import evaluating
 from tieredkv.runtimes.hf.versions import cache_argument, decoder_of, input_device
-from tieredkv.state.call import Call, Projections
 
 TRIALS = 2
 PASSAGE = 128
@@ -61,8 +64,7 @@ def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -
     with evaluating(decoder), progress_bar() as bar:
         task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
         for trial in trials:
-            cache = TieredCache(architecture, Exact())
-            cache.memory = _Watched(architecture, totals, again=len(trial))
+            cache = TieredCache(architecture, _Watched(architecture, totals, again=len(trial)))
             tokens = torch.cat([trial, trial[:passage]])
             if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
                 tokens[0] = bos
@@ -77,24 +79,29 @@ def _passage(trained_length: int) -> int:
 
 
 class _Watched(Memory):
-    """An exact memory that adds to `totals` each head's score for the call that begins at position `again`."""
+    """An exact memory that adds to `totals` each head's score for the step that begins at position `again`."""
 
     def __init__(self, architecture: Architecture, totals: list[Tensor], again: int) -> None:
         super().__init__(Exact(), architecture.shapes)
         self.totals, self.again = totals, again
 
-    def step(self, index: int, call: Call, inputs: Projections, *args: Any, **options: Any) -> Tensor:
-        out = super().step(index, call, inputs, *args, **options)
-        shape, passage = self.shapes[index], call.counts[0]
-        length = self.again + passage
-        if call.starts[0] == self.again and shape.window >= length:
-            keys = self.rows[0].states[index][0].keys[:, :length].to(shape.precise_dtype)
-            queries = shape.rotary.turn(inputs.queries[0].to(keys.dtype), shape.rotary.phases(call.positions[0]))
-            scores = inputs.scale * queries.unflatten(0, (shape.heads, shape.group)) @ keys[:, None].mT
-            visible = keys.new_ones((passage, length), dtype=torch.bool).tril(self.again)
-            attention = read(scores, keys.new_zeros(keys.shape[:2]), visible, keys, inputs.softcap)[1]
+    def begin(self, ids: Any, real: Any = None) -> Batch:
+        batch = super().begin(ids, real)
+        if self.columns_seen == self.again:
+            vars(batch)["attend"] = partial(self._attend, batch)
+        return batch
+
+    def _attend(self, batch: Batch, layer: int, inputs: Projections) -> Tensor:
+        out, shape, length = Batch.attend(batch, layer, inputs), self.shapes[layer], self.again + batch.tokens
+        if shape.window >= length:
+            program, arena = self.rows[0].shards[layer]
+            ((group, plan),) = program.groups[layer].items()
+            keys = arena.field(group, "keys")[:, :length].to(shape.precise_dtype)
+            logits = rotated(plan, self.again, inputs, slice(None))[0].queries @ keys[:, None].mT
+            visible = keys.new_ones((batch.tokens, length), dtype=torch.bool).tril(self.again)
+            attention = attend(logits, keys.new_zeros(keys.shape[:2]), visible, keys, inputs.softcap)[1]
             # The first token is left out: most heads rest on it.
-            on_copy = attention[..., :-1, 1:passage]
+            on_copy = attention[..., :-1, 1 : batch.tokens]
             score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
-            self.totals[index] += score.sum(1).cpu()
+            self.totals[layer] += score.sum(1).cpu()
         return out

@@ -11,7 +11,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.forward import ONE_AT_A_TIME, Forward
+from tieredkv.runtimes.hf.forward import Forward
 from tieredkv.runtimes.hf.graph import optimise
 from tieredkv.runtimes.hf.versions import cache_argument, decoder_of, input_device
 
@@ -47,7 +47,7 @@ class CompiledStep:
             _COMPILED[self.model] = torch.compile(own, fullgraph=True, dynamic=False, backend=_backend)
 
         # Anything that differs between two calls, even a stride or inference mode, would be compiled for again.
-        with ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             ids = torch.empty(ids.shape, dtype=torch.long, device=input_device(self.model)).copy_(ids)
             if len(ids) > 1:
                 torch._dynamo.mark_dynamic(ids, 0)

@@ -19,6 +19,7 @@ class Family:
     interleaved: bool = False  # RoPE pairs neighbouring dimensions, not the two halves
     slides: bool = False  # it honours `sliding_window`
     learned_positions: bool = False
+    fuses: bool = False  # its layers are those of fused.py
 
 
 FAMILIES = {
@@ -29,14 +30,14 @@ FAMILIES = {
     "gpt2": Family(learned_positions=True),
     "gpt_neox": Family(),
     "granite": Family(),
-    "llama": Family(),
-    "mistral": Family(slides=True),
+    "llama": Family(fuses=True),
+    "mistral": Family(slides=True, fuses=True),
     "olmo2": Family(),
     "phi": Family(),
     "phi3": Family(slides=True),
-    "qwen2": Family(slides=True),
-    "qwen3": Family(slides=True),
-    "smollm3": Family(slides=True),
+    "qwen2": Family(slides=True, fuses=True),
+    "qwen3": Family(slides=True, fuses=True),
+    "smollm3": Family(slides=True, fuses=True),
 }
 
 

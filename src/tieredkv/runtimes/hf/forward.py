@@ -1,55 +1,37 @@
 """A forward pass with our cache: the model's attention is ours for as long as the pass lasts."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from tieredkv.engine.memory import Memory
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.hf import identity, operators
 from tieredkv.runtimes.hf.cache import TieredCache
 from tieredkv.runtimes.hf.checkpointing import rerun_within
-from tieredkv.runtimes.hf.passes import Piece
-from tieredkv.runtimes.hf.products import fastest_products, linear_layers
-from tieredkv.runtimes.hf.versions import cache_argument, is_checkpointing, parameters
+from tieredkv.runtimes.hf.families import family_of
+from tieredkv.runtimes.hf.linear import suits_kernel
+from tieredkv.runtimes.hf.routing import ATTENTION, our_step
+from tieredkv.runtimes.hf.steps import Columns, Step
+from tieredkv.runtimes.hf.versions import cache_argument, is_checkpointing, is_untested, parameters
 from tieredkv.runtimes.hf.wrapper import Wrapper, take_cache
-from tieredkv.state.call import Call, Projections
 
-ATTENTION = "tieredkv"  # no mask function has this name, so the model builds no mask
 CHUNK = 512  # the most columns that pass through the layers at once
 
-# A pass changes the model's config, which another thread's pass would see.
-ONE_AT_A_TIME = threading.RLock()
-
-
-@dataclass
-class Pass:
-    """What the model hands on to each layer's attention."""
-
-    memory: Memory
-    call: Call
-    differentiable: bool
-    found: dict[int, Memory] | None  # under gradient checkpointing: the memory as each layer found it
-
-    def step(self, layer: int, inputs: Projections) -> Tensor:
-        memory = self.memory
-        if self.found is not None and layer in self.found:
-            memory = self.found[layer].found_by(layer)
-        elif self.found is not None:
-            self.found[layer] = memory.found_by(layer)
-        return memory.step(layer, self.call, inputs, self.differentiable)
+# accelerate loads an offloaded layer's weights for each pass and drops them after it, so such passes take turns.
+_OFFLOADED: dict[str, Any] = defaultdict(threading.RLock)  # by the digest of the model's weights
 
 
 class Forward(Wrapper):
     """Stands in for the `forward` of the model's stack of layers, which it runs at position 0 and with no cache.
 
-    There RoPE turns nothing, which leaves turning to the memory, at any position and precision.
+    There RoPE rotates nothing, which leaves that to the memory, at any position and precision.
     """
 
     method = "forward"
@@ -57,7 +39,7 @@ class Forward(Wrapper):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.fingerprints: set[str] = set()  # several, if the weights were trained between two calls of attach
-        self.linear_layers: list[torch.nn.Linear] = []
+        self.offloaded, self.fuses = "", False
         self._parameters = parameters(module)
         (self._keyword,) = cache_argument(module, None)
 
@@ -76,7 +58,7 @@ class Forward(Wrapper):
 
     @torch.compiler.disable(reason="a pass with a tieredkv cache is compiled only under torch.no_grad()")
     def _run(self, cache: TieredCache | None, arguments: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        with ONE_AT_A_TIME:
+        with _OFFLOADED[self.offloaded] if self.offloaded else nullcontext():
             return self.__wrapped__(*args, **kwargs) if cache is None else self._read(cache, arguments)
 
     def _trace(self, cache: TieredCache, arguments: dict[str, Any]) -> Any:
@@ -89,28 +71,24 @@ class Forward(Wrapper):
         tokens, mask = self._check(cache, arguments)
         if not cache.tokens_seen:  # another adapter may have been chosen since `attach`
             cache.architecture = replace(cache.architecture, adapters=identity.of_adapters(self.module))
-        everything, (rows, columns) = Piece.of(cache, tokens, mask), tokens.shape[:2]
+        lengths, (rows, columns) = arguments.pop("tieredkv_lengths", None), tokens.shape[:2]
+        everything = Columns.of(cache, tokens, mask, lengths)
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
-        whole = differentiable or _option(self.module.config, arguments, "output_hidden_states")
-        chunk, model = columns if whole else CHUNK, cache.architecture
-
-        hidden = None
+        whole = differentiable or lengths or _option(self.module.config, arguments, "output_hidden_states")
+        chunk, hidden = columns if whole else CHUNK, None
         for start in range(0, columns, chunk):
             span = slice(start, start + chunk)
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
-            piece = everything.columns(span)
-            call = piece.begin(cache)
-            positions = piece.positions(call) if model.learned_positions else torch.zeros_like(piece.ids[:1]).long()
-            context: AbstractContextManager[None]
-            if reruns := differentiable and is_checkpointing(self.module):
-                context = rerun_within(self.module, self._our_attention)
-            else:
-                context = fastest_products(self.linear_layers, model.shapes[0].dtype, tokens.device, piece.ids.numel())
-            with context:
-                our_pass = Pass(cache.memory, call, differentiable, {} if reruns else None)
-                output = self._layers(arguments, positions.to(tokens.device), our_pass)
-            cache.memory.finish(call, piece.ids)
+            step = Step(cache, everything.within(span))
+            step.batch.differentiable = differentiable
+            step.batch.repeats = differentiable and is_checkpointing(self.module)
+            if (output := self._fused(arguments, step)) is None:
+                is_learned = cache.architecture.learned_positions
+                positions = step.positions() if is_learned else torch.zeros_like(step.columns.ids[:1], dtype=torch.long)
+                with rerun_within(self.module, our_step) if step.batch.repeats else nullcontext():
+                    output = self._layers(arguments, positions.to(tokens.device), step)
+            step.batch.finish()
             if columns > chunk:
                 part = output.last_hidden_state
                 hidden = part.new_empty((rows, columns, part.shape[2])) if hidden is None else hidden
@@ -118,20 +96,23 @@ class Forward(Wrapper):
                 output.last_hidden_state = hidden
         return self._with_cache(output, cache, arguments)
 
-    def _layers(self, arguments: dict[str, Any], positions: Tensor, our_pass: Any) -> Any:
-        ours = {"attention_mask": None, "position_ids": positions, "use_cache": False, "return_dict": True}
-        with self._our_attention():
-            return self.__wrapped__(**arguments | ours, tieredkv_pass=our_pass)
+    def _fused(self, arguments: dict[str, Any], step: Step) -> Any:
+        ids: Any = arguments.get("input_ids")
+        is_plain = ids is not None and arguments.get("inputs_embeds") is None and ids.is_cpu and not step.is_padded
+        if not (self.fuses and is_plain and suits_kernel(step.batch.shapes[0].dtype, ids.numel())):
+            return None
+        if self.replaced or _option(self.module.config, arguments, "output_hidden_states"):
+            return None
+        from tieredkv.runtimes.hf import fused  # Numba is slow to import
 
-    @contextmanager
-    def _our_attention(self) -> Iterator[None]:
-        config = self.module.config
-        stock = config._attn_implementation_internal
-        try:
-            config._attn_implementation_internal = ATTENTION
-            yield
-        finally:
-            config._attn_implementation_internal = stock
+        hidden = fused.run(self.module, ids, step.batch)
+        return None if hidden is None else BaseModelOutputWithPast(last_hidden_state=hidden)
+
+    def _layers(self, arguments: dict[str, Any], positions: Tensor, step: Step | Tensor) -> Any:
+        no_mask = positions.new_zeros((1, 1, 1, 1), dtype=torch.bool)  # one of four dimensions is not built upon
+        ours = {"attention_mask": no_mask, "position_ids": positions, "use_cache": False, "return_dict": True}
+        with our_step():
+            return self.__wrapped__(**arguments | ours, tieredkv_step=step)
 
     def _with_cache(self, output: Any, cache: TieredCache, arguments: dict[str, Any]) -> Any:
         output = type(output)(**dict(output.items()), **{self._keyword: cache})
@@ -165,22 +146,23 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Any,
     *,
     scaling: float,
-    tieredkv_pass: Pass | Tensor,
+    tieredkv_step: Step | Tensor,
     softcap: float | None = None,
     **ignored: Any,
 ) -> tuple[Tensor, None]:
-    if isinstance(tieredkv_pass, Tensor):
-        out = query.new_empty(query.transpose(1, 2).shape)
-        operators.attend(tieredkv_pass, module.layer_idx, query, key, value, scaling, softcap or 0.0, out)
-        return out, None
-    return tieredkv_pass.step(module.layer_idx, Projections(query, key, value, scaling, softcap or 0.0)), None
+    arguments = module.layer_idx, query, key, value, scaling, softcap or 0.0
+    if isinstance(tieredkv_step, Step):
+        return tieredkv_step.attend(*arguments), None
+    operators.attend(tieredkv_step, *arguments, out := query.new_empty(query.transpose(1, 2).shape))
+    return out, None
 
 
 def install(decoder: Any, weights: str) -> None:
     AttentionInterface.register(ATTENTION, _attention)
     Forward.install(decoder)
     decoder.forward.fingerprints.add(weights)
-    decoder.forward.linear_layers = linear_layers(decoder)
+    decoder.forward.offloaded = weights * any(each.is_meta for each in decoder.parameters())
+    decoder.forward.fuses = family_of(decoder.config).fuses and not is_untested()

@@ -9,7 +9,7 @@ from torch import fx
 from torch._subclasses import FakeTensor
 
 from tieredkv.runtimes.hf import operators
-from tieredkv.runtimes.hf.products import is_x86
+from tieredkv.runtimes.hf.linear import is_x86
 
 STREAMS = 4  # a core reads memory half as fast again from several places at once
 LARGE = 8 << 20  # bytes of weights, past which our kernel gains more than the way back into Python costs

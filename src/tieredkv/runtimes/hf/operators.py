@@ -8,16 +8,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.passes import Piece
-from tieredkv.runtimes.hf.products import best_product
-from tieredkv.state.call import Call, Projections
+from tieredkv.runtimes.hf.linear import best_linear
+from tieredkv.runtimes.hf.steps import Columns, Step
 
 _LIBRARY = torch.library.Library("tieredkv", "DEF")
-_OPEN: WeakKeyDictionary[TieredCache, tuple[Piece, Call]] = WeakKeyDictionary()
+_OPEN: WeakKeyDictionary[TieredCache, Step] = WeakKeyDictionary()
 
 
 def _operator(schema: str, function: Any, fake: Any) -> Any:
@@ -32,28 +30,23 @@ def _operator(schema: str, function: Any, fake: Any) -> Any:
 
 def _begin(handle: Tensor, tokens: Tensor, mask: Tensor | None, wants_positions: bool) -> Tensor:
     cache = TieredCache.of(handle)
-    piece = Piece.of(cache, tokens, mask)
-    call = piece.begin(cache)
-    _OPEN[cache] = piece._replace(ids=piece.ids.clone()), call  # a graph may reuse the buffer of its ids
-    if wants_positions:
-        return piece.positions(call).contiguous().to(tokens.device)
-    return tokens.new_zeros(piece.ids.shape, dtype=torch.long)
+    step = _OPEN[cache] = Step(cache, Columns.of(cache, tokens, mask))
+    return (
+        step.positions().to(tokens.device) if wants_positions else tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
+    )
 
 
 def _attend(
     handle: Tensor, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float, out: Tensor
 ) -> None:
     cache = TieredCache.of(handle)
-    (piece, call), memory = _OPEN[cache], cache.memory
-    memory.step(layer, call, Projections(queries, keys, values, scale, softcap), out=out)
-    if layer == len(memory.plans) - 1:
-        memory.finish(call, piece.ids)
-        del _OPEN[cache]
+    out.copy_(_OPEN[cache].attend(layer, queries, keys, values, scale, softcap))
+    if layer == len(cache) - 1:
+        _OPEN.pop(cache).batch.finish()
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = best_product(weight.dtype, inputs.numel() // weight.shape[1]) or F.linear
-    return product(inputs, weight, bias).contiguous()
+    return best_linear(weight.dtype, inputs.numel() // weight.shape[1])(inputs, weight, bias).contiguous()
 
 
 begin = _operator(

@@ -3,26 +3,17 @@
 from typing import Any
 
 import torch
-from llvmlite import binding
 
 from tieredkv import calibrations
 from tieredkv.runtimes.hf import identity
 from tieredkv.runtimes.hf.families import describe
+from tieredkv.runtimes.hf.linear import is_native
 from tieredkv.runtimes.hf.versions import decoder_of
-
-
-def has_native_bfloat16() -> bool:
-    """torch 2.9 has no public call for this."""
-    try:
-        features = binding.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every processor
-        return False
-    return any(features.get(name) for name in ("avx512bf16", "amx-bf16"))
 
 
 def suits_bfloat16(config: Any) -> bool:
     """A checkpoint of another type would lose bits, and a float16 one can then recall nothing."""
-    return config.dtype == torch.bfloat16 and not hasattr(config, "quantization_config") and has_native_bfloat16()
+    return config.dtype == torch.bfloat16 and not hasattr(config, "quantization_config") and is_native(torch.bfloat16)
 
 
 def float32_calibration(model: Any) -> calibrations.Scores | None:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.forward import ONE_AT_A_TIME
-from tieredkv.runtimes.hf.products import fastest_products, linear_layers
+from tieredkv.runtimes.hf.routing import our_step
 from tieredkv.runtimes.hf.versions import cache_argument, decoder_of, input_device
 
 
@@ -25,16 +24,20 @@ def evaluating(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def read(model: Any, ids: list[int], cache: TieredCache) -> None:
-    """Take one row's `ids` into `cache`, and predict nothing."""
-    decoder_of(model)(torch.tensor([ids], device=input_device(model)), **cache_argument(model, cache))
+def read(model: Any, ids: list[int], cache: TieredCache, lengths: list[int] | None = None) -> None:
+    """Take one row's `ids` into `cache`, or those of rows with these `lengths`, and predict nothing."""
+    packed = torch.tensor([ids], device=input_device(model))
+    decoder_of(model)(packed, tieredkv_lengths=lengths, **cache_argument(model, cache))
 
 
-def predict(model: Any, ids: Tensor, cache: TieredCache) -> Tensor:
-    """Take ids [rows, tokens] into `cache` -> the next token's logits [rows, vocabulary].
+def predict(model: Any, ids: Tensor, cache: TieredCache, lengths: list[int] | None = None) -> Tensor:
+    """Take ids [rows, tokens], or [1, tokens] of rows with these `lengths`, into `cache` -> logits [rows, vocabulary].
 
     The head gets our product too. That is faster, and a row's logits then do not depend on the size of its batch.
     """
-    head = linear_layers(model.get_output_embeddings())
-    with ONE_AT_A_TIME, fastest_products(head, cache.architecture.shapes[0].dtype, ids.device, len(ids)):
-        return model(ids, use_cache=True, logits_to_keep=1, **cache_argument(model, cache)).logits[:, -1]
+    last = torch.tensor(lengths, device=ids.device).cumsum(0) - 1 if lengths else 1
+    with our_step():
+        output = model(
+            ids, use_cache=True, logits_to_keep=last, tieredkv_lengths=lengths, **cache_argument(model, cache)
+        )
+    return output.logits.flatten(0, 1)

@@ -56,16 +56,15 @@ class TransformersRuntime(Runtime):
 
     @torch.no_grad()
     def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> Tensor:
-        if not logits:
-            for cache, tokens in rows:
-                hf.read(self.model, list(tokens), cache)
-            return torch.empty((len(rows), 0))
-        is_decode = all(len(tokens) == 1 for _, tokens in rows)
-        if len(rows) > 1 and not is_decode:
-            return torch.cat([self.step([row]) for row in rows])
         cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
-        ids = torch.tensor([list(tokens) for _, tokens in rows], device=hf.input_device(self.model))
-        return self._compiled(ids, cache) if self._compiled and is_decode else hf.predict(self.model, ids, cache)
+        ids, lengths = [token for _, tokens in rows for token in tokens], [len(tokens) for _, tokens in rows]
+        if not logits:
+            hf.read(self.model, ids, cache, lengths)
+            return torch.empty((len(rows), 0))
+        packed = torch.tensor([ids], device=hf.input_device(self.model))
+        if self._compiled and max(lengths) == 1:
+            return self._compiled(packed.T, cache)
+        return hf.predict(self.model, packed, cache, lengths)
 
     def compile(self) -> None:
         self._compiled, self.compiles = hf.CompiledStep(self.model), True

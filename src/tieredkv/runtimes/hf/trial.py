@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from tieredkv.engine.memory import Memory
 from tieredkv.errors import TieredKVError, UnsupportedError, UntestedVersionWarning
 from tieredkv.policies.exact import Exact
 from tieredkv.runtimes.hf.cache import TieredCache
@@ -56,7 +57,11 @@ def try_if_untested(model: Any, architecture: Architecture) -> None:
 
 
 def _fault(model: Any, architecture: Architecture, ids: Tensor) -> str | None:
-    decoder, cache, count = decoder_of(model), TieredCache(architecture, Exact()), ids.shape[1]
+    decoder, cache, count = (
+        decoder_of(model),
+        TieredCache(architecture, Memory(Exact(), architecture.shapes)),
+        ids.shape[1],
+    )
     stock = decoder(ids, use_cache=False).last_hidden_state.float()
     pieces = ids.tensor_split([count // 4, count // 4 + 1], 1)
     ours = torch.cat([decoder(piece, **cache_argument(model, cache)).last_hidden_state for piece in pieces], 1)

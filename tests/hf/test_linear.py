@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument, products
+from tieredkv.runtimes.hf import cache_argument, linear
 
 
 class Products(TorchDispatchMode):
@@ -24,7 +24,7 @@ def test_emulated_products_are_widened_in_a_long_pass_of_ours_alone(dtype, monke
     model, ids = tiny_model("gpt_neox", dtype), random_ids(60)
 
     def read(emulated, spec="exact", pieces=None):
-        monkeypatch.setattr(products, "is_emulated", lambda dtype: emulated)
+        monkeypatch.setattr(linear, "is_emulated", lambda dtype: emulated)
         cache = spec and tieredkv.attach(model, spec)
         with Products() as seen:
             return logits_of(model, ids, cache, pieces), seen.dtypes.count(torch.float32)
@@ -34,7 +34,7 @@ def test_emulated_products_are_widened_in_a_long_pass_of_ours_alone(dtype, monke
     assert divergence(narrow, wide) < 1e-4
 
 
-@pytest.mark.skipif(not products.is_x86(), reason="other processors keep torch's products")
+@pytest.mark.skipif(not linear.is_x86(), reason="other processors keep torch's products")
 def test_a_few_tokens_take_our_kernel_unless_gradients_or_a_callers_forward_need_torch():
     model, ids = tiny_model("gpt_neox"), random_ids(3)
     layer = model.gpt_neox.layers[0].attention.dense
@@ -48,7 +48,8 @@ def test_a_few_tokens_take_our_kernel_unless_gradients_or_a_callers_forward_need
     (ours, one), (theirs, every) = left_to_torch(False), left_to_torch(True)
     assert (one, every) == (1, 2 * 4)
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
-    assert [vars(each)["forward"] for each in model.gpt_neox.layers.modules() if "forward" in vars(each)] == [own]
+    tieredkv.detach(model)
+    assert [vars(each)["forward"] for each in model.modules() if "forward" in vars(each)] == [own]
 
 
 def test_a_layer_that_is_pruned_after_attaching_keeps_its_meaning():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tieredkv.state.quantise import decode, encode, measure_ranges, packed_bytes, scales
+from tieredkv.state.codecs import CODECS, measure_ranges
 
 
 def vectors(width):
@@ -13,30 +13,30 @@ def vectors(width):
 
 
 @pytest.mark.parametrize("width", [7, 64])
-@pytest.mark.parametrize(("bits", "error"), [(8, 0.008), (4, 0.13)])
+@pytest.mark.parametrize(("bits", "error"), [("8", 0.008), ("4", 0.13)])
 def test_large_dimensions_do_not_drown_the_others(bits, error, width):
     original = vectors(width)
     ranges = measure_ranges(original[:, :100])
-    packed = encode(original, ranges, bits)
-    assert (packed.dtype, packed.shape[-1]) == (torch.uint8, packed_bytes(width, bits))
-    assert (decode(packed, ranges, bits) - original)[..., 3:].square().mean().sqrt() < error
+    packed = CODECS[bits].encode(original, ranges)
+    assert (packed.dtype, packed.shape[-1]) == (torch.uint8, CODECS[bits].nbytes(width))
+    assert (CODECS[bits].decode(packed, ranges) - original)[..., 3:].square().mean().sqrt() < error
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", CODECS)
 def test_errors_do_not_pile_up(bits):
     ranges = measure_ranges(vectors(64))
-    packed = encode(vectors(64), ranges, bits)
-    assert torch.equal(encode(decode(packed, ranges, bits), ranges, bits), packed)
+    packed = CODECS[bits].encode(vectors(64), ranges)
+    assert torch.equal(CODECS[bits].encode(CODECS[bits].decode(packed, ranges), ranges), packed)
 
 
 @pytest.mark.parametrize("opening", [0.0, 3.0])
 def test_an_opening_that_never_varied_still_gives_usable_ranges(opening):
     ranges, original = measure_ranges(torch.full((2, 50, 16), opening)), vectors(16)[..., 3:].repeat(1, 1, 2)[..., :16]
-    assert (decode(encode(original, ranges, 8), ranges, 8) - original).abs().max() < 0.04
+    assert (CODECS["8"].decode(CODECS["8"].encode(original, ranges), ranges) - original).abs().max() < 0.04
 
 
 def test_a_bad_number_shows_in_the_scale():
     original = vectors(8)
     ranges = measure_ranges(original)
     original[0, 3, 5] = torch.nan
-    assert scales(encode(original, ranges, 4)).isnan().nonzero().tolist() == [[0, 3, 0]]
+    assert CODECS["4"].scales(CODECS["4"].encode(original, ranges)).isnan().nonzero().tolist() == [[0, 3, 0]]

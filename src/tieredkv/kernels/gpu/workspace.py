@@ -11,51 +11,54 @@ import triton
 import triton.language as tl
 
 from tieredkv.kernels import rules
+from tieredkv.kernels.gpu.chunks import Chunk
 from tieredkv.kernels.gpu.head import Head
-from tieredkv.kernels.gpu.pieces import Piece
-from tieredkv.kernels.gpu.rotation import bank_distance, load_steps, turn_whole
+from tieredkv.kernels.gpu.rotation import bank_distance, load_steps, rotate_whole
 from tieredkv.kernels.gpu.vectors import halves, load, store
 
 CANDIDATES = tl.constexpr(rules.CANDIDATES)
-SIZES = ["heads", "pieces", "slots", "widened"]  # the arguments that must not cause a compilation
+SIZES = ["heads", "chunks", "slots", "widened"]  # the arguments that must not cause a compilation
 
 
-class Desk(NamedTuple):
+class Workspace(NamedTuple):
     sources: tl.tensor  # [block]: the slots that leave, then -1
     targets: tl.tensor  # [block]: the slots that were merged into, each once, and -1
     squares: tl.tensor  # the sum of the values' squares
     bias: tl.tensor
     age: tl.tensor
-    heat: tl.tensor
+    attention: tl.tensor
     counts: tl.tensor
-    worth: tl.tensor  # the smallest are the first to leave
+    score: tl.tensor
+    weight: tl.tensor  # in a merge
+    rank: tl.tensor  # the smallest are the first to leave
     cheapest: tl.tensor  # what losing each candidate would cost
     wide_keys: tl.tensor  # [widened, width]
     wide_values: tl.tensor
     costs: tl.tensor  # [candidates, widened]
 
 
-class Tally(NamedTuple):
-    ever: tl.tensor  # tokens demoted so far
-    born: tl.tensor  # those demoted now
-    total: tl.tensor  # slots on the desk
+class Counts(NamedTuple):
+    born: tl.tensor  # tokens demoted now
+    total: tl.tensor  # slots in the workspace
     surplus: tl.tensor
     pools: tl.tensor  # the surplus is merged
-    skipped: tl.tensor  # the first slots, whose vectors stay off the desk unless it is
+    skipped: tl.tensor  # the first slots, whose vectors stay off the workspace unless it is
 
 
-def desk_size(slots: int, widened: int, width: int, block: int) -> int:
+def workspace_size(slots: int, widened: int, width: int, block: int) -> int:
     """In float32 numbers. `slots` and `widened` are multiples of 16."""
-    return 3 * block + 6 * slots + widened * (2 * width + rules.CANDIDATES * block)
+    return 3 * block + 8 * slots + widened * (2 * width + rules.CANDIDATES * block)
 
 
 @triton.jit
-def open_desk(scratch: tl.tensor, job: tl.tensor, slots: tl.tensor, widened: tl.tensor, f: tl.constexpr) -> Desk:
+def open_workspace(
+    scratch: tl.tensor, job: tl.tensor, slots: tl.tensor, widened: tl.tensor, f: tl.constexpr
+) -> Workspace:
     slots, widened = slots.to(tl.int64) // 16 * 16, widened.to(tl.int64) // 16 * 16  # shows the compiler the alignment
-    notes = scratch + job * (3 * f.block + 6 * slots + widened * (2 * f.width + CANDIDATES * f.block))
+    notes = scratch + job * (3 * f.block + 8 * slots + widened * (2 * f.width + CANDIDATES * f.block))
     sources, stats = notes.to(tl.pointer_type(tl.int32)), notes + 3 * f.block
-    keys = stats + 6 * slots
-    return Desk(
+    keys = stats + 8 * slots
+    return Workspace(
         sources,
         sources + f.block,
         notes + 2 * f.block,
@@ -65,6 +68,8 @@ def open_desk(scratch: tl.tensor, job: tl.tensor, slots: tl.tensor, widened: tl.
         stats + 3 * slots,
         stats + 4 * slots,
         stats + 5 * slots,
+        stats + 6 * slots,
+        stats + 7 * slots,
         keys,
         keys + widened * f.width,
         keys + 2 * widened * f.width,
@@ -72,29 +77,29 @@ def open_desk(scratch: tl.tensor, job: tl.tensor, slots: tl.tensor, widened: tl.
 
 
 @triton.jit
-def count_up(head: Head, piece: Piece, f: tl.constexpr) -> Tally:
+def count_up(head: Head, chunk: Chunk, f: tl.constexpr) -> Counts:
     """Nothing is born in a row whose block goes on."""
-    ever = piece.position + piece.tokens - head.ring - head.pins
-    born = tl.where(piece.offset + piece.tokens == f.block, tl.minimum(tl.maximum(ever, 0), f.block), 0)
-    surplus = tl.maximum(piece.banked + born - head.bank, 0)
+    ever = chunk.position + chunk.tokens - head.ring - head.pins
+    born = tl.where(chunk.offset + chunk.tokens == f.block, tl.minimum(tl.maximum(ever, 0), f.block), 0)
+    surplus = tl.maximum(chunk.banked + born - head.bank, 0)
     pools = head.merges & (surplus > 0)
-    return Tally(ever, born, piece.banked + born, surplus, pools, tl.where(pools, 0, piece.banked))
+    return Counts(born, chunk.banked + born, surplus, pools, tl.where(pools, 0, chunk.banked))
 
 
 @triton.jit
-def turn_on_desk(
+def rotate_widened(
     head: Head,
-    desk: Desk,
+    work: Workspace,
     slot: tl.tensor,
     present: tl.tensor,
     direction: tl.constexpr,
     rates: tl.tensor,
     f: tl.constexpr,
 ) -> None:
-    """Keys are compared and pooled as queries see them: a `direction` of -1 turns them so, and 1 undoes it."""
-    dims, starts = halves(f, True), desk.wide_keys + slot.to(tl.int64) * f.width
-    distance = bank_distance(tl.load(desk.age + slot, present, 0.0), head.oldest, f)
+    """Keys are compared and pooled as queries see them: a `direction` of -1 rotates them so, and 1 undoes it."""
+    dims, starts = halves(f, True), work.wide_keys + slot.to(tl.int64) * f.width
+    distance = bank_distance(tl.load(work.age + slot, present, 0.0), head.max_age, f)
     x, y = load(starts, present, dims)
-    x, y = turn_whole(x, y, direction * distance, load_steps(rates, f))
+    x, y = rotate_whole(x, y, direction * distance, load_steps(rates, f))
     tl.debug_barrier()
     store(starts, present, dims, x, y)

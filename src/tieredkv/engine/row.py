@@ -1,0 +1,102 @@
+"""One sequence: its history, and its arena."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from tieredkv.engine.program import Program, program_of
+from tieredkv.engine.repack import repack
+from tieredkv.errors import StateError
+from tieredkv.policies.base import Plans
+from tieredkv.state.arena import Arena
+from tieredkv.state.history import History
+from tieredkv.state.tiers import Tiers
+
+
+class Shard(NamedTuple):
+    """The arena of a run of layers."""
+
+    program: Program
+    arena: Arena
+
+    @classmethod
+    def empty(cls, first_layer: int, plans: Plans, device: torch.device) -> "Shard":
+        program = program_of(first_layer, plans)
+        return cls(program, Arena.empty(program.table, device))
+
+
+@dataclass(eq=False)
+class Row:
+    """It has one shard, unless its layers are on several devices, or it grows and is copied a layer at a time."""
+
+    plans: Plans
+    history: History = History()
+    columns_seen: int = 0  # padding included
+    shards: dict[int, Shard] = field(default_factory=dict)  # by layer, from the first step on
+    is_stepping: bool = False
+
+    @property
+    def arenas(self) -> list[Arena]:
+        return list(dict.fromkeys(shard.arena for shard in self.shards.values()))
+
+    def require_whole(self) -> None:
+        if self.is_stepping:
+            raise StateError("this cache was interrupted between two layers; start a new one or load a saved one")
+
+    def plans_after(self, tokens: int) -> Plans:
+        return tuple(tuple(plan.after(tokens) for plan in layer) for layer in self.plans)
+
+    def copy(self) -> "Row":
+        copies = {arena: arena.copy() for arena in self.arenas}
+        return replace(self, shards={at: Shard(each.program, copies[each.arena]) for at, each in self.shards.items()})
+
+    def layer_alone(self, layer: int) -> "Row":
+        """A copy that can take this layer's step, and no other."""
+        device = self.shards[layer].arena.data.device
+        return replace(self, shards={layer: self.gathered(range(layer, layer + 1), device)})
+
+    def make_room(self, tokens: int, device: torch.device) -> None:
+        """Before a step after which it will have this many tokens."""
+        if not self.shards:
+            self.hold(Shard.empty(0, self.plans_after(self.history.length), device))
+        for layer in self.shards:
+            program, arena = self.shards[layer]
+            if program.room is not None and program.room < tokens:
+                for each in program.layers:
+                    self.hold(self.gathered(range(each, each + 1), arena.data.device, tokens))
+
+    def move(self, layer: int, device: torch.device) -> None:
+        """A model shows where its layers are only as they run, so those that follow in the shard go along."""
+        program, arena = self.shards[layer]
+        if layer > program.layers.start:
+            self.hold(self.gathered(range(program.layers.start, layer), arena.data.device))
+        self.hold(self.gathered(range(layer, program.layers.stop), device))
+
+    def repack(self, layer: int) -> None:
+        """Take a layer from the opening to the arena that the row keeps. Layers must come in order."""
+        program, arena = self.shards[layer]
+        if layer > program.layers.start:
+            new = self.shards[layer - 1]
+        else:
+            plans = self.plans_after(program.repack_at + 1)[layer : program.layers.stop]
+            new = Shard.empty(layer, plans, arena.data.device)
+        for (index, plan), target in zip(program.groups[layer].items(), new.program.groups[layer], strict=True):
+            tiers = Tiers.unpack(arena, index, plan.shape)
+            (repack(plan, tiers) if plan.packed else tiers).pack(new.arena, target)
+        self.shards[layer] = new
+
+    def gathered(self, layers: range, device: torch.device, tokens: int = 0) -> Shard:
+        """A copy of these layers in one arena. If they grow, it has room for `tokens`."""
+        groups = [self.shards[layer].program.groups[layer] for layer in layers]
+        plans = tuple(tuple(plan.after(tokens * plan.grows) for plan in each.values()) for each in groups)
+        new = Shard.empty(layers.start, plans, device)
+        for layer, old in zip(layers, groups, strict=True):
+            for source, target in zip(old, new.program.groups[layer], strict=True):
+                for name, tensor in self.shards[layer].arena.fields(source).items():
+                    if tensor.numel():
+                        new.arena.field(target, name)[:, : tensor.shape[1]] = tensor
+        return new
+
+    def hold(self, shard: Shard) -> None:
+        self.shards.update(dict.fromkeys(shard.program.layers, shard))

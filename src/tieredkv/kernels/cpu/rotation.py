@@ -1,0 +1,74 @@
+"""Rotating queries and keys, to a position or back by an age."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numba import carray
+
+from tieredkv.kernels.cpu.jit import inner, pointer
+from tieredkv.kernels.cpu.job import Job
+from tieredkv.kernels.cpu.lanes import LANES, load, store
+from tieredkv.kernels.cpu.workspace import Floats
+from tieredkv.state.layout import AGE_ROUNDING
+from tieredkv.state.rotary import Rotary
+
+FINE_BITS = 6
+FINE = 1 << FINE_BITS  # an age is rotated in two steps, so that the table stays small at any trained length
+
+
+@lru_cache(maxsize=64)
+def rotary_tables(rotary: Rotary, max_age: int) -> tuple[np.ndarray, Floats]:
+    """The frequencies, with the cosines and sines of one position [3, pairs]; and [FINE + coarse steps, 2, pairs], the
+    phases that rotate back by 0, 1, 2... and then by 0, FINE, 2 * FINE...
+    """
+    rates = np.array(rotary.frequencies, np.float64)
+    ages = torch.cat([torch.arange(FINE, device="cpu"), torch.arange(0, max_age + 1, FINE, device="cpu")])
+    return np.stack([rates, np.cos(rates), np.sin(rates)]), rotary.phases(-ages).float().numpy()
+
+
+@inner
+def rotate(job: Job, vectors: Floats, position: float, alike: int) -> None:
+    """Rotate `vectors` in place, the first `alike` to `position`, the next to the one after, and so on."""
+    rates = carray(pointer(job.rates), (3, job.pairs), np.float64)
+    step, gap = (2, 1) if job.interleaved else (1, job.pairs)
+    for j in range(job.pairs if len(vectors) else 0):
+        cos, sin = np.cos(position * rates[0, j]), np.sin(position * rates[0, j])
+        for first in range(0, len(vectors), alike):
+            c, s = np.float32(cos), np.float32(sin)
+            for i in range(first, min(first + alike, len(vectors))):
+                x, y = vectors[i, step * j], vectors[i, step * j + gap]
+                vectors[i, step * j], vectors[i, step * j + gap] = x * c - y * s, y * c + x * s
+            cos, sin = cos * rates[1, j] - sin * rates[2, j], sin * rates[1, j] + cos * rates[2, j]
+
+
+@inner
+def rotate_by_ages(job: Job, keys: Floats, ages: Floats, ahead: int, direction: int) -> None:
+    """Rotate keys [count, width] back by `ages` + `ahead`, in place; a `direction` of -1 undoes that."""
+    pairs, width, oldest, sign = job.pairs, job.width, job.max_age, np.float32(direction)
+    table = carray(pointer(job.age_phases), (FINE + 1 + oldest // FINE, 2, pairs), np.float32)
+    whole = 0 if job.interleaved else pairs - pairs % LANES
+    step, gap = (2, 1) if job.interleaved else (1, pairs)
+    for j in range(0, whole, LANES):
+        for i in range(len(keys)):
+            fine, coarse = _rows(ages[i] + ahead, oldest)
+            a, b, at = 2 * pairs * fine + j, 2 * pairs * coarse + j, i * width + j
+            cos = load(table, a) * load(table, b) - load(table, a + pairs) * load(table, b + pairs)
+            sin = (load(table, a + pairs) * load(table, b) + load(table, a) * load(table, b + pairs)) * sign
+            first, second = load(keys, at), load(keys, at + pairs)
+            store(keys, at, first * cos - second * sin)
+            store(keys, at + pairs, second * cos + first * sin)
+    for i in range(len(keys) if whole < pairs else 0):
+        fine, coarse = _rows(ages[i] + ahead, oldest)
+        for j in range(whole, pairs):
+            c = table[fine, 0, j] * table[coarse, 0, j] - table[fine, 1, j] * table[coarse, 1, j]
+            s = (table[fine, 1, j] * table[coarse, 0, j] + table[fine, 0, j] * table[coarse, 1, j]) * sign
+            x, y = keys[i, step * j], keys[i, step * j + gap]
+            keys[i, step * j], keys[i, step * j + gap] = x * c - y * s, y * c + x * s
+
+
+@inner
+def _rows(age: float, oldest: int) -> tuple[int, int]:
+    """The two rows of the table that rotate by `age`."""
+    rounded = int(age + AGE_ROUNDING) if 0 <= age < oldest else oldest
+    return rounded & (FINE - 1), FINE + (rounded >> FINE_BITS)

@@ -1,0 +1,74 @@
+"""A model's attention and linear layers, prepared once. They are ours only in a thread that is inside our step."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tieredkv.runtimes.hf.linear import PLAIN, best_linear, is_x86
+from tieredkv.runtimes.hf.wrapper import Wrapper
+
+ATTENTION = "tieredkv"
+
+
+class _Thread(threading.local):
+    is_stepping = False
+
+
+_THREAD = _Thread()
+
+
+@contextmanager
+def our_step() -> Iterator[None]:
+    before = _THREAD.is_stepping
+    try:
+        _THREAD.is_stepping = True
+        yield
+    finally:
+        _THREAD.is_stepping = before
+
+
+class RoutedConfig:
+    """What an attention module has for its config, from which it looks up its attention function."""
+
+    def __init__(self, stock: Any) -> None:
+        vars(self)["stock"] = stock
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # `copy` and `pickle` ask before there is a stock config
+            raise AttributeError(name)
+        return ATTENTION if name == "_attn_implementation" and _THREAD.is_stepping else getattr(self.stock, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.stock, name, value)
+
+
+class RoutedLinear(Wrapper):
+    method = "forward"
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer = self.module
+        if torch.compiler.is_dynamo_compiling() or not _THREAD.is_stepping:
+            return nn.Linear.forward(layer, input)
+        weight = layer.weight
+        if type(weight) in PLAIN and type(input) in PLAIN and weight.is_cpu:
+            return best_linear(weight.dtype, input.numel() // weight.shape[1])(input, weight, layer.bias)
+        return nn.Linear.forward(layer, input)
+
+
+def prepare(model: nn.Module) -> None:
+    """A linear layer whose `forward` someone has replaced is left alone."""
+    for module in model.modules():
+        if type(module) is nn.Linear and "forward" not in vars(module) and is_x86():
+            RoutedLinear.install(module)
+        elif {"layer_idx", "is_causal", "config"} <= vars(module).keys() and type(module.config) is not RoutedConfig:
+            vars(module)["config"] = RoutedConfig(module.config)
+
+
+def restore(module: nn.Module) -> None:
+    RoutedLinear.remove(module)
+    if isinstance(config := vars(module).get("config"), RoutedConfig):
+        vars(module)["config"] = config.stock
