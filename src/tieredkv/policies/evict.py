@@ -7,7 +7,7 @@ from tieredkv.policies.budgeted import BudgetedPolicy
 
 @dataclass(frozen=True)
 class Evict(BudgetedPolicy):
-    """Keeps the tokens with the most recent attention and drops the rest, much as H2O (Zhang et al., 2023) does."""
+    """Keeps the tokens with the most recent attention and drops the rest. It is a baseline."""
 
     name = "evict"
     merges = False
