@@ -65,6 +65,11 @@ def recalled(hits):
     return {"recalled": sum(hits), "facts": len(hits), "hits": "".join(str(int(hit)) for hit in hits)}
 
 
+def quoted(counts, each=8):
+    """`counts` has the tokens that were right at each place, of `each`."""
+    return {"quoted": sum(counts), "quotable": each * len(counts), "by place": "".join(map(str, counts))}
+
+
 def machine(device, packages=PACKAGES):
     import torch  # slow, and publish.py needs none
 

@@ -96,13 +96,20 @@ def skimming(records):
 
 def per_byte(records):
     rows = rows_of(records)
-    if len({row["tokens"] for row in rows.values() if "tokens" in row}) > 1:
+    if any(len({row[key] for row in rows.values() if key in row}) > 1 for key in ("tokens", "cues")):
         raise SystemExit(f"The rows of {setting(next(iter(records)))} are from different texts: run them all again.")
     texts = dict.fromkeys(text for row in rows.values() for text in row["kl"])
     for name, row in sorted(rows.items(), key=lambda item: round(item[1]["MiB"], 1)):
         kl = {f"KL, {text}": f"{row['kl'][text]:.4f}" if text in row["kl"] else "" for text in texts}
         recalled = {f"recalled, of {row['facts']}": str(row["recalled"])} if "recalled" in row else {}
-        yield {"memory": name, "MiB": f"{row['MiB']:.1f}"} | kl | recalled
+        yield {"memory": name, "MiB": f"{row['MiB']:.1f}"} | kl | recalled | _quoted(row, rows.get(FULL, {}))
+
+
+def _quoted(row, full):
+    if "quoted" not in row:
+        return {}
+    share = f" ({row['quoted'] / full['quoted']:.0%})" if full.get("quoted") and row is not full else ""
+    return {f"quoted, of {row['quotable']}": f"{row['quoted']}{share}"}
 
 
 def fidelity(records):

@@ -82,15 +82,24 @@ def test_the_window_does_not_beat_itself(saved, results, capsys):
 def test_per_byte_replaces_its_own_rows_and_can_tell_a_miss(saved, results, capsys, monkeypatch):
     monkeypatch.setattr("tieredkv.evaluate.recall.FACTS", 4)
     model, text = saved
-    arguments = [text, "--model", model, "--length", "500", "--memory", "sink:4,252"]
+    arguments = [text, "--model", model, "--length", "500", "--memory", "sink:4,28", "--window", "none"]
     assert not per_byte.main([*arguments, "--beside", "sink:4,60"])
-    assert "KL / sink:4,252: 1 (target: at most 0.25) MISSED" in capsys.readouterr().out
-    assert "| sink:4,60 |" in table(results, "per_byte")
-    per_byte.main([*arguments, "--skip", "5"])
+    assert "recalled / full cache: 0 (target: at least 0.7) MISSED" in capsys.readouterr().out
+    assert "| sink:4,60 |" in table(results, "per_byte") and "| quoted, of 480 |" in table(results, "per_byte")
+    per_byte.main([*arguments, "--reuse"])
+    assert "tokens | " not in capsys.readouterr().out
+    per_byte.main([*arguments, "--reuse", "--skip", "5"])
     skips = [record["run"]["arguments"]["skip"] for record in records.load(results, "per_byte").values()]
     assert skips == [5, 5, 30_000]
     with pytest.raises(SystemExit, match="different texts"):
         table(results, "per_byte")
+
+
+@pytest.mark.parametrize("worse", [{}, {"recalled": 69}, {"quoted": 94}, {"kl": {"text": 0.02}}])
+def test_at_an_eighth_a_memory_is_held_to_the_released_rule(worse):
+    row = {"MiB": 1, "kl": {"text": 0.01}, "recalled": 70, "quoted": 95}
+    rows = {tables.FULL: row | {"MiB": 8, "quoted": 100}, "adaptive:heads=retrieval": row, "adaptive": row | worse}
+    assert per_byte.judge(rows, "adaptive", None) == (not worse)
 
 
 def test_an_answer_scores_its_share_of_the_content_words():

@@ -94,7 +94,7 @@ def test_a_failed_run_leaves_the_plot_path_as_it_was(compare, tmp_path):
 def test_recall_and_the_papers_measures_get_tables_of_their_own(compare):
     status, out, _ = compare("--memory", "tiered:m=8", "--recall", "--probe", "--validation")
     assert status == 0 and max(map(len, out.splitlines()[1:])) <= 80
-    assert out.count("\ntiered:e=16,m=8") == 5 and "Recall of 108 facts" in out
+    assert out.count("\ntiered:e=16,m=8") == 6 and "Recall of 108 facts" in out and "Quotation: given 8" in out
     assert re.search(r"^full cache +70.0 +70.0$", out, re.MULTILINE)
 
 

@@ -1,13 +1,16 @@
 from collections import Counter
+from copy import copy, deepcopy
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.models import random_ids, tiny_model
 from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
 from tieredkv import InputError
-from tieredkv.evaluate import recall
-from tieredkv.evaluate.facts import KINDS, Fact, Passage
+from tieredkv.evaluate import asking, recall
+from tieredkv.evaluate.facts import KINDS, Fact, Passage, Quotation
+from tieredkv.evaluate.reader import Reader
 from tieredkv.evaluate.tokens import first_tokens
 from tieredkv.runtimes.hf import cache_argument
 
@@ -63,4 +66,43 @@ def test_a_fact_counts_only_if_greedy_decoding_gives_all_of_it(tokenizer, spec):
     right = out[0, -3:].tolist()
     answers = [right, [*right[:2], right[2] ^ 1], [right[0] ^ 1, *right[1:]], right]
     passage = Passage(ids, [Fact("word", 0, question, answer) for answer in answers])
-    assert recall.measure(model, [passage], spec).recalled == [True, False, False, True]
+    passage.quotations.extend(Quotation(0, question, answer) for answer in answers[:2])
+    result = recall.measure(model, [passage], spec)
+    assert (result.recalled, result.quoted) == ([True, False, False, True], [3, 2])
+
+
+def test_quotations_come_from_all_depths_and_never_from_a_fact(tokenizer):
+    passages = recall.make_passages(tokenizer, first_tokens(tokenizer, PROSE, 10_000), 2048, 8192)
+    depths = Counter(int(4 * each.depth) for passage in passages for each in passage.quotations)
+    assert depths.total() >= 60 and min(depths[quarter] for quarter in range(4)) >= 10
+    for passage in passages:
+        for each in passage.quotations:
+            at = round(each.depth * len(passage.ids))
+            assert each.question[-8:] + each.answer == passage.ids[at : at + 16]
+            assert tokenizer.decode(each.question[:-8]) == "\n\n"
+            assert not any(at <= round(fact.depth * len(passage.ids)) < at + 16 for fact in passage.facts)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "spec"),
+    [
+        ("llama", {}, None),
+        ("gpt2", {}, None),
+        ("mistral", {"sliding_window": 24}, None),
+        ("llama", {}, "sink:4,28"),
+        ("llama", {}, "adaptive:budget=128,heads=uniform"),
+        ("gpt_neox", {}, "tiered:m=8"),
+    ],
+)
+def test_questions_asked_together_are_answered_as_if_alone(monkeypatch, model_type, options, spec):
+    monkeypatch.setattr(asking, "PASS_TOKENS", 70)
+    reader, ids, questions = Reader(tiny_model(model_type, **options), spec), random_ids(300)[0], []
+    reader.read(ids)
+    for length in (3, 17, 9, 1, 12):
+        question, answer = ids[length : 2 * length].tolist(), []
+        for _ in range(4):
+            alone = copy(reader)
+            alone.cache = deepcopy(reader.cache)
+            answer.append(int(alone.read(torch.tensor(question + answer))[-1].argmax()))
+        questions.append(Quotation(0, question, answer))
+    assert asking.ask(reader, questions) == [[True] * 4] * 5 and reader.cache.get_seq_length() == 300

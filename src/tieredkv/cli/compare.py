@@ -40,7 +40,9 @@ Length = Annotated[
 NoFull = Annotated[
     bool, typer.Option("--no-full", help="Leave out the full cache, which is slow and large on a long text.")
 ]
-Recall = Annotated[bool, typer.Option("--recall", help="Also plant over 100 facts in the text, and then ask for them.")]
+Recall = Annotated[
+    bool, typer.Option("--recall", help="Also ask for over 100 planted facts, and for quotations from the text.")
+]
 Probe = Annotated[bool, typer.Option("--probe", help="Also the papers' short-range probe, from empty and once full.")]
 Health = Annotated[bool, typer.Option("--health", help="Also the papers' stream health, over 2,048 sampled tokens.")]
 Validation = Annotated[

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tieredkv.evaluate import papers, recall
-from tieredkv.evaluate.facts import KINDS
+from tieredkv.evaluate.facts import CUE, KINDS, QUOTED
 from tieredkv.evaluate.tokens import first_tokens
 from tieredkv.runtimes.hf import trained_length
 
@@ -36,6 +36,10 @@ class Extra:
     def columns(self, figures: Figures, full: Figures | None) -> Columns:
         raise NotImplementedError
 
+    def tables(self, figures: Figures, full: Figures | None) -> dict[str, Columns]:
+        """One memory's cells in each table, by the table's caption."""
+        return {self.about: self.columns(figures, full)}
+
 
 class Recall(Extra):
     key = "recall"
@@ -48,6 +52,11 @@ class Recall(Extra):
             f"Recall of {sum(len(passage.facts) for passage in self.passages)} facts, planted in {self.steps} "
             f"passage(s) of {len(self.passages[0].ids):,} tokens and asked for after reading."
         )
+        places = sum(len(passage.quotations) for passage in self.passages)
+        self.about_quotation = (
+            f"Quotation: given {CUE} tokens from one of {places} places in those passages, how many of the next "
+            f"{QUOTED} are predicted, of {places * QUOTED} in all."
+        )
 
     def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
         result = recall.measure(self.model, self.passages, spec, advance)
@@ -57,16 +66,23 @@ class Recall(Extra):
             "recalled": len(found),
             "by_kind": {kind: sum(fact.kind == kind for fact in found) for kind in KINDS},
             "by_quarter": [sum(int(4 * fact.depth) == quarter for fact in found) for quarter in range(4)],
+            "quotable": QUOTED * len(result.quoted),
+            "quoted": sum(result.quoted),
         }
 
     def columns(self, figures: Figures, full: Figures | None) -> Columns:
-        reference = full["recalled"] if full and self.has_reference else 0
         return {
-            "recalled": str(figures["recalled"]),
-            "of the\nfull's": f"{figures['recalled'] / reference:.0%}" if reference else "-",
+            **self._count("recalled", figures, full),
             **{f"{kind}s": str(count) for kind, count in figures["by_kind"].items()},
             "by quarter,\noldest first": " ".join(f"{count:2}" for count in figures["by_quarter"]),
         }
+
+    def tables(self, figures: Figures, full: Figures | None) -> dict[str, Columns]:
+        return super().tables(figures, full) | {self.about_quotation: self._count("quoted", figures, full)}
+
+    def _count(self, key: str, figures: Figures, full: Figures | None) -> Columns:
+        reference = full[key] if full and self.has_reference else 0
+        return {key: str(figures[key]), "of the\nfull's": f"{figures[key] / reference:.0%}" if reference else "-"}
 
 
 class Probe(Extra):

@@ -1,13 +1,14 @@
-"""Invented facts, planted in a text, to be asked for after it has been read."""
+"""Invented facts, planted in a text, and places to quote it from. Both are asked for after it has been read."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
 
 from tieredkv.errors import InputError
 
 KINDS = ("number", "name", "word")
+CUE = QUOTED = 8  # tokens of the text that are given, and that follow them
 
 _TRAITS = (
     "red blue green black white golden silver wooden northern southern broken hidden tiny ancient crooked silent "
@@ -56,15 +57,24 @@ class Fact:
 
 
 @dataclass(frozen=True)
+class Quotation:
+    depth: float
+    question: list[int]  # a blank line, and the cue
+    answer: list[int]
+
+
+@dataclass(frozen=True)
 class Passage:
     ids: list[int]
     facts: list[Fact]
+    quotations: list[Quotation] = field(default_factory=list)
 
 
-def plant(tokenizer: Any, text: list[int], count: int, seed: int) -> Passage:
+def plant(tokenizer: Any, text: list[int], count: int, seed: int, places: int = 0) -> Passage:
     """A passage as long as `text`, with `count` facts spread evenly over it, each after the end of a sentence.
 
-    Three facts in four are asked for in the words in which they were told, and the fourth in others.
+    Three facts in four are asked for in the words in which they were told, and the fourth in others. The
+    `places` to quote from are spread evenly too, over the text between the facts.
     """
     chance = random.Random(seed)
 
@@ -87,16 +97,26 @@ def plant(tokenizer: Any, text: list[int], count: int, seed: int) -> Passage:
     if room < count:
         raise InputError(f"with this tokenizer, {count} facts leave no room for text in {len(text):,} tokens")
     ids: list[int] = []
-    facts, used = [], 0
+    facts, used, planted = [], 0, set[int]()
     for index, (kind, sentence, question, answer_ids) in enumerate(told):
         earliest = max(used, int((index + chance.random()) / count * room), 1)
         nearby = range(earliest, min(room, earliest + room // count // 2))
         place = next((at for at in nearby if tokenizer.decode(text[at - 1 : at]).endswith((".", "\n"))), earliest)
         ids += text[used:place]
         facts.append(Fact(kind, len(ids) / len(text), question, answer_ids))
+        planted.update(range(len(ids), len(ids) + len(sentence)))
         ids += sentence
         used = place
-    return Passage(ids + text[used:room], facts)
+    ids += text[used:room]
+
+    starts = range(1, len(ids) - CUE - QUOTED + 1)  # the first token may be a special one
+    clear = [start for start in starts if planted.isdisjoint(range(start, start + CUE + QUOTED))] or starts
+    chosen = (clear[int((index + chance.random()) / places * len(clear))] for index in range(places))
+    quotations = [
+        Quotation(at / len(ids), tokens("\n\n") + ids[at : at + CUE], ids[at + CUE : at + CUE + QUOTED])
+        for at in chosen
+    ]
+    return Passage(ids, facts, quotations)
 
 
 def _answer(kind: str, chance: random.Random) -> str:

@@ -1,18 +1,19 @@
-"""How many planted facts a memory can give back, asked only after the whole text has been read."""
+"""How many planted facts and how much of a text a memory can give back, asked only after all has been read."""
 
 from collections.abc import Callable, Sequence
-from copy import copy, deepcopy
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tieredkv.errors import InputError
+from tieredkv.evaluate.asking import ask
 from tieredkv.evaluate.facts import Fact, Passage, plant
 from tieredkv.evaluate.reader import Reader
 from tieredkv.stream.text import CHUNK
 
 FACTS = 108  # at least
+PLACES = 60  # to quote from, at least
 SPACING = 113  # tokens for each fact; one takes about 15
 SHORTEST = 2 * SPACING
 
@@ -23,6 +24,7 @@ class Recall:
     nbytes: int
     facts: list[Fact]
     recalled: list[bool]  # for each fact, whether greedy decoding gives its whole answer
+    quoted: list[int]  # for each place, how many of its QUOTED tokens are predicted, each after the true ones
 
 
 def facts_in(length: int) -> int:
@@ -48,10 +50,13 @@ def make_passages(
     texts = [ids[:opening].tolist() + ids[start : start + length - opening].tolist() for start in starts]
 
     def planted(tokens: int) -> list[Passage]:
-        return [plant(tokenizer, text[:tokens], facts_in(length), seed + index) for index, text in enumerate(texts)]
+        facts, places = facts_in(length), -(-PLACES // count)
+        return [plant(tokenizer, text[:tokens], facts, seed + index, places) for index, text in enumerate(texts)]
 
     passages = planted(length)
-    room = trained_length - max(len(fact.question + fact.answer) for passage in passages for fact in passage.facts)
+    room = trained_length - max(
+        len(each.question + each.answer) for p in passages for each in (*p.facts, *p.quotations)
+    )
     return planted(room) if room < length <= trained_length else passages
 
 
@@ -59,19 +64,16 @@ def measure(
     model: PreTrainedModel, passages: Sequence[Passage], spec: str | None, on_passage: Callable[[], None] = lambda: None
 ) -> Recall:
     """`spec` None is the model's ordinary cache."""
-    recalled = []
+    recalled: list[bool] = []
+    quoted: list[int] = []
     for passage in passages:
         reader = Reader(model, spec)
         for piece in torch.tensor(passage.ids).split(CHUNK):
             reader.read(piece, last_only=True)
-        recalled += [_answers(reader, fact) for fact in passage.facts]
+        hits = ask(reader, [*passage.facts, *passage.quotations])
+        recalled += map(all, hits[: len(passage.facts)])
+        quoted += map(sum, hits[len(passage.facts) :])
         on_passage()
-    return Recall(reader.name, reader.nbytes, [fact for passage in passages for fact in passage.facts], recalled)
-
-
-def _answers(reader: Reader, fact: Fact) -> bool:
-    """Each question goes to a copy of the cache, so that none is helped or hindered by another."""
-    asked = copy(reader)
-    asked.cache = deepcopy(reader.cache)
-    logits = asked.read(torch.tensor(fact.question + fact.answer[:-1]))
-    return logits[-len(fact.answer) :].argmax(-1).tolist() == fact.answer
+    return Recall(
+        reader.name, reader.nbytes, [fact for passage in passages for fact in passage.facts], recalled, quoted
+    )

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -92,16 +92,17 @@ def render(summary: dict[str, Any], extras: Sequence[Extra] = ()) -> str:
             textwrap.fill(scope, WIDTH),
             table([row["memory"] for row in rows], columns),
             table([row["memory"] for row in memories], counts),
-            *(_extra_table(extra, rows, summary["full"]) for extra in extras),
+            *(text for extra in extras for text in _extra_tables(extra, rows, summary["full"])),
             *(textwrap.fill(note, WIDTH) for note in summary["notes"]),
         ]
     )
 
 
-def _extra_table(extra: Extra, rows: list[dict[str, Any]], full: dict[str, Any] | None) -> str:
-    cells = [extra.columns(row[extra.key], full and full[extra.key]) for row in rows]
-    columns = {title: [each[title] for each in cells] for title in cells[0]}
-    return f"{textwrap.fill(extra.about, WIDTH)}\n\n{table([row['memory'] for row in rows], columns)}"
+def _extra_tables(extra: Extra, rows: list[dict[str, Any]], full: dict[str, Any] | None) -> Iterator[str]:
+    cells = [extra.tables(row[extra.key], full and full[extra.key]) for row in rows]
+    for caption, titles in cells[0].items():
+        columns = {title: [each[caption][title] for each in cells] for title in titles}
+        yield f"{textwrap.fill(caption, WIDTH)}\n\n{table([row['memory'] for row in rows], columns)}"
 
 
 def table(names: Sequence[str], columns: dict[str, list[str]]) -> str:
