@@ -12,6 +12,7 @@ from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.policies.outside import register_policies
 from tieredkv.engine import reference
 from tieredkv.evaluate.inspection import inspect
+from tieredkv.kernels.convention import Projections
 from tieredkv.policies import registry
 from tieredkv.state import codecs
 from tieredkv.state.table import FIELDS
@@ -87,3 +88,13 @@ def test_a_new_format_is_one_codec_and_runs_on_the_reference_until_the_kernels_h
     cache.save(tmp_path / "state")
     assert {head.bits for head in inspect(tmp_path / "state").heads} == {"8/fp8"}
     assert torch.equal(logits_of(model, ids, tieredkv.load(model, tmp_path / "state")), logits_of(model, ids, cache))
+
+
+def test_a_device_is_given_only_its_own_layers():
+    memory = tieredkv.attach(tiny_model(num_hidden_layers=4), "sink:2,30").memory
+    batch, sizes = memory.begin(torch.zeros(1, 1, dtype=torch.long)), []
+    batch.device_map = ["first", "first", "second", "second"]
+    for layer, device in enumerate(["meta", "meta", "cpu", "cpu"]):
+        batch.attend(layer, Projections(*(torch.zeros(1, heads, 16, device=device) for heads in (4, 2, 2)), 1.0))
+        sizes.append(sum(arena.data.nbytes for arena in memory.rows[0].arenas if arena.data.is_meta))
+    assert sizes == [memory.nbytes // 2] * 4 and len(memory.rows[0].arenas) == 2

@@ -9,6 +9,7 @@ import torch
 
 import tieredkv
 from tests.models import logits_of, tiny_model
+from tests.state.edits import contents, forged
 from tieredkv import calibrations
 from tieredkv.state.files import FORMAT_VERSION
 
@@ -48,3 +49,11 @@ def test_a_calibration_of_the_first_format_is_used(tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "calibration.v1.json", tmp_path / "calibrations" / f"{fingerprint}.v1.json")
     assert calibrations.find(fingerprint, [1, 1]) == [[0.25], [1.5]]
     assert tieredkv.attach(model).memory.budgets.retrieval_heads == ((), (0,))
+
+
+def test_an_older_row_of_padding_alone_may_lack_the_layers_that_grow(tmp_path):
+    header, tensors = contents(FIXTURES / "format-2-tiered.tkv")
+    header["rows"].append({"length": 0, "checksum": 0, "opening": 0})
+    tensors |= {"1" + name[1:]: tensor for name, tensor in tensors.items() if name.startswith("0.1.")}
+    (tmp_path / "state").write_bytes(forged(header, tensors, 2))
+    assert [row.history.length for row in tieredkv.load(fixed_model(), tmp_path / "state").memory.rows] == [350, 0]

@@ -1,5 +1,7 @@
 """A few tokens through all layers in one launch."""
 
+from functools import wraps
+
 import pytest
 import torch
 from torch.nn.utils import prune
@@ -56,7 +58,11 @@ def test_it_goes_on_across_folds_and_the_repack():
 
 
 def doubled(forward):
-    return lambda *args: 2 * forward(*args)
+    return wraps(forward)(lambda *args: 2 * forward(*args))
+
+
+class DoubledLinear(torch.nn.Linear):
+    forward = doubled(torch.nn.Linear.forward)
 
 
 CHANGES = {
@@ -64,6 +70,7 @@ CHANGES = {
     "forward": lambda mlp, _: setattr(mlp.up_proj, "forward", doubled(mlp.up_proj.forward)),
     "class": lambda mlp, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", doubled(type(mlp).forward)),
     "module": lambda mlp, _: setattr(mlp, "act_fn", torch.nn.GELU()),
+    "subclass": lambda mlp, _: setattr(mlp.up_proj, "__class__", DoubledLinear),
     "pruning": lambda mlp, _: prune.l1_unstructured(mlp.up_proj, "weight", 0.5),
     "weights": lambda mlp, _: setattr(mlp.up_proj, "weight", torch.nn.Parameter(torch.randn(64, 96).T)),
 }
@@ -90,3 +97,25 @@ def test_an_id_that_the_model_lacks_leaves_the_cache_whole():
     torch.testing.assert_close(
         logits_of(model, random_ids(3), cache), logits_of(model, random_ids(3)), atol=2e-4, rtol=0
     )
+
+
+def test_a_patched_decoder_and_another_kind_of_norm_run_their_own_code(monkeypatch):
+    def same(model):
+        got = logits_of(model, random_ids(3), tieredkv.attach(model, "exact"))
+        torch.testing.assert_close(got, logits_of(model, random_ids(3)), atol=2e-4, rtol=0)
+
+    (model := varied()).model.layers[0].input_layernorm = torch.nn.RMSNorm(64)
+    same(model)
+    stock = modeling_llama.LlamaModel.forward
+    shifted = wraps(stock)(lambda self, input_ids, **options: stock(self, input_ids + 1, **options))
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", shifted)
+    same(varied())
+
+
+def test_a_refused_step_does_not_grow_a_state_past_what_its_file_can_say(tmp_path):
+    model = varied()
+    logits_of(model, random_ids(256), cache := tieredkv.attach(model, "exact"))
+    with pytest.raises(IndexError):
+        logits_of(model, torch.tensor([[999]]), cache)
+    cache.save(tmp_path / "state")
+    assert tieredkv.load(model, tmp_path / "state").tokens_seen == 256

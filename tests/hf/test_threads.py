@@ -8,6 +8,7 @@ import torch
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
+from tieredkv.hf import cache_argument
 
 SPEC = "adaptive:budget=80"
 
@@ -44,3 +45,16 @@ def test_a_pass_changes_nothing_on_the_model():
     look()
     logits_of(model, random_ids(41), cache, [40, 1])
     assert seen[0] == seen[1] == seen[2]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_stock_pass_inside_ours_is_the_stock_model_also_when_checkpointing_runs_it_again():
+    outer, inner, ids, losses = tiny_model().train(), tiny_model(seed=1).train(), random_ids(9), []
+    for model in (outer, inner):
+        model.gradient_checkpointing_enable()
+    expected = inner(ids, labels=ids).loss
+    inner(ids, **cache_argument(inner, tieredkv.attach(inner, "exact")))
+    outer.model.norm.register_forward_hook(lambda *_: losses.append(inner(ids, labels=ids).loss))
+    outer(ids, **cache_argument(outer, tieredkv.attach(outer, "exact")))
+    losses[0].backward()
+    assert torch.equal(losses[0], expected)

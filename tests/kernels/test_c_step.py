@@ -27,8 +27,8 @@ def prepared(layer, inputs, counts):
 
 
 def run(step, threads, workers=None, nbytes=None):
-    spaces = workspace.allocate(threads, nbytes or step.workspace_bytes)
-    arguments = step.arguments.buffer_info()[0], spaces.ctypes.data
+    spaces = workspace.Workspaces(threads, nbytes or step.workspace_bytes)
+    arguments = step.arguments.buffer_info()[0], spaces.address
     with ThreadPoolExecutor(workers or threads) as pool:
         return list(pool.map(lambda thread: Function(step.function)(*arguments, thread, threads), range(threads)))
 

@@ -75,7 +75,7 @@ def test_a_steady_step_allocates_nothing_in_the_kernels_and_is_steered_by_no_ten
         merges, arenas = cache.counts["merges"], cache.memory.rows[0].arenas
         with monkeypatch.context() as patch:
             patch.delattr(launch, "Heads")
-            patch.delattr(pool, "allocate")
+            patch.delattr(pool, "Workspaces")
             for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
                 patch.setattr(torch.Tensor, name, None)
             assert allocations(40) == 0

@@ -34,6 +34,7 @@ class Batch:
         """Each row has its `ids` [columns] on the CPU, and may have a mask that is false at padding."""
         self.shapes, self.rows, self.use_kernels = shapes, rows, use_kernels
         self.differentiable = self.repeats = False  # `repeats`: gradient checkpointing will run each layer again
+        self.device_map: Sequence[Any] = ()  # a label for each layer's device, so that none is given the others' share
         self._ids, self._real = ids, [None] * len(rows) if real is None else real
         counts = [len(each) for each in ids] if real is None else [int(each.sum()) for each in real]
         *firsts, self.tokens = accumulate(counts, initial=0)
@@ -68,14 +69,18 @@ class Batch:
         return Replayed.apply(out, replays, *inputs[:3])
 
     def is_native(self) -> bool:
-        """Whether no layer needs Python: the CPU's kernels serve them all, no row repacks, and every token that needs
-        a score is in the ring already, as it is in a step no longer than the ring.
+        """Whether no layer needs Python: the CPU's kernels serve them all, no row repacks or grows, and every token
+        that needs a score is in the ring already, as it is in a step no longer than the ring.
         """
         for row, (start, _, count) in zip(self.rows, self._places, strict=True):
-            row.make_room(start + count, torch.device("cpu"))
+            row.make_room(start, torch.device("cpu"))
             for program in {shard.program for shard in row.shards.values()}:
                 demoted, is_served = program.to_score(start, start + count), program.runs_on("cpu")
-                if not is_served or start + count > program.repack_at or (demoted and demoted.stop > start):
+                if (
+                    not is_served
+                    or start + count > min(program.repack_at, program.room)
+                    or (demoted and demoted.stop > start)
+                ):
                     return False
         return self.use_kernels and not self.differentiable
 
@@ -101,9 +106,9 @@ class Batch:
         for row, scores, (start, first, count) in zip(self.rows, self._scores, self._places, strict=True):
             if not layer:
                 row.is_stepping = True
-                row.make_room(start + count, device)
+                row.make_room(start + count, device if len(set(self.device_map)) < 2 else torch.device("cpu"))
             if row.shards[layer].arena.data.device != device:
-                row.move(layer, device)
+                row.move(layer, device, self.device_map)
             if layer not in scores:
                 scores |= self._score(row, layer, inputs, start, first, count)
             elif scores[layer] is not None:

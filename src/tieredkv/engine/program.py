@@ -11,6 +11,7 @@ import numpy as np
 from tieredkv.engine.scoring import Scorer
 from tieredkv.kernels.convention import head_records, is_safe
 from tieredkv.policies.base import Plan, Plans, runs_on_kernels
+from tieredkv.state.layout import UNLIMITED
 from tieredkv.state.table import HeadGroup, Table
 
 
@@ -28,7 +29,7 @@ class Program:
         for index, (layer, plan) in enumerate(placed):
             self.groups[layer][index] = plan
         self.repack_at = min(plan.repack_at for _, plan in placed)
-        self.room = min((plan.layout.recent for _, plan in placed if plan.grows), default=None)
+        self.room = min((plan.layout.recent for _, plan in placed if plan.grows), default=UNLIMITED)
         self.scorers = Scorer.all_of(self.table, [plan for _, plan in placed])
         self._prepared: dict[tuple[int, str], Any] = {}
 

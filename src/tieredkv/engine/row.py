@@ -1,7 +1,8 @@
 """One sequence: its history, and its arena."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,16 +63,19 @@ class Row:
             self.hold(Shard.empty(0, self.plans_after(self.history.length), device))
         for layer in self.shards:
             program, arena = self.shards[layer]
-            if program.room is not None and program.room < tokens:
+            if program.room < tokens:
                 for each in program.layers:
                     self.hold(self.gathered(range(each, each + 1), arena.data.device, tokens))
 
-    def move(self, layer: int, device: torch.device) -> None:
-        """A model shows where its layers are only as they run, so those that follow in the shard go along."""
+    def move(self, layer: int, device: torch.device, device_map: Sequence[Any]) -> None:
+        """Take a layer to its device. Those that follow go along, unless `device_map` labels them otherwise."""
         program, arena = self.shards[layer]
-        if layer > program.layers.start:
-            self.hold(self.gathered(range(program.layers.start, layer), arena.data.device))
-        self.hold(self.gathered(range(layer, program.layers.stop), device))
+        first, last = program.layers.start, program.layers.stop
+        stop = next(
+            (at for at in range(layer, min(last, len(device_map))) if device_map[at] != device_map[layer]), last
+        )
+        for layers in filter(None, (range(first, layer), range(layer, stop), range(stop, last))):
+            self.hold(self.gathered(layers, device if layers.start == layer else arena.data.device))
 
     def repack(self, layer: int) -> None:
         """Take a layer from the opening to the arena that the row keeps. Layers must come in order."""

@@ -18,6 +18,7 @@ class Scorer:
     def __init__(self, plan: Plan, entries: np.ndarray) -> None:
         self.policy: Any = plan.policy
         self.layout, self._shape, self._entries = plan.layout, plan.shape, np.sort(entries, order=["layer", "index"])
+        self._columns: dict[tuple[int | None, torch.device], Any] = {}  # an upload would stall a GPU
 
     @classmethod
     def all_of(cls, table: Table, plans: list[Plan]) -> list["Scorer"]:
@@ -35,12 +36,14 @@ class Scorer:
 
         Those that are not in the ring yet come from that layer's `fresh` keys and values [tokens, heads, width].
         """
-        entries = self._entries if layer is None else self._entries[self._entries["layer"] == layer]
-        if not len(entries):
+        if (layer, arena.device) not in self._columns:
+            entries = self._entries if layer is None else self._entries[self._entries["layer"] == layer]
+            columns = np.stack([entries[name] for name in ("layer", "index", "registers", "keys", "values")])
+            self._columns[layer, arena.device] = columns if arena.is_cpu else torch.tensor(columns, device=arena.device)
+        layers, heads, registers_at, *rings = torch.as_tensor(self._columns[layer, arena.device], device=arena.device)
+        if not len(heads):
             return
         layout, shape, demoted = self.layout, self._shape, self.layout.demoted(start, end)
-        names = ("layer", "index", "registers", "keys", "values")
-        layers, heads, registers_at, *rings = torch.from_numpy(np.stack([entries[x] for x in names])).to(arena.device)
         held = torch.arange(min(demoted.start, start), min(demoted.stop, start), device=arena.device)
         stored, slots, vectors = _numbers(arena, shape.dtype), layout.exact_slots(held) * shape.width, []
         for offsets, new in zip(rings, fresh or (None, None), strict=True):

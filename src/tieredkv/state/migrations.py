@@ -19,13 +19,13 @@ _RULES = {"adaptive": "merge/1", "evict": "attention/1"}
 
 
 def arenas(header: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[int, Arena]:
-    """By row. Raises IndexError, KeyError or ValueError for tensors that no such state had."""
+    """Of the rows that have tokens. Raises IndexError, KeyError or ValueError for what no such state had."""
     rows: dict[int, dict[tuple[int, int], Part]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in tensors.items():
         if not (match := _NAME.fullmatch(key)):
             raise ValueError(f"no state has a tensor {key[:40]!r}")
         rows[int(match[1])][int(match[2]), int(match[3] or 0)][match[4]] = tensor
-    return {number: _arena(header, parts, dtype) for number, parts in rows.items()}
+    return {number: _arena(header, parts, dtype) for number, parts in rows.items() if header.rows[number]["length"]}
 
 
 def _arena(header: Any, parts: dict[tuple[int, int], Part], dtype: torch.dtype) -> Arena:

@@ -51,9 +51,6 @@ class Table:
         size, dtype = self.fields[index][name]
         return prod(size[1:]) * dtype.itemsize
 
-    def groups_of(self, layer: int) -> list[int]:
-        return [index for index, group in enumerate(self.groups) if group.layer == layer]
-
     @cached_property
     def entries(self) -> list[np.ndarray]:
         """For each group, an ENTRY for each of its heads."""

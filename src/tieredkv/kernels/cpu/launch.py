@@ -42,8 +42,8 @@ class LayerStep:
 
         int64_t step(void *arguments, void *workspaces, int64_t thread, int64_t threads)
 
-    which each of the caller's threads calls with `workspace.allocate(threads, workspace_bytes)`. It needs no GIL, and
-    returns 1, or 0 if the workspace was too small.
+    which each of the caller's threads calls with the address of `Workspaces(threads, workspace_bytes)`. It needs
+    no GIL, and returns 1, or 0 if the workspace was too small.
     """
 
     def __init__(self, spans: list[Span], inputs: Projections, out: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch
 from numba import carray, prange
 
 from tieredkv.kernels.cpu.jit import call, inner, pointer, threaded
-from tieredkv.kernels.cpu.workspace import allocate
+from tieredkv.kernels.cpu.workspace import Workspaces
 
 # Without OpenMP, Numba has threads of its own, which end the process if two launches meet.
 _OWN_THREADS = threading.Lock()
@@ -61,7 +61,7 @@ class _Pool(threading.local):
     """Each thread that launches kernels has its own workspaces."""
 
     def __init__(self) -> None:
-        self.torch_threads, self.workspace_bytes = 0, 0
+        self.torch_threads, self.workspaces = 0, Workspaces(0, 0)
         self.turn: AbstractContextManager = nullcontext()
 
     def run(self, tasks: Iterable[Task]) -> None:
@@ -70,11 +70,10 @@ class _Pool(threading.local):
         for task in tasks:
             table.extend((task.function, task.arguments.buffer_info()[0]))
             nbytes = max(nbytes, task.workspace_bytes)
-        if torch.get_num_threads() != self.torch_threads or nbytes > self.workspace_bytes:
-            self._follow_torch(max(nbytes, self.workspace_bytes))
-        _, *workspaces = self.workspaces
+        if torch.get_num_threads() != self.torch_threads or nbytes > self.workspaces.nbytes:
+            self._follow_torch(max(nbytes, self.workspaces.nbytes))
         with self.turn:
-            if _run(table.buffer_info()[0], len(table) // 2, *workspaces):
+            if _run(table.buffer_info()[0], len(table) // 2, self.workspaces.address, self.workspaces.threads):
                 raise MemoryError("a kernel ran out of its workspace")
 
     def _follow_torch(self, nbytes: int) -> None:
@@ -83,9 +82,7 @@ class _Pool(threading.local):
         self.turn = _OWN_THREADS if threads > 1 and numba.threading_layer() == "workqueue" else nullcontext()
         if torch.get_num_threads() != wanted:  # Numba's start resets the OpenMP pool that the two share
             torch.set_num_threads(wanted)
-        spaces = allocate(threads, nbytes)
-        self.workspaces = spaces, spaces.ctypes.data, threads  # at once, so that Ctrl-C cannot part them
-        self.torch_threads, self.workspace_bytes = wanted, nbytes
+        self.workspaces, self.torch_threads = Workspaces(threads, nbytes), wanted
 
 
 run = _Pool().run

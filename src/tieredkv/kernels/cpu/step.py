@@ -26,7 +26,18 @@ from tieredkv.kernels.cpu.job import (
 from tieredkv.kernels.cpu.rotation import rotate, rotate_by_ages
 from tieredkv.kernels.cpu.splits import attend, by_token, help_out
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
-from tieredkv.kernels.cpu.workspace import SIZE, USED, Floats, Workspace, claim, empty, header, pause, reserve, zeros
+from tieredkv.kernels.cpu.workspace import (
+    USED,
+    Floats,
+    Workspace,
+    claim,
+    empty,
+    header,
+    of_thread,
+    pause,
+    reserve,
+    zeros,
+)
 from tieredkv.state.codecs import FLOAT32
 from tieredkv.state.slots import FREE
 
@@ -48,7 +59,7 @@ def step_layer(address: int, workspaces: int, thread: int, threads: int) -> int:
     while atomic_load(address + _FINISHED) < jobs:
         spins = pause(workspace, spins)
         for other in range(threads):
-            if help_out(workspaces + other * header(workspaces)[SIZE], workspace):
+            if help_out(of_thread(workspaces, other), workspace):
                 spins = 0
     return not step.failed
 

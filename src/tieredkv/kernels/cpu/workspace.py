@@ -11,7 +11,7 @@ from tieredkv.kernels.cpu.jit import atomic_load, call, inner, pointer
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
-Workspace = int  # the address of one thread's. Those of all threads lie side by side
+Workspace = int  # the address of one thread's
 
 LINE = 64  # bytes in a cache line, which no vector load should straddle
 SIZE, USED, YIELD = range(3)  # the words that a workspace begins with
@@ -20,14 +20,23 @@ SPINS = 2000  # before a thread gives way, to one that it may be waiting for
 _YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
 
 
-def allocate(threads: int, nbytes: int) -> Integers:
-    """[threads, words]. Pages that no step reaches cost nothing."""
-    words = (HEADER + nbytes + LINE) // LINE * LINE // 8
-    flat = np.empty(threads * words + LINE // 8, np.int64)
-    spaces = flat[-flat.ctypes.data % LINE // 8 :][: threads * words].reshape(threads, words)
-    spaces[:, : HEADER // 8] = 0
-    spaces[:, SIZE], spaces[:, YIELD] = 8 * words, ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
-    return spaces
+class Workspaces:
+    """One for each thread. `address` is that of an array of theirs. Pages that no step reaches cost nothing."""
+
+    def __init__(self, threads: int, nbytes: int) -> None:
+        # One allocation for them all could be more than the system will promise.
+        spaces = [np.empty((HEADER + nbytes + 2 * LINE) // 8, np.int64) for _ in range(threads)]
+        spaces = [space[-space.ctypes.data % LINE // 8 :] for space in spaces]
+        for space in spaces:
+            space[: HEADER // 8] = 0
+            space[SIZE], space[YIELD] = space.nbytes, ctypes.cast(_YIELD, ctypes.c_void_p).value
+        self._kept = spaces, (addresses := np.array([space.ctypes.data for space in spaces], np.uint64))
+        self.address, self.threads, self.nbytes = addresses.ctypes.data, threads, nbytes
+
+
+@inner
+def of_thread(workspaces: int, thread: int) -> Workspace:
+    return carray(pointer(workspaces), thread + 1, np.int64)[thread]
 
 
 @inner
@@ -38,7 +47,7 @@ def header(workspace: Workspace) -> Integers:
 @inner
 def claim(workspaces: int, thread: int) -> Workspace:
     """A thread's own, emptied."""
-    workspace = workspaces + thread * header(workspaces)[SIZE]
+    workspace = of_thread(workspaces, thread)
     header(workspace)[USED] = HEADER
     return workspace
 

@@ -1,4 +1,4 @@
-"""A fold's first launch: the bank ages, and the demoted tokens join it on the work. A head that drops slots picks them.
+"""A fold's first launch: the bank ages, and the demoted tokens join it. A head that drops slots picks them.
 
 It is held to policies/budgeted.py and `select` in kernels/reference.py.
 """
@@ -84,7 +84,7 @@ def _age(head: Head, work: Workspace, used: tl.tensor, f: tl.constexpr, STATS: t
 
 @triton.jit
 def _demote(head: Head, work: Workspace, chunk: Chunk, counts: Counts, scores: tl.tensor, f: tl.constexpr) -> tl.tensor:
-    """The ring's oldest tokens go to the work. Returns the sum of their values' squares."""
+    """The ring's oldest tokens go to the workspace. Returns the sum of their values' squares."""
     token, dim, recent = tl.arange(0, f.block), tl.arange(0, 2 * f.half)[None, :], head.ring + f.block
     present, age = token < counts.born, head.ring + counts.born - token
     source = (chunk.cursor + chunk.tokens + recent - age) % recent
@@ -106,7 +106,7 @@ def _demote(head: Head, work: Workspace, chunk: Chunk, counts: Counts, scores: t
 
 @triton.jit
 def _widen(head: Head, work: Workspace, used: tl.tensor, f: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """The bank's vectors go to the work. Returns the sum of the values' squares."""
+    """The bank's vectors go to the workspace. Returns the sum of the values' squares."""
     dims, squares = halves(f, False), tl.full((SLOTS,), 0.0, tl.float32)
     key_ranges = load_ranges(head.ranges, dims, f.key_codec, f)
     value_ranges = load_ranges(head.ranges + 2 * f.width, dims, f.value_codec, f)

@@ -152,7 +152,7 @@ def _gaps(
 
 @triton.jit
 def _pool(head: Head, work: Workspace, sources: tl.tensor, targets: tl.tensor, f: tl.constexpr) -> tl.tensor:
-    """Merge on the work. Returns the targets, with -1 wherever one is named again."""
+    """Merge in the workspace. Returns the targets, with -1 wherever one is named again."""
     real, index = sources >= 0, tl.arange(0, f.block)
     joins = (targets[:, None] == targets[None, :]) & real[None, :]  # [target, source]
     leads = real & (tl.min(tl.where(joins, index[None, :], f.block), 1) == index)

@@ -102,8 +102,8 @@ def _install(model: Any, architecture: Architecture) -> None:
 
 
 def _wrap(model: Any, architecture: Architecture) -> None:
-    forward.install(decoder_of(model), architecture.weights)
     routing.prepare(model)
+    forward.install(decoder_of(model), architecture.weights)
     # A wrapper such as peft's calls the `generate` of the model inside it.
     generators = [module for module in model.modules() if hasattr(type(module), "prepare_inputs_for_generation")]
     if generators:

@@ -14,10 +14,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.hf import identity, operators
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.checkpointing import rerun_within
 from tieredkv.runtimes.hf.families import family_of
 from tieredkv.runtimes.hf.linear import suits_kernel
-from tieredkv.runtimes.hf.routing import ATTENTION, our_step
+from tieredkv.runtimes.hf.routing import ATTENTION, RoutedConfig, our_step, prepare_checkpoints
 from tieredkv.runtimes.hf.steps import Columns, Step
 from tieredkv.runtimes.hf.versions import cache_argument, is_checkpointing, is_untested, parameters
 from tieredkv.runtimes.hf.wrapper import Wrapper, take_cache
@@ -40,6 +39,7 @@ class Forward(Wrapper):
         super().__init__(module)
         self.fingerprints: set[str] = set()  # several, if the weights were trained between two calls of attach
         self.offloaded, self.fuses = "", False
+        self.device_map: list[Any] = []
         self._parameters = parameters(module)
         (self._keyword,) = cache_argument(module, None)
 
@@ -58,7 +58,7 @@ class Forward(Wrapper):
 
     @torch.compiler.disable(reason="a pass with a tieredkv cache is compiled only under torch.no_grad()")
     def _run(self, cache: TieredCache | None, arguments: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        with _OFFLOADED[self.offloaded] if self.offloaded else nullcontext():
+        with _OFFLOADED[self.offloaded] if self.offloaded else nullcontext(), our_step(cache is not None):
             return self.__wrapped__(*args, **kwargs) if cache is None else self._read(cache, arguments)
 
     def _trace(self, cache: TieredCache, arguments: dict[str, Any]) -> Any:
@@ -75,19 +75,23 @@ class Forward(Wrapper):
         everything = Columns.of(cache, tokens, mask, lengths)
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
+        if repeats := differentiable and is_checkpointing(self.module):
+            prepare_checkpoints(self.module)
         whole = differentiable or lengths or _option(self.module.config, arguments, "output_hidden_states")
         chunk, hidden = columns if whole else CHUNK, None
         for start in range(0, columns, chunk):
             span = slice(start, start + chunk)
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
             step = Step(cache, everything.within(span))
-            step.batch.differentiable = differentiable
-            step.batch.repeats = differentiable and is_checkpointing(self.module)
+            step.batch.differentiable, step.batch.repeats, step.batch.device_map = (
+                differentiable,
+                repeats,
+                self.device_map,
+            )
             if (output := self._fused(arguments, step)) is None:
                 is_learned = cache.architecture.learned_positions
                 positions = step.positions() if is_learned else torch.zeros_like(step.columns.ids[:1], dtype=torch.long)
-                with rerun_within(self.module, our_step) if step.batch.repeats else nullcontext():
-                    output = self._layers(arguments, positions.to(tokens.device), step)
+                output = self._layers(arguments, positions.to(tokens.device), step)
             step.batch.finish()
             if columns > chunk:
                 part = output.last_hidden_state
@@ -165,4 +169,6 @@ def install(decoder: Any, weights: str) -> None:
     Forward.install(decoder)
     decoder.forward.fingerprints.add(weights)
     decoder.forward.offloaded = weights * any(each.is_meta for each in decoder.parameters())
+    attention = (each for each in decoder.modules() if isinstance(vars(each).get("config"), RoutedConfig))
+    decoder.forward.device_map = [getattr(vars(each).get("_hf_hook"), "execution_device", None) for each in attention]
     decoder.forward.fuses = family_of(decoder.config).fuses and not is_untested()

@@ -14,7 +14,10 @@ from tieredkv.kernels.cpu.linear import ADD, GATE, STORE, Norm, Product, can_mul
 from tieredkv.runtimes.hf.linear import PLAIN
 from tieredkv.runtimes.hf.routing import RoutedLinear
 
-_UNCHANGED, _STOCK = (type(None), RoutedLinear), ("transformers.", "torch.nn.modules.")
+_UNCHANGED, _STOCK = (
+    (type(None), RoutedLinear),
+    ("transformers.", "kernels.", "torch.nn.modules."),
+)
 
 
 class _NotStock(Exception):
@@ -24,7 +27,8 @@ class _NotStock(Exception):
 def run(decoder: Any, ids: Tensor, batch: Batch) -> Tensor | None:
     """The last hidden state [rows, columns, hidden], or None if the step has not been taken."""
     torch_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    if torch_hooks or decoder.rotary_emb.attention_scaling != 1 or not batch.is_native():
+    is_stock = _is_stock(type(decoder)) and len(decoder.layers) == len(batch.shapes)
+    if torch_hooks or not is_stock or decoder.rotary_emb.attention_scaling != 1 or not batch.is_native():
         return None
     shape, tokens, config = batch.shapes[0], ids.numel(), decoder.config
 
@@ -67,11 +71,16 @@ def run(decoder: Any, ids: Tensor, batch: Batch) -> Tensor | None:
     return decoder.norm(hidden.view(*ids.shape, -1))
 
 
+def _is_stock(kind: type[nn.Module]) -> bool:
+    """A patch can copy a function's name and module, but not its globals."""
+    return getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith(_STOCK)
+
+
 def _parts(module: nn.Module, kind: str | tuple[str, ...]) -> dict[str, Any]:
     """The children of a module that runs its stock code."""
     own, stock = vars(module), type(module)
     is_changed = own["_forward_hooks"] or own["_forward_pre_hooks"] or type(own.get("forward")) not in _UNCHANGED
-    if is_changed or not (stock.__name__.endswith(kind) and stock.forward.__module__.startswith(_STOCK)):
+    if is_changed or not (stock.__name__.endswith(kind) and _is_stock(stock)):
         raise _NotStock
     return own["_modules"]
 
@@ -83,13 +92,14 @@ def _weight(module: nn.Module, kind: str) -> Tensor:
 
 
 def _norm(module: Any, inputs: Tensor, out: Tensor) -> Norm:
-    if not is_dense(weight := _weight(module, "RMSNorm"), inputs.dtype, inputs.shape[-1]):
+    weight = _weight(module, "RMSNorm")
+    if "variance_epsilon" not in vars(module) or not is_dense(weight, inputs.dtype, inputs.shape[-1]):
         raise _NotStock
     return Norm(inputs, weight, module.variance_epsilon, out)
 
 
 def _product(module: Any, inputs: Tensor, out: Tensor, mode: int = STORE) -> Product:
     weight, bias = _weight(module, "Linear"), module._parameters.get("bias")
-    if not can_multiply(weight, bias, inputs.dtype, out.stride(0), inputs.stride(0)):
+    if type(module) is not nn.Linear or not can_multiply(weight, bias, inputs.dtype, out.stride(0), inputs.stride(0)):
         raise _NotStock
     return Product(inputs, weight, bias, out, mode)

@@ -1,7 +1,7 @@
 """A model's attention and linear layers, prepared once. They are ours only in a thread that is inside our step."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tieredkv.runtimes.hf.linear import PLAIN, best_linear, is_x86
 from tieredkv.runtimes.hf.wrapper import Wrapper
 
-ATTENTION = "tieredkv"
+ATTENTION, CHECKPOINT = "tieredkv", "_gradient_checkpointing_func"
 
 
 class _Thread(threading.local):
@@ -22,10 +22,10 @@ _THREAD = _Thread()
 
 
 @contextmanager
-def our_step() -> Iterator[None]:
+def our_step(is_stepping: bool = True) -> Iterator[None]:
     before = _THREAD.is_stepping
     try:
-        _THREAD.is_stepping = True
+        _THREAD.is_stepping = is_stepping
         yield
     finally:
         _THREAD.is_stepping = before
@@ -51,12 +51,27 @@ class RoutedLinear(Wrapper):
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.module
-        if torch.compiler.is_dynamo_compiling() or not _THREAD.is_stepping:
-            return nn.Linear.forward(layer, input)
-        weight = layer.weight
-        if type(weight) in PLAIN and type(input) in PLAIN and weight.is_cpu:
-            return best_linear(weight.dtype, input.numel() // weight.shape[1])(input, weight, layer.bias)
-        return nn.Linear.forward(layer, input)
+        if not torch.compiler.is_dynamo_compiling() and _THREAD.is_stepping and type(layer) is nn.Linear:
+            weight = layer.weight
+            if type(weight) in PLAIN and type(input) in PLAIN and weight.is_cpu:
+                return best_linear(weight.dtype, input.numel() // weight.shape[1])(input, weight, layer.bias)
+        return type(layer).forward(layer, input)
+
+
+class RoutedCheckpoint(Wrapper):
+    """Gradient checkpointing runs a layer again after our step has ended, and perhaps in another thread."""
+
+    method = CHECKPOINT
+
+    def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.replaced(our_step(_THREAD.is_stepping)(layer), *args, **kwargs)
+
+
+def prepare_checkpoints(decoder: nn.Module) -> None:
+    """They can be turned on at any time."""
+    for module in decoder.modules():
+        if CHECKPOINT in vars(module):
+            RoutedCheckpoint.install(module)
 
 
 def prepare(model: nn.Module) -> None:
@@ -70,5 +85,6 @@ def prepare(model: nn.Module) -> None:
 
 def restore(module: nn.Module) -> None:
     RoutedLinear.remove(module)
+    RoutedCheckpoint.remove(module)
     if isinstance(config := vars(module).get("config"), RoutedConfig):
         vars(module)["config"] = config.stock

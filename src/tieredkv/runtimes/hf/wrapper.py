@@ -13,7 +13,7 @@ class Wrapper:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.replaced = vars(module).get(self.method)  # accelerate sets its own forward on the instance
+        self.replaced: Any = vars(module).get(self.method)  # accelerate sets its own forward on the instance
 
     @property
     def __wrapped__(self) -> Any:
