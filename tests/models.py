@@ -24,6 +24,10 @@ def tiny_model(model_type="llama", dtype=torch.float32, seed=0, **overrides):
     }
     if model_type not in ("gpt_neox", "gpt2"):
         options["num_key_value_heads"] = 2
+    if model_type == "granitemoehybrid":  # as granite-4.0-350m
+        options["layer_types"] = ["attention"] * (options | overrides)["num_hidden_layers"]
+        options |= {"position_embedding_type": "rope", "num_local_experts": 0, "shared_intermediate_size": 96}
+        options["attention_multiplier"] = 0.25
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **options | overrides)
     return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

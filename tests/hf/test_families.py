@@ -39,6 +39,9 @@ MODELS = [(model_type, {"head_dim": 16} if "gemma" in model_type else {}) for mo
     ("phi3", {"sliding_window": 24, **rope("default", partial_rotary_factor=0.75)}),
     ("cohere", {"use_qk_norm": True}),
     ("granite", {"attention_multiplier": 0.3}),
+    ("granitemoehybrid", {"attention_multiplier": 0.1, "embedding_multiplier": 12, "residual_multiplier": 0.3}),
+    ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    ("granitemoehybrid", {"num_local_experts": 2, "num_experts_per_tok": 1}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 ]
 
@@ -113,6 +116,11 @@ def test_a_size_in_bytes_goes_to_the_layers_that_can_use_it():
         ("qwen3_next", {"num_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "architecture qwen3_next"),
         ("diffllama", {}, "architecture diffllama"),
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "architecture gpt_oss"),
+        (
+            "granitemoehybrid",
+            {"layer_types": ["mamba", "attention"]},
+            "granitemoehybrid with .* layers is not supported",
+        ),
         ("opt", {"ffn_dim": 64}, "architecture opt"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ],

@@ -20,6 +20,7 @@ class Family:
     slides: bool = False  # it honours `sliding_window`
     learned_positions: bool = False
     fuses: bool = False  # its layers are those of fused.py
+    hybrid: bool = False  # its config can make some layers recurrent
 
 
 FAMILIES = {
@@ -30,6 +31,7 @@ FAMILIES = {
     "gpt2": Family(learned_positions=True),
     "gpt_neox": Family(),
     "granite": Family(),
+    "granitemoehybrid": Family(hybrid=True),
     "llama": Family(fuses=True),
     "mistral": Family(slides=True, fuses=True),
     "olmo2": Family(),
@@ -78,7 +80,13 @@ def family_of(config: Any) -> Family:
             raise UnsupportedError(f"{config.model_type} with {feature} is not supported")
     if not getattr(config, "is_causal", True):
         raise UnsupportedError(f"{config.model_type} with is_causal=False is not supported")
-    return FAMILIES[config.model_type]
+    family = FAMILIES[config.model_type]
+    if family.hybrid and (others := set(config.layer_types) - {"attention", "full_attention"}):
+        kinds = ", ".join(sorted(others))
+        raise UnsupportedError(
+            f"{config.model_type} with {kinds} layers is not supported: all must be attention layers"
+        )
+    return family
 
 
 def describe(model: Any, length: int | None = None) -> Architecture:
@@ -106,6 +114,7 @@ def describe(model: Any, length: int | None = None) -> Architecture:
         *_limit(config, family),
         weights=identity.of_weights(decoder, samples, stated),
         adapters=identity.of_adapters(decoder),
+        checkpoint=identity.of_checkpoint(decoder, samples),
     )
 
 
@@ -135,7 +144,8 @@ def _shape(decoder: Any, family: Family, index: int, length: int) -> LayerShape:
         window = UNLIMITED
 
     frequencies = []
-    if not family.learned_positions and (config.model_type != "smollm3" or config.no_rope_layers[index]):
+    rotates = not family.learned_positions and decoder.rotary_emb is not None  # granitemoehybrid can go without
+    if rotates and (config.model_type != "smollm3" or config.no_rope_layers[index]):
         prefix = f"{kind}_" if hasattr(decoder.rotary_emb, f"{kind}_inv_freq") else ""
         frequencies = getattr(decoder.rotary_emb, f"{prefix}original_inv_freq").tolist()
     rotary = Rotary(tuple(frequencies), family.interleaved)
