@@ -1,158 +1,142 @@
-"""kvpress and transformers' quantised cache, on the tokens that `per_byte.py --task` saved. It runs in .venv-peers.
+"""kvpress and transformers' quantised cache, on what `per_byte.py --task` or `ruler.py --task` saved, in .venv-peers.
 
-Each peer gets the benefit of the doubt. For KL a press trims the cache to the budget after every 32 tokens, so it holds
-32 more. For recall it sees the whole text at once, in a cache of any size, before it trims. Presses that only mask
-keys are counted as if they had freed them.
+Each peer gets the benefit of the doubt. For KL and RULER a press trims the cache to the budget after every piece, so it
+holds a piece more. For recall and quotation it sees the whole text at once, in a cache of any size, before it trims, as
+AdaKV and KVzip always do. Presses that only mask keys are counted as if they had freed them. A quantised press keeps as
+many more tokens as fit the same bytes, with their scales and zeros.
 """
 
 import argparse
-import copy
 import json
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+import logging
+from functools import cache, partial
+from itertools import accumulate, product
 from pathlib import Path
 
-import kvpress
+import presses
 import records
+import ruler_scores
 import torch
 import torch.nn.functional as F
-from products import widen_products
-from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
+from presses import DUO, HQQ, Peer
+from products import WideProducts
+from transformers import AutoTokenizer
 
-PIECE = 32
-GROUP = 64  # the quantised cache's; in whole groups of tokens its keys are quantised channel by channel
-STREAMING = {
-    "SnapKV": lambda: kvpress.SnapKVPress(window_size=PIECE // 2),
-    "TOVA": kvpress.TOVAPress,
-    "KeyDiff": kvpress.KeyDiffPress,
-    "ExpectedAttention": kvpress.ExpectedAttentionPress,
-}
-WHOLE_TEXT = {
-    "SnapKV": kvpress.SnapKVPress,
-    "KeyDiff": kvpress.KeyDiffPress,
-    "AdaKV with ExpectedAttention": lambda ratio: kvpress.AdaKVPress(kvpress.ExpectedAttentionPress(ratio)),
-}
+PACKAGES = ("torch", "transformers", "kvpress", "hqq")
+DUO_TEXTS, DUO_TOKENS = 4, 1024
 
 
-@dataclass
-class Trimmed:
-    cache: object
-    masks: dict = field(default_factory=dict)  # kvpress keeps these on the attention modules
+def answers(model, trimmed, questions):
+    """For each token of each answer, whether it is the likeliest."""
+    rows = [each["question"] + each["answer"][:-1] for each in questions]
+    ends = zip(questions, accumulate(map(len, rows)), strict=True)
+    scored = torch.tensor([at for each, end in ends for at in range(end - len(each["answer"]), end)])
+    guesses = iter(presses.read(model, presses.fork(trimmed), rows, scored).argmax(-1).tolist())
+    return [[next(guesses) == token for token in each["answer"]] for each in questions]
 
 
-@dataclass
-class Many(kvpress.BasePress):
-    """Lets several presses share one pass: a press that runs after each layer changes nothing within the pass."""
+def per_byte(args, task, model, peers, duo):
+    recorder, setting = records.Recorder("per_byte", args, PACKAGES), task["setting"]
+    rows = {peer: {"kl": {}} | task["digests"] for peer in peers}
 
-    presses: dict
-    trimmed: dict
+    def save(peer, held):
+        """What this run leaves out stays, if it is of the same tokens."""
+        part = f"{setting} | {peer.title}"
+        kept = records.load(args.results, "per_byte").get(part, {}).get("figures", {})
+        kept = kept if task["digests"].items() <= kept.items() else {"kl": {}}
+        figures = kept | rows[peer] | {"kl": kept["kl"] | rows[peer]["kl"]}
+        recorder.save(part, {"MiB": peer.nbytes(model, held) / records.MIB} | figures)
 
-    def compress(self, module, hidden_states, keys, values, attentions, kwargs):
-        for name, press in self.presses.items():
-            kept = self.trimmed.setdefault(name, Trimmed(DynamicCache()))
-            pair = press.compress(module, hidden_states, keys, values, attentions, kwargs)
-            kept.cache.update(*pair, module.layer_idx)
-            kept.masks[module], module.masked_key_indices = module.masked_key_indices, None
-        return keys, values
+    hits = {peer: ([], []) for peer in peers if peer.takes_whole_text and not args.no_recall}
+    for passage in task["passages"] if hits else ():
+        trimmed = presses.trim_every_way(model, list(hits), passage["ids"], duo)
+        for peer, (recalled, quoted) in hits.items():
+            recalled += map(all, answers(model, trimmed[peer], passage["facts"]))
+            quoted += map(sum, answers(model, trimmed[peer], passage["quotations"]))
+        print({peer.title: [*map(sum, each)] for peer, each in hits.items()}, flush=True)
+    for peer, (recalled, quoted) in hits.items():
+        rows[peer] |= records.recalled(recalled) | records.quoted(quoted)
+        save(peer, trimmed[peer].cache)
 
+    def second_half(peer, ids, piece):
+        trimmed, logits = presses.stream(model, peer, ids, piece, duo, len(ids) - len(ids) // 2)
+        return trimmed, logits.log_softmax(-1, dtype=torch.float32)
 
-class ManyZips(kvpress.KVzipPress):
-    """Scores once, and trims to each of `ratios`."""
-
-    def compress_post(self, model):
-        for name, ratio in self.ratios.items():
-            self.compression_ratio = ratio
-            super().compress_post(model)
-            modules = [layer.self_attn for layer in model.model.layers]
-            self.trimmed[name] = Trimmed(self._cache, {module: module.masked_key_indices for module in modules})
-
-
-def read(model, ids, start, cache, keep=0):
-    positions = torch.arange(start, start + len(ids))[None]
-    return model(torch.tensor([ids]), position_ids=positions, past_key_values=cache, logits_to_keep=keep).logits[0]
-
-
-def second_half(model, ids, cache, press=None, piece=PIECE):
-    """Log-probabilities after each token of the second half."""
-    half = len(ids) // 2
-    with press(model) if press else nullcontext():
-        for start in range(0, half, piece):
-            read(model, ids[start : min(half, start + piece)], start, cache, keep=1)
-        logits = [read(model, ids[start : start + piece], start, cache) for start in range(half, len(ids), piece)]
-    return torch.cat(logits).log_softmax(-1, dtype=torch.float32)
+    reference = cache(lambda text: second_half(None, task["texts"][text], 256)[1])
+    for peer, text in product([peer for peer in peers if peer.streams and not args.no_kl], task["texts"]):
+        trimmed, got = second_half(peer, task["texts"][text], args.piece or presses.PIECE)
+        rows[peer]["kl"][text] = F.kl_div(got, reference(text), reduction="batchmean", log_target=True).item()
+        save(peer, trimmed.cache)
 
 
-def answers(model, passage, trimmed):
-    for layer in model.model.layers:
-        layer.self_attn.masked_key_indices = trimmed.masks.get(layer.self_attn)
-    for fact in passage["facts"]:
-        asked, cache = fact["question"] + fact["answer"][:-1], copy.deepcopy(trimmed.cache)
-        yield read(model, asked, len(passage["ids"]), cache, len(fact["answer"])).argmax(-1).tolist() == fact["answer"]
+def ruler(args, task, model, tokenizer, peers, duo):
+    others, latest = [peer for peer in peers if not peer.streams], {}
+
+    def answer(peer, sample):
+        if peer.streams:
+            trimmed, _ = presses.stream(model, peer, sample["text"], args.piece or 4 * presses.PIECE, duo)
+        else:
+            if sample["digest"] not in latest:  # they share one pass
+                latest.clear()
+                latest[sample["digest"]] = presses.trim_every_way(model, others, sample["text"], duo)
+            trimmed = latest[sample["digest"]].pop(peer)
+        figures = {"MiB": peer.nbytes(model, trimmed.cache) / records.MIB, "streams": peer.streams}
+        return ruler_scores.score(partial(presses.extend, model, trimmed), tokenizer, sample), figures
+
+    rows = {peer.title: partial(answer, peer) for peer in peers}
+    ruler_scores.run(records.Recorder("ruler", args, PACKAGES), task["setting"], task["ruler"], rows)
 
 
-def quantised(model, bits):
-    return QuantizedCache("hqq", model.config, nbits=bits, axis_key=0, axis_value=1, residual_length=128)
-
-
-def held_bytes(cache):
-    parts = [(layer.keys, layer.values, *layer._quantized_keys, *layer._quantized_values) for layer in cache.layers]
-    flat = [each for layer in parts for part in layer for each in (part.values() if type(part) is dict else [part])]
-    return sum(each.nbytes for each in flat if torch.is_tensor(each))
-
-
-def trim_every_way(model, ids, budgets, bits):
-    """Each peer's cache after `ids`, by its name and size."""
-    trimmed = {}
-    ratios = {budget: 1 - budget / len(ids) for budget in budgets}
-    presses = {(name, budget): make(ratios[budget]) for name, make in WHOLE_TEXT.items() for budget in budgets}
-    zips = ManyZips(compression_ratio=0.5)
-    zips.ratios, zips.trimmed = {("KVzip", budget): ratio for budget, ratio in ratios.items()}, trimmed
-    cache = DynamicCache()
-    with zips(model), Many(presses, trimmed)(model):
-        read(model, ids, 0, cache, keep=1)
-    for each in bits:
-        trimmed["HQQ", each] = Trimmed(quantised(model, each))
-        for index, layer in enumerate(cache.layers):
-            trimmed["HQQ", each].cache.update(layer.keys, layer.values, index)
-    return trimmed
+def duo_texts(task, tokenizer, path):
+    if path:
+        ids = tokenizer.encode(path.read_text("utf-8"))
+        texts = [ids[len(ids) * index // DUO_TEXTS :] for index in range(DUO_TEXTS)]
+    elif "ruler" in task:
+        texts = [samples[0]["text"] for samples in task["ruler"].values()]
+    else:
+        texts = [passage["ids"] for passage in task["passages"]]
+    return [tokenizer.decode(ids[:DUO_TOKENS]) for ids in texts[:DUO_TEXTS]]
 
 
 @torch.no_grad()
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", type=Path, help="what per_byte.py saved")
+    add = parser.add_argument
+    add("task", type=Path, help="what per_byte.py or ruler.py saved")
     records.add_option(parser)
-    parser.add_argument("--budgets", type=int, nargs="+", default=[256], help="tokens (default: 256)")
-    parser.add_argument("--bits", type=int, nargs="+", default=[2, 4], help="of the quantised cache (default: 2 4)")
-    args = parser.parse_args()
-    task, rows = json.loads(args.task.read_text()), {}
-    recorder = records.Recorder("per_byte", args, ("torch", "transformers", "kvpress", "hqq"))
-    model = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"])
-    widen_products(model)
-    config = model.config
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    add("--peers", nargs="+", choices=presses.NAMES, help="default: all, or for RULER the presses that stream")
+    add("--budgets", type=int, nargs="+", help="bytes, as unquantised tokens (default: 256, or for RULER 1024)")
+    add(
+        "--press-bits",
+        type=int,
+        nargs="+",
+        choices=[0, 2, 4, 8],
+        default=[0, 4],
+        help="0 is unquantised (default: 0 4)",
+    )
+    add("--bits", type=int, nargs="+", default=[2, 4], help="of HQQ, which keeps every token (default: 2 4)")
+    add("--piece", type=int, help="tokens between two trims (default: 32, or for RULER 128)")
+    add("--duo-text", type=Path, help="on which DuoAttention scores the heads (default: the task's own texts)")
+    add("--no-kl", action="store_true", help="measure recall and quotation alone")
+    add("--no-recall", action="store_true", help="measure KL alone")
+    args = parser.parse_args(arguments)
+    if args.piece is not None and args.piece < presses.PIECE:
+        parser.error(f"--piece must be at least {presses.PIECE}")
+    logging.getLogger("kvpress").setLevel(logging.ERROR)  # it repeats its warnings for every text
+    task = json.loads(args.task.read_text())
+    is_ruler = "ruler" in task
+    names = args.peers or ([*presses.STREAMING, DUO] if is_ruler else presses.NAMES)
+    budgets = args.budgets or [1024 if is_ruler else 256]
+    peers = [Peer(*each) for each in product(names, budgets, args.press_bits) if each[0] != HQQ]
+    peers = list(dict.fromkeys(peers + [Peer(HQQ, 0, bits) for bits in args.bits if HQQ in names]))
 
-    def row(name, size, cache):
-        title = f"transformers HQQ:{size} bits" if name == "HQQ" else f"kvpress {name}:{size}"
-        nbytes = held_bytes(cache) if name == "HQQ" else size * token_bytes
-        return rows.setdefault(title, {"MiB": nbytes / records.MIB, "kl": {}, "tokens": task["tokens"], "hits": []})
-
-    for passage in task["passages"]:
-        for key, trimmed in trim_every_way(model, passage["ids"], args.budgets, args.bits).items():
-            row(*key, trimmed.cache)["hits"] += answers(model, passage, trimmed)
-        print({name: sum(each["hits"]) for name, each in rows.items()}, flush=True)
-    for text, ids in task["texts"].items():
-        reference = second_half(model, ids, DynamicCache(), piece=256)
-        runs = {("HQQ", bits): (quantised(model, bits), None) for bits in args.bits}
-        for name, make in STREAMING.items():
-            runs |= {(name, size): (DynamicCache(), kvpress.DecodingPress(make(), 1, size)) for size in args.budgets}
-        for key, (cache, press) in runs.items():
-            got = second_half(model, ids, cache, press, PIECE if press else GROUP)
-            row(*key, cache)["kl"][text] = F.kl_div(got, reference, reduction="batchmean", log_target=True).item()
-            print(key, row(*key, cache)["kl"], flush=True)
-    for title, figures in rows.items():
-        hits = figures.pop("hits")
-        recorder.save(f"{task['setting']} | {title}", figures | (records.recalled(hits) if hits else {}))
+    model, tokenizer = presses.load(task["model"], task["dtype"]), AutoTokenizer.from_pretrained(task["model"])
+    duo = presses.duo_scores(model, duo_texts(task, tokenizer, args.duo_text)) if DUO in names else None
+    with WideProducts():
+        if is_ruler:
+            ruler(args, task, model, tokenizer, peers, duo)
+        else:
+            per_byte(args, task, model, peers, duo)
 
 
 if __name__ == "__main__":

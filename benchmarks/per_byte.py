@@ -6,7 +6,6 @@ The targets go by how many times smaller the memory is than the full cache. They
 import json
 import math
 import sys
-import zlib
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -64,10 +63,6 @@ def judge(rows, memory, window):
     return all(met)
 
 
-def digest(value):
-    return zlib.crc32(json.dumps(value).encode())
-
-
 def main(arguments=None):
     parser = make_parser(__doc__)
     parser.add_argument("texts", nargs="+", type=Path)
@@ -92,8 +87,8 @@ def main(arguments=None):
     task = {"texts": {name: ids.tolist() for name, ids in scored.items()}, "passages": [*map(asdict, passages)]}
     setting = f"{recorder.part('model', 'dtype', 'length')} tokens"
     digests = {  # rows of one table must agree in them
-        "tokens": digest([{key: passage[key] for key in ("ids", "facts")} for passage in task["passages"]]),
-        "cues": digest([passage["quotations"] for passage in task["passages"]]),
+        "tokens": records.digest([{key: passage[key] for key in ("ids", "facts")} for passage in task["passages"]]),
+        "cues": records.digest([passage["quotations"] for passage in task["passages"]]),
     }
     if args.task:
         task |= {"model": args.model, "dtype": args.dtype, "setting": setting, "digests": digests}

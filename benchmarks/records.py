@@ -8,6 +8,7 @@ peers.py uses this too, so it does not import tieredkv.
 import json
 import platform
 import subprocess
+import zlib
 from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -59,6 +60,10 @@ class Recorder:
         record = {part: {"run": self.run, "figures": figures}}
         write(self.folder, self.benchmark, load(self.folder, self.benchmark) | record)
         return record
+
+
+def digest(value):
+    return zlib.crc32(json.dumps(value).encode())
 
 
 def recalled(hits):

@@ -3,6 +3,7 @@
 from decimal import Decimal
 from statistics import fmean, stdev
 
+import ruler_scores
 from records import MIB
 from speed_contender import TITLES
 
@@ -112,6 +113,17 @@ def _quoted(row, full):
     return {f"quoted, of {row['quotable']}": f"{row['quoted']}{share}"}
 
 
+def ruler(records):
+    rows = ruler_scores.by_memory(records)
+    for name, tasks in rows.items():
+        is_late = not all(each["streams"] for each in tasks.values())
+        row = {"memory": name + ", after the whole text" * is_late}
+        row["MiB"] = f"{max(each['MiB'] for each in tasks.values()):.1f}"
+        row |= {task: f"{fmean(each['scores']):.2f} ({len(each['scores'])})" for task, each in tasks.items()}
+        ours, full = ruler_scores.paired(tasks, rows.get(FULL, {}))
+        yield row | {"of the full cache's": f"{ours / full:.0%}" if full and name != FULL else ""}
+
+
 def fidelity(records):
     for name, kl in rows_of(records).items():
         yield {"text": name} | {spec: f"{each:.4f}" for spec, each in kl.items()}
@@ -181,7 +193,7 @@ def tuning(records):
 
 TABLES = {
     table.__name__: table
-    for table in (questions, skimming, per_byte, fidelity, exactness, long_stream, peak_memory, speed, against)
+    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed, against)
 } | {"serving": serving, "serving_limits": serving_limits, "tuning": tuning, "tuning_memory": peak_memory}
 
 

@@ -1,7 +1,11 @@
 """The scripts run, and can tell a miss. Their targets are for real models, so none is tested here."""
 
 import json
+import re
 import shutil
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 
 import exactness
 import fidelity
@@ -12,12 +16,16 @@ import publish
 import pytest
 import questions
 import records
+import ruler
+import ruler_samples
+import ruler_scores
 import skimming
 import tables
+import torch
 from common import verdict
 
 from tests.evaluate.folders import save_model_and_text
-from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
+from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, save_model, tokenizer_of
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +108,69 @@ def test_at_an_eighth_a_memory_is_held_to_the_released_rule(worse):
     row = {"MiB": 1, "kl": {"text": 0.01}, "recalled": 70, "quoted": 95}
     rows = {tables.FULL: row | {"MiB": 8, "quoted": 100}, "adaptive:heads=retrieval": row, "adaptive": row | worse}
     assert per_byte.judge(rows, "adaptive", None) == (not worse)
+
+
+@pytest.fixture
+def few_words(monkeypatch):
+    """On import the harness pairs every adjective with every noun, which takes long and a gigabyte."""
+    words = {"nouns": PROSE.split()[:40], "adjectives": PROSE.split()[40:80], "verbs": []}
+    monkeypatch.setattr("wonderwords.RandomWord", lambda: SimpleNamespace(_categories=words))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("task", ruler.TASKS)
+def test_a_ruler_sample_has_its_answers_in_the_text_and_its_question_after(few_words, task, chat):
+    tokenizer = tokenizer_of("bytes", TEMPLATE)
+    first, second = ruler_samples.make(task, tokenizer, 4096, 2, chat)
+    assert [first] == ruler_samples.make(task, tokenizer, 4096, 1, chat) and first["digest"] != second["digest"]
+    assert all(answer in tokenizer.decode(first["text"]) for answer in first["answers"])
+    assert tokenizer.decode(first["question"]).lstrip().startswith(("What", "Question"))
+
+
+def test_the_harness_runs_ruler_through_a_memory_with_no_network(few_words, tmp_path, monkeypatch):
+    monkeypatch.setattr("nltk.download", lambda *_: False)  # as it answers offline
+    tokenizer, model = tokenizer_of(), tmp_path / "model"
+    words = f"{ruler_samples.NOISE} {import_module('lm_eval.tasks.ruler.vt_utils').TEMPLATE} VAR".split()
+    tokenizer.add_tokens([f" {word}" for word in words])  # or vt would search for ever for an example of 500 tokens
+    tokenizer.save_pretrained(model)
+    model_for(tokenizer).save_pretrained(model)
+    import_module("tieredkv.harness")
+
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    tasks = ["niah_single_1", "niah_multikey_2", "ruler_vt", "ruler_fwe"]
+    metadata = {"pretrained": str(model), "max_seq_lengths": [1200]}
+    manager = TaskManager(
+        include_path=Path(lm_eval.__file__).parent / "tasks/ruler", include_defaults=False, metadata=metadata
+    )
+    arguments = {"pretrained": str(model), "memory": "sink:4,60"}
+    out = lm_eval.simple_evaluate(
+        "tieredkv", arguments, tasks, device="cpu", limit=1, task_manager=manager, bootstrap_iters=0
+    )
+    assert [out["results"][task]["1200,none"] for task in tasks] == [0] * 4
+
+
+def test_a_ruler_score_is_the_share_of_answers_written():
+    tokenizer = tokenizer_of()
+    sample = {"question": [1], "answers": ["ABC", "xyz"], "new tokens": 50}
+    for text, expected in [("abc, XYZ", 1), ("abc</s>xyz", 0.5), ("ab</s>", 0)]:
+        logits = iter(torch.eye(len(tokenizer))[tokenizer.encode(text)])
+        assert ruler_scores.score(lambda _, logits=logits: next(logits), tokenizer, sample) == expected
+
+
+def test_ruler_goes_on_where_it_stopped(tmp_path, results, capsys):
+    model = save_model(tmp_path / "model", max_position_embeddings=2048)
+    arguments = ["--model", str(model), "--length", "1024", "--tasks", "fwe", "--memory", "sink:4,60"]
+
+    def run(*more):
+        assert not ruler.main([*arguments, *more])
+        return re.findall(r"^fwe (\d, [^ ]+)", capsys.readouterr().out, re.MULTILINE)
+
+    assert run("--samples", "1") == ["1, full", "1, sink:4,60:"]
+    assert run("--samples", "2") == ["2, full", "2, sink:4,60:"]
+    assert run("--samples", "1", "--again") == ["1, sink:4,60:"]
+    assert re.search(r"full cache .* 0.00 \(2\).*\n.*sink:4,60 .* 0.00 \(1\)", table(results, "ruler"))
 
 
 def test_an_answer_scores_its_share_of_the_content_words():
