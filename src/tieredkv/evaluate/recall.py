@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tieredkv.errors import InputError
-from tieredkv.evaluate.asking import ask
+from tieredkv.evaluate.asking import Question, ask
 from tieredkv.evaluate.facts import Fact, Passage, plant
 from tieredkv.evaluate.reader import Reader
 from tieredkv.stream.text import CHUNK
@@ -54,9 +54,8 @@ def make_passages(
         return [plant(tokenizer, text[:tokens], facts, seed + index, places) for index, text in enumerate(texts)]
 
     passages = planted(length)
-    room = trained_length - max(
-        len(each.question + each.answer) for p in passages for each in (*p.facts, *p.quotations)
-    )
+    questions = [each for passage in passages for each in _questions(passage)]
+    room = trained_length - max(len(each.question + each.answer) for each in questions)
     return planted(room) if room < length <= trained_length else passages
 
 
@@ -70,10 +69,14 @@ def measure(
         reader = Reader(model, spec)
         for piece in torch.tensor(passage.ids).split(CHUNK):
             reader.read(piece, last_only=True)
-        hits = ask(reader, [*passage.facts, *passage.quotations])
+        hits = ask(reader, _questions(passage))
         recalled += map(all, hits[: len(passage.facts)])
         quoted += map(sum, hits[len(passage.facts) :])
         on_passage()
     return Recall(
         reader.name, reader.nbytes, [fact for passage in passages for fact in passage.facts], recalled, quoted
     )
+
+
+def _questions(passage: Passage) -> list[Question]:
+    return [*passage.facts, *passage.quotations]
