@@ -9,6 +9,7 @@ import torch
 
 from tieredkv.engine.memory import Memory
 from tieredkv.kernels.convention import Projections
+from tieredkv.policies.head_budgets import Calibration
 from tieredkv.spec import parse
 from tieredkv.state.layout import LayerShape
 from tieredkv.state.rotary import Rotary
@@ -34,8 +35,8 @@ def seconds(work, flush):
 def filled(spec, shape, tokens, rows, device):
     """One layer's memory, with three heads in eight as retrieval heads, and a step's inputs."""
     policy = parse(spec)
-    retrieval = (tuple(range(3 * shape.heads // 8)),) if getattr(policy, "heads", None) == "calibrated" else None
-    memory = Memory(policy, (shape,), policy.head_budgets((shape,), retrieval))
+    scores = [[float(head < 3 * shape.heads // 8) for head in range(shape.heads)]]
+    memory = Memory(policy, (shape,), policy.head_budgets((shape,), Calibration(lambda: scores)))
 
     def inputs(rows, columns):
         sizes = [

@@ -20,8 +20,8 @@ class Layer:
         defaults = {"heads": 2, "group": 2, "width": 16, "dtype": torch.float32, "trained_length": 4096}
         self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
         policy, shapes = parse(spec), (self.shape,)
-        heads = (retrieval,) if getattr(policy, "heads", None) == "calibrated" else None
-        self.memory = Memory(policy, shapes, policy.head_budgets(shapes, heads))
+        sharing = getattr(policy, "heads", None) == "calibrated" and policy.sharing(shapes)
+        self.memory = Memory(policy, shapes, sharing and sharing.two_sizes((retrieval,)) or None)
         self.memory.use_kernels, self.softcap = use_kernels, softcap
 
     def random(self, tokens, rows=1, seed=0):
@@ -53,7 +53,7 @@ class Layer:
     def parts(self):
         """The first row's tiers: those of the retrieval heads, if any, and then those of the rest."""
         program, arena = self.memory.rows[0].shards[0]
-        groups = sorted(program.groups[0].items(), key=lambda item: item[1].policy.name != "novelty")
+        groups = sorted(program.groups[0].items(), key=lambda item: "score" not in item[1].layout.stats)
         return [Tiers.unpack(arena, index, plan.shape) for index, plan in groups]
 
     @property

@@ -12,7 +12,7 @@ import tieredkv
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
 ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "hf", "stream"]
-ORDER += ["evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
+ORDER += ["fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 
 
 def imports(files="**/*.py"):

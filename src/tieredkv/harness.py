@@ -13,6 +13,7 @@ from tieredkv import hf, spec, tuned
 from tieredkv.errors import require_extra
 from tieredkv.runtimes.hf import adapters
 from tieredkv.runtimes.hf.adapter_folders import tokenizer_of
+from tieredkv.runtimes.hf.attaching import lend_calibration
 from tieredkv.runtimes.hf.families import family_of
 from tieredkv.stream.text import CHUNK
 
@@ -43,7 +44,9 @@ class TieredLM(HFLM):
 
             adapters.require_served(PeftConfig.from_pretrained(self._adapter))
         super().__init__(pretrained, **options)
-        self._empty = hf.attach_calibrated(self.model, memory, record.calibration if record else None)
+        if record:
+            lend_calibration(self.model, folder)
+        self._empty = hf.attach(self.model, memory)
 
     @property
     def max_length(self) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 from tieredkv.errors import StateError
 
 FILE = "tieredkv.json"
-FORMAT_VERSION = 1
+SCORER = "tieredkv.scorer"
+FORMAT_VERSION = 2
 ADAPTER_CONFIG = "adapter_config.json"  # peft's
 
 
@@ -20,9 +21,10 @@ class Record:
     before: dict[str, float]  # on the held-out text
     after: dict[str, float]
     losses: list[float]  # of each step
+    format: int = FORMAT_VERSION  # under the first, `adaptive` had two sizes of head
 
     def as_json(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION} | asdict(self), indent=1)
+        return json.dumps(asdict(self), indent=1)
 
 
 def read(folder: str | Path) -> Record | None:
@@ -30,7 +32,7 @@ def read(folder: str | Path) -> Record | None:
     path = Path(folder, FILE)
     try:
         saved = json.loads(path.read_bytes())
-        if (version := saved.pop("format")) > FORMAT_VERSION:
+        if (version := saved["format"]) > FORMAT_VERSION:
             raise StateError(
                 f"{path} has the newer format {version}, and this reads {FORMAT_VERSION}: upgrade tieredkv"
             )

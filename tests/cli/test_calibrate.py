@@ -19,7 +19,7 @@ def kept(done):
 
 
 def test_it_keeps_the_scores_and_marks_the_best_heads(command, saved):
-    done = command("calibrate", "--model", saved[0], "--plot", "map.png")
+    done = command("calibrate", "--model", saved[0], "--plot", "map.png", "--memory", "heads=retrieval")
     scores = kept(done)
     assert done.code == 0 and Path("map.png").read_bytes().startswith(b"\x89PNG")
     assert sorted(re.findall(r"\[([\d.]+)\]", done.out)) == [f"{x:.2f}" for x in sorted(sum(scores, []))[-2:]]

@@ -27,14 +27,14 @@ def measured(monkeypatch):
     return models
 
 
-def heads_of(model, spec="adaptive"):
+def heads_of(model, spec="heads=retrieval"):
     return tieredkv.attach(model, spec).memory.budgets.retrieval_heads
 
 
 def test_a_model_is_calibrated_once_for_each_set_of_weights(folder, measured):
     first = heads_of(tiny_model())
     assert sum(map(len, first)) == 2
-    assert heads_of(tiny_model(), "adaptive:budget=200,bits=8") == first and len(measured) == 1
+    assert heads_of(tiny_model(), "budget=200,bits=8,heads=retrieval") == first and len(measured) == 1
     heads_of(tiny_model(seed=1))
     assert len(measured) == len(list(folder.rglob("*.json"))) == 2
 
@@ -110,7 +110,7 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
     cache.save(tmp_path / "state")
     (path,) = folder.rglob("*.json")
     path.write_text(json.dumps({"scores": [[1 / x for x in row] for row in json.loads(path.read_text())["scores"]]}))
-    assert heads_of(model) != cache.memory.budgets.retrieval_heads
+    assert heads_of(model, "budget=128") != cache.memory.budgets.retrieval_heads
     loaded = [tieredkv.load(model, tmp_path / "state")]
     path.unlink()
     loaded.append(tieredkv.load(model, tmp_path / "state"))
@@ -120,7 +120,7 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
 
 
 def test_pinning_and_resetting_keep_the_retrieval_heads(folder):
-    cache = tieredkv.attach(tiny_model(), "adaptive:budget=256")
+    cache = tieredkv.attach(tiny_model(), "budget=256,heads=retrieval")
     before = cache.memory.budgets
     cache.pin(100)
     cache.reset()
@@ -140,7 +140,7 @@ def test_heads_whose_window_is_too_short_to_score_are_never_chosen(folder):
 
 def test_no_bank_is_given_more_slots_than_a_window_can_fill(folder):
     model = tiny_model("mistral", sliding_window=1100, max_position_embeddings=2048)
-    budgets = tieredkv.attach(model, "adaptive:budget=1024").memory.budgets
+    budgets = tieredkv.attach(model, "budget=1024,heads=retrieval").memory.budgets
     assert any(budgets.retrieval_heads) and budgets.most_slots(RETRIEVES) == budgets.most_slots(MERGES) == 1100
 
 

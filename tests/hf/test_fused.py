@@ -52,7 +52,7 @@ def test_it_is_one_launch_and_gives_what_the_models_own_code_does(model_type, dt
 
 def test_it_goes_on_across_folds_and_the_repack():
     model, ids = varied(), random_ids(200)
-    fused, whole = (tieredkv.attach(model, "adaptive:budget=80,bits=16") for _ in range(2))
+    fused, whole = (tieredkv.attach(model, "adaptive:budget=80,bits=16,heads=retrieval") for _ in range(2))
     torch.testing.assert_close(logits_of(model, ids, fused, 3), logits_of(model, ids, whole), atol=5e-4, rtol=0)
     assert fused.counts == whole.counts and fused.counts["deaths"]
 

@@ -7,7 +7,7 @@ import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.runtimes.hf import cache_argument
 
-SPECS = ["adaptive:budget=80", "tiered:e=4,m=12"]
+SPECS = ["adaptive:budget=80,heads=retrieval", "tiered:e=4,m=12"]
 
 
 def train_on(model, ids, spec):
@@ -21,7 +21,9 @@ def train_on(model, ids, spec):
     return outputs, [each.grad for each in model.parameters()], cache
 
 
-@pytest.mark.parametrize("spec", [*SPECS, "sink:2,20", "evict:budget=80", "kmeans:m=16,rope=reindex"])
+@pytest.mark.parametrize(
+    "spec", [*SPECS, "adaptive:budget=80,bits=4", "sink:2,20", "evict:budget=80", "kmeans:m=16,rope=reindex"]
+)
 def test_training_gives_the_logits_of_inference(spec):
     model, ids = tiny_model(), random_ids(160)
     expected = logits_of(model, ids, tieredkv.attach(model, spec))

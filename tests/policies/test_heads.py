@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
 from tieredkv.engine.repack import STRETCH, repack
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES, best_heads
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES
+from tieredkv.policies.sharing import best_heads
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 

@@ -18,7 +18,7 @@ from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.evict import Evict
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "memories.md").read_text()
-EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
+EXAMPLE = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "def choose" in code)
 ENTRY_POINT = re.search(r'\[project.entry-points."(.*)"\]\n(.*) = "(.*)"', MANUAL).expand(r"[\1]\n\2 = \3\n")
 
 

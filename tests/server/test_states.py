@@ -1,8 +1,11 @@
 """Which prefix is found, and where states are kept."""
 
+import hashlib
+from unittest.mock import patch
+
 import pytest
 
-from tests.server.harness import cached, in_thread, say, text_of, until
+from tests.server.harness import SPEC, cached, in_thread, say, text_of, until
 from tests.stream.vocabularies import PROSE, record
 
 SYSTEM = {"role": "system", "content": "Be brief, and be kind."}
@@ -95,3 +98,22 @@ def test_a_folder_that_fails_costs_no_answer(tmp_path):
     with in_thread(folder=folder, states=1) as server:
         folder.rmdir()
         assert text_of(server.chat("One")) and text_of(server.chat("Two"))
+
+
+def test_conversations_that_the_release_kept_go_on_under_its_rule(tmp_path):
+    def released_root(empty, _, vocabulary):
+        budgets, spec = empty.memory.budgets, "adaptive:budget=512,pins=4,bits=8/4,heads=calibrated"
+        sizes = [budgets.retrieval_heads, *map(budgets.most_slots, ("novelty/1", "merge/1"))]
+        allotment = "Allotment(retrieval_heads={}, retrieval_slots={}, local_slots={})".format(*sizes)
+        return hashlib.sha256(
+            f"({empty.architecture.fingerprint!r}, {spec!r}, {allotment}, {vocabulary!r})".encode()
+        ).hexdigest()
+
+    with (
+        patch("tieredkv.server.store._root", released_root),
+        in_thread(spec=SPEC + ",heads=retrieval", folder=tmp_path) as old,
+    ):
+        first = old.chat(FIRST)
+    with in_thread(folder=tmp_path) as server:
+        assert server.store.empty.memory.budgets != old.store.empty.memory.budgets
+        assert cached(server.chat(FIRST, text_of(first), SECOND)) >= first.usage.prompt_tokens - 1

@@ -6,17 +6,23 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.inputs import Encoding, Opening
+from tieredkv.cli.inputs import Encoding, Opening, read_documents
 from tieredkv.cli.loading import chosen_memory, load_runtime
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.progress import compile_notice, printable, tell
+from tieredkv.errors import InputError
 
 
 def calibrate(
-    file: Annotated[
-        str | None,
-        typer.Argument(metavar="FILE", help="A text or document to use, not random tokens; - is standard input."),
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE]...", help="A text or document to use, or with --fit several; - is standard input."
+        ),
     ] = None,
+    fit: Annotated[
+        bool, typer.Option("--fit", help="Fit a scorer, which learns what each head should keep. It takes minutes.")
+    ] = False,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="PNG", help="Also draw the map as a picture (PNG, SVG or PDF).")
     ] = None,
@@ -26,14 +32,17 @@ def calibrate(
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
-    """Find the model's retrieval heads, keep the result, and show them as a map.
+    """Size the model's heads, keep the result, and show it as a map.
 
-    The first use of a model does this by itself, with random tokens. This replaces what was kept for the model in
-    this dtype. Saved states keep the layout that they have.
+    Without --fit it finds the retrieval heads, as the first use of a model with no scorer does by itself. Either
+    replaces what it kept before, and needs no FILE. Saved states keep the layout that they have.
     """
     if plot is not None:
         check_plot(plot)
-    opening = None if file is None else Opening(file, encoding)
+    if files and len(files) > 1 and not fit:
+        raise InputError(f"without --fit, calibrate takes one file, and was given {len(files)}")
+    texts = read_documents(files, encoding) if files and fit else []
+    opening = Opening(files[0], encoding) if files and not fit else None
 
     from tieredkv import spec
 
@@ -43,19 +52,26 @@ def calibrate(
     from tieredkv.engine.memory import Memory
     from tieredkv.evaluate import head_map
     from tieredkv.evaluate.tokens import first_tokens
+    from tieredkv.fit import fit_scorer
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False)
-    Memory(policy, runtime.new_cache("exact").architecture.shapes)  # refuses a bad budget while nothing is replaced
-    tokenizer = runtime.tokenizer
+    model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None
+    Memory(policy, model.shapes)  # refuses a bad budget while nothing is replaced
     with compile_notice():
-        scores = runtime.calibrate(
-            (lambda count: first_tokens(tokenizer, opening.text(tokenizer, count), count)) if opening else None
-        )
+        if fit:
+            fit_scorer(runtime, texts)
+        else:
+            scores = runtime.calibrate(
+                (lambda count: first_tokens(tokenizer, opening.text(tokenizer, count), count)) if opening else None
+            )
     cache = runtime.new_cache(str(policy))
-    tell(f"kept in {calibrations.path_of(cache.architecture.fingerprint)}")
-    title = printable(f"{model_name or options.DEFAULT_MODEL}, {cache.architecture.dtype}")
+    tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
+    title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
+    if not any(calibrations.scorers(model.checkpoint)):
+        tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.plot import draw_heads
 
-        save_plot(draw_heads(scores, head_map.retrieval_heads(cache), title), plot)
+        figures, label = (scores, "retrieval score") if scores else (head_map.slots(cache), "slots")
+        save_plot(draw_heads(figures, head_map.retrieval_heads(cache), title, label), plot)

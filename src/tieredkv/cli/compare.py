@@ -10,6 +10,7 @@ from tieredkv.cli import options
 from tieredkv.cli.inputs import Encoding, Opening, name_of
 from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
+from tieredkv.cli.policies import short_spec
 from tieredkv.cli.progress import compile_notice, printable, tell
 from tieredkv.errors import InputError
 from tieredkv.progress import progress_bar
@@ -84,7 +85,11 @@ def compare(
     from tieredkv.spec import parse
 
     recorded = None if memories else tuned_memory(model_name)
-    specs = list(dict.fromkeys(str(parse(spec)) for spec in memories or ([recorded] if recorded else DEFAULT_MEMORIES)))
+    specs = list(
+        dict.fromkeys(
+            map(short_spec, memories) if memories else [str(parse(recorded))] if recorded else DEFAULT_MEMORIES
+        )
+    )
 
     from tieredkv.evaluate import comparison, extras, report
     from tieredkv.evaluate.tokens import first_tokens

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tieredkv import tuned
 from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.cli.policies import short_spec
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def chosen_memory(memory: str | None, model: str | None) -> str:
     """The spec that `--memory` and `--model` come to, checked and in its short form."""
     from tieredkv import spec
 
-    return str(spec.parse((tuned_memory(model) or spec.DEFAULT) if memory is None else memory))
+    return str(spec.parse(tuned_memory(model) or spec.DEFAULT)) if memory is None else short_spec(memory)
 
 
 def keep_compiled_code() -> None:

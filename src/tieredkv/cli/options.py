@@ -18,7 +18,8 @@ Memory = Annotated[
     typer.Option(
         "--memory",
         metavar="SPEC",
-        help="Such as adaptive:budget=64MiB or sink:4,252.  [default: a tuned model's, else adaptive:budget=1024]",
+        help="Such as adaptive:budget=64MiB, sink:4,252 or a policy's FILE.py.  "
+        "[default: a tuned model's, else adaptive:budget=1024]",
     ),
 ]
 Device = Annotated[

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
+from tieredkv.cli.policies import short_spec
 from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 from tieredkv.sizes import readable
@@ -98,7 +99,7 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
     model, memory, device, dtype, compile, trained_length = chosen
     header = read_header(path)
     if memory is not None:
-        memory, saved = str(spec.parse(memory)), str(spec.parse(header.spec))
+        memory, saved = short_spec(memory), str(spec.parse(header.spec))
         if memory not in (saved, header.notes.get(_MEMORY_NOTE)):
             raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
     if dtype not in (None, header.dtype):

@@ -17,6 +17,7 @@ class Architecture:
     limit_reason: str = ""
     weights: str = ""  # like `fingerprint` and `adapters`, a digest that the runtime makes
     adapters: str = ""
+    checkpoint: str = ""  # like `weights`, but the same in every dtype
 
     @property
     def dtype(self) -> str:

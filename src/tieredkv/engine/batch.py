@@ -1,6 +1,6 @@
 """One step of some rows. Each has its own layout, position and number of tokens, so prefill and decoding mix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -30,9 +30,10 @@ class Batch:
         ids: Sequence[Tensor],
         real: Sequence[Tensor] | None = None,
         use_kernels: bool = True,
+        watcher: Callable[[int, Projections], None] | None = None,
     ) -> None:
         """Each row has its `ids` [columns] on the CPU, and may have a mask that is false at padding."""
-        self.shapes, self.rows, self.use_kernels = shapes, rows, use_kernels
+        self.shapes, self.rows, self.use_kernels, self._watcher = shapes, rows, use_kernels, watcher
         self.differentiable = self.repeats = False  # `repeats`: gradient checkpointing will run each layer again
         self.device_map: Sequence[Any] = ()  # a label for each layer's device, so that none is given the others' share
         self._ids, self._real = ids, [None] * len(rows) if real is None else real
@@ -82,7 +83,7 @@ class Batch:
                     or (demoted and demoted.stop > start)
                 ):
                     return False
-        return self.use_kernels and not self.differentiable
+        return self.use_kernels and not (self.differentiable or self._watcher)
 
     def native_step(self, layer: int, inputs: Projections, out: Tensor) -> Any:
         """In place of `attend`, if `is_native`: the layer's step, to be run later by its C address, in order."""
@@ -113,6 +114,8 @@ class Batch:
                 scores |= self._score(row, layer, inputs, start, first, count)
             elif scores[layer] is not None:
                 scores[layer] = scores[layer].to(device)
+        if self._watcher:
+            self._watcher(layer, inputs)
         if self.repeats:
             self._found[layer] = [row.layer_alone(layer) for row in self.rows]
         return self.rows
@@ -127,8 +130,8 @@ class Batch:
         scores = arena.data.new_zeros(size, dtype=self.shapes[layer].precise_dtype)
         fresh = [] if ahead else [each[first : first + count] for each in inputs[1:3]]
         with without_autocast(arena.data.device.type):
-            for scorer in program.scorers:
-                scorer.score(arena.data, start, end, scores, None if ahead else layer, *fresh)
+            for heads in program.scored:
+                heads.score(arena.data, start, end, scores, None if ahead else layer, *fresh)
         return {each: scores[each] for each in program.layers} if ahead else {layer: scores[0]}
 
     def _spans(self, layer: int, rows: list[Row], device: str | None) -> list[Span]:

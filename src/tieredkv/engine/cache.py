@@ -71,8 +71,7 @@ class Cache:
         kept = max(tokens, self.memory.kept) if all_slide(shapes) else 0
         if (policy, kept) != (self.memory.policy, self.memory.kept):
             planner, seen_as = keeping(policy, shapes, kept)
-            heads = budgets.retrieval_heads if budgets else None
-            self.memory = Memory(policy, shapes, planner.head_budgets(seen_as, heads), kept)
+            self.memory = Memory(policy, shapes, budgets and planner.shrunk(seen_as, budgets), kept)
 
     def save(self, path: files.FilePath, notes: dict[str, str] | None = None) -> None:
         """Write one safetensors file, atomically. `notes` are kept in its header."""

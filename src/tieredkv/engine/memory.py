@@ -1,6 +1,6 @@
 """The memory of a whole model: a policy's plans, and the independent rows that follow them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from tieredkv.engine.batch import Batch
 from tieredkv.engine.row import Row
 from tieredkv.errors import InputError
+from tieredkv.kernels.convention import Projections
 from tieredkv.policies.base import Policy
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import keeping
@@ -26,6 +27,7 @@ class Memory:
         self.plans = planner.plan(seen_as, self.budgets)
         self.rows: list[Row] = []
         self.use_kernels = True
+        self.watcher: Callable[[int, Projections], None] | None = None  # is shown each layer's inputs
 
     @property
     def columns_seen(self) -> int:
@@ -70,7 +72,7 @@ class Memory:
             if self.columns_seen:
                 raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {len(ids)}")
             self.rows = [Row(self.plans) for _ in ids]
-        return Batch(self.shapes, self.rows, ids, real, self.use_kernels)
+        return Batch(self.shapes, self.rows, ids, real, self.use_kernels, self.watcher)
 
     def with_rows(self, rows: list[Row]) -> "Memory":
         """They may be the rows of other memories of this model, which then advance with it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tieredkv.engine.scoring import Scorer
+from tieredkv.engine.scoring import ScoredHeads
 from tieredkv.kernels.convention import head_records, is_safe
 from tieredkv.policies.base import Plan, Plans, runs_on_kernels
 from tieredkv.state.layout import UNLIMITED
@@ -30,7 +30,7 @@ class Program:
             self.groups[layer][index] = plan
         self.repack_at = min(plan.repack_at for _, plan in placed)
         self.room = min((plan.layout.recent for _, plan in placed if plan.grows), default=UNLIMITED)
-        self.scorers = Scorer.all_of(self.table, [plan for _, plan in placed])
+        self.scored = ScoredHeads.all_of(self.table, [plan for _, plan in placed])
         self._prepared: dict[tuple[int, str], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,7 +39,7 @@ class Program:
 
     def to_score(self, start: int, end: int) -> range:
         """The positions that need a score in a step from `start` to `end`."""
-        return self.scorers[0].layout.demoted(start, end) if self.scorers else range(0)
+        return self.scored[0].layout.demoted(start, end) if self.scored else range(0)
 
     def runs_on(self, device: str) -> bool:
         return all(self.prepared(layer, device) for layer in self.layers)

@@ -12,6 +12,7 @@ from tieredkv.engine.row import Row, Shard
 from tieredkv.errors import SpecError, StateError
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import all_slide
+from tieredkv.policies.scorer import opened
 from tieredkv.state import files, validity
 from tieredkv.state.arena import Arena
 
@@ -31,7 +32,8 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     described = model.name, model.fingerprint, model.dtype, spec.in_full(memory.policy), memory.columns_seen
     histories, budgets = [vars(row.history) for row in rows], memory.budgets.layers if memory.budgets else None
     identity = model.shapes[0].trained_length, model.weights, model.adapters
-    return files.Header(*described, histories, notes, budgets, *identity, memory.kept), arenas
+    scorer = memory.budgets.scorer if memory.budgets else b""
+    return files.Header(*described, histories, notes, budgets, *identity, memory.kept, scorer=scorer), arenas
 
 
 def restored(
@@ -77,7 +79,9 @@ def _budgets(model: Architecture, header: files.Header) -> HeadBudgets | None:
         raise ValueError("its head budgets are not those of this model's heads")
     if not all(type(slots) is int and slots > 0 for layer in layers for _, slots in layer):
         raise ValueError("a number of slots is not a whole number above 0")
-    return HeadBudgets(layers)
+    if (budgets := HeadBudgets(layers, header.scorer)).learned:
+        opened(budgets.scorer, len(budgets.learned), model.shapes[0].width)
+    return budgets
 
 
 def _fill(row: Row, saved: Arena | None) -> None:

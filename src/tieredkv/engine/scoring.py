@@ -12,7 +12,7 @@ from tieredkv.policies.budgeted import Tokens
 from tieredkv.state.table import Table
 
 
-class Scorer:
+class ScoredHeads:
     """All the heads of an arena that one rule scores. They go together, since PyTorch's cost is by the call."""
 
     def __init__(self, plan: Plan, entries: np.ndarray) -> None:
@@ -21,7 +21,7 @@ class Scorer:
         self._columns: dict[tuple[int | None, torch.device], Any] = {}  # an upload would stall a GPU
 
     @classmethod
-    def all_of(cls, table: Table, plans: list[Plan]) -> list["Scorer"]:
+    def all_of(cls, table: Table, plans: list[Plan]) -> list["ScoredHeads"]:
         alike = defaultdict(list)
         for index, plan in enumerate(plans):
             if "score" in plan.layout.stats:

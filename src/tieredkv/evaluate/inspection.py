@@ -34,7 +34,7 @@ class Head:
     ages: Tensor  # of each occupied slot
     weights: Tensor  # what its attention is multiplied by: about as many tokens as it stands for, less the leak
     is_single: Tensor  # it holds one token
-    horizon: float  # the age past which pooled text has faded
+    horizon: float  # the age past which pooled text has faded; 0 if nothing is pooled
 
     def fates(self, edges: Tensor, cap: float) -> Tensor:
         """[stretches, FATES]: the share of each in the text between two `edges`, the last of which is its end."""
@@ -49,7 +49,7 @@ class Head:
         # A slot that is held at the age cap no longer knows its place.
         older = within(self.pinned, length - cap)
         exact = torch.minimum(exact + older * (single >= cap).sum() / older.sum().clamp(min=1), edges.diff())
-        folded = torch.minimum(edges.diff() - exact, within(length - self.horizon, length)) * (self.kind == "merges")
+        folded = torch.minimum(edges.diff() - exact, within(length - self.horizon, length))
         return torch.stack([exact, folded, edges.diff() - exact - folded], 1) / edges.diff()[:, None]
 
 
@@ -88,24 +88,29 @@ def inspect(path: files.FilePath, row: int = 0) -> Inspection:
 def _heads(arena: Arena, index: int, policy: Policy, length: int, cap: float) -> Iterator[Head]:
     group, stored = arena.table.groups[index], arena.fields(index)
     layout, pinned = group.layout, min(group.layout.pins, length)
-    kind = (
-        "merges"
-        if "count" in layout.stats or not layout.stats
-        else "retrieves"
-        if "score" in layout.stats
-        else "evicts"
-    )
+    merges = "count" in layout.stats or not layout.stats
+    kind = "retrieves" if "score" in layout.stats else "merges" if merges else "evicts"
     bits = "/".join(codec or str(8 * arena.table.dtype.itemsize) for codec in (layout.key_codec, layout.value_codec))
     recent = layout.ring + length % layout.block if layout.bank else layout.recent
     kind, bits = (kind, bits) if layout.bank else ("window", "")
     for rank, number in enumerate(group.heads):
         occupied = stored["bias"][rank] > FREE / 2
         bias, ages = stored["bias"][rank, occupied].float(), stored["age"][rank, occupied].float()
-        is_single, horizon = (bias.abs() < 1e-9) | (kind != "merges"), cap
+        is_single, horizon = (bias.abs() < 1e-9) | (not merges), cap
         if isinstance(policy, KMeans):
             bias = bias - policy.leak_rate * (length % EPOCH)
             is_single = (bias + policy.leak_rate * (ages - layout.ring - 1)).abs() < ROUNDING
             horizon = layout.ring + math.log(2) / policy.leak_rate if policy.leak else math.inf
         sizes = sum(each[rank].nbytes for each in stored.values()), pinned, min(recent, length - pinned), layout.bank
         ages = ages + length % layout.block  # they are counted from the end of the last whole block
-        yield Head(group.layer, number, kind, *sizes, bits, ages, bias.exp(), is_single, horizon if layout.bank else 0)
+        yield Head(
+            group.layer,
+            number,
+            kind,
+            *sizes,
+            bits,
+            ages,
+            bias.exp(),
+            is_single,
+            horizon if layout.bank and merges else 0,
+        )

@@ -50,8 +50,8 @@ def draw(comparison: Comparison, title: str) -> Figure:
     return figure
 
 
-def draw_heads(scores: Scores, chosen: Heads, title: str) -> Figure:
-    """Each KV head's retrieval score by layer, with a dot on the `chosen` ones."""
+def draw_heads(scores: Scores, chosen: Heads, title: str, measure: str = "retrieval score") -> Figure:
+    """A `measure` of each KV head by layer, with a dot on the `chosen` ones."""
     figure = Figure(figsize=(9, min(9, 2 + 0.3 * len(scores[0]))), dpi=120, layout="constrained")
     panel = figure.subplots()
     image = panel.imshow(list(zip(*scores, strict=True)), cmap="Blues", norm=PowerNorm(0.5, vmin=0), aspect="auto")
@@ -63,7 +63,7 @@ def draw_heads(scores: Scores, chosen: Heads, title: str) -> Figure:
     for axis, label in ((panel.xaxis, "layer"), (panel.yaxis, "KV head")):
         axis.set_label_text(label)
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    figure.colorbar(image, label="retrieval score")
+    figure.colorbar(image, label=measure)
     set_title(figure, title)
     return figure
 

@@ -1,24 +1,16 @@
 """The default policy."""
 
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tieredkv.errors import SpecError
 from tieredkv.policies.base import Plan, Plans
 from tieredkv.policies.budgeted import BudgetedPolicy
-from tieredkv.policies.head_budgets import (
-    LOCAL_SHARE,
-    MERGES,
-    RETRIEVAL_SHARE,
-    RETRIEVES,
-    HeadBudgets,
-    Heads,
-    best_heads,
-)
+from tieredkv.policies.head_budgets import MERGES, Calibration, HeadBudgets
+from tieredkv.policies.learned import Learned
 from tieredkv.policies.novelty import Novelty
 from tieredkv.policies.options import choice, formats
+from tieredkv.policies.sharing import Sharing, best_heads
 from tieredkv.policies.sink import own_window
 from tieredkv.state.layout import LayerShape, Layout
 
@@ -27,61 +19,59 @@ PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is sh
 
 @dataclass(frozen=True)
 class Adaptive(BudgetedPolicy):
-    """Gives most of its bytes to the heads that retrieve, which keep what is novel. Every other head merges the slots
-    that recent queries can least tell apart.
+    """Gives most of its bytes to the heads that retrieve, which keep what scores highest. Every other head merges the
+    slots that recent queries can least tell apart.
     """
 
     name = "adaptive"
 
     bits: str = formats("8/4")
-    heads: str = choice("calibrated", "uniform")
+    heads: str = choice("calibrated", "retrieval", "uniform")
 
-    def choose_heads(self, shapes: tuple[LayerShape, ...], scores: Callable[[], list[list[float]]]) -> Heads | None:
+    def head_budgets(self, shapes: tuple[LayerShape, ...], calibration: Calibration | None) -> HeadBudgets | None:
+        if not (sharing := self.sharing(shapes)):
+            return None
+        if self.heads == "uniform" or not calibration:
+            return sharing.uniform()
+        if self.heads == "retrieval" or calibration.has_two_sizes:
+            return sharing.two_sizes(best_heads(calibration.scores(), sharing.folded))
+        return sharing.by_scorer(calibration.scorer) if calibration.scorer else sharing.by_scores(calibration.scores())
+
+    def shrunk(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets) -> HeadBudgets | None:
+        return sharing.shrunk(budgets) if (sharing := self.sharing(shapes)) else None
+
+    def sharing(self, shapes: tuple[LayerShape, ...]) -> Sharing | None:
+        """None where there is nothing to share: no layer folds, or there is no repack."""
         tokens = self.tokens(shapes)
-        folded = [shape.window > tokens for shape in shapes]
-        return best_heads(scores(), folded) if self.heads == "calibrated" and any(folded) else None
-
-    def head_budgets(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> HeadBudgets | None:
-        tokens, heads = self.tokens(shapes), retrieval_heads or ((),) * len(shapes)
-        # How many layers there are of each shape and number of retrieval heads.
-        folded = Counter((shape, len(mine)) for shape, mine in zip(shapes, heads, strict=True) if shape.window > tokens)
+        folded = {shape for shape in shapes if shape.window > tokens}
         if not folded or (self.bits, self.heads) == ("16", "uniform"):
             return None
-        even = min(self.filled(self._packed(shape, MERGES, 1), shape, shapes).bank for shape, _ in folded)
-        if not any(heads):
-            return HeadBudgets.of_two_sizes(shapes, heads, even, even)
-        budget = sum(layers * tokens * shape.token_bytes for (shape, _), layers in folded.items())
-        useful = range(1, 1 + min(64 * tokens, max(shape.window for shape, _ in folded)))
+        even = min(self.filled(self._packed(shape, self, 1), shape, shapes).bank for shape in folded)
 
-        def cost(retrieval_slots: int, local_slots: int) -> int:
-            return sum(
-                layers * self._packed(shape, rule, slots).nbytes(replace(shape, heads=count))
-                for (shape, n), layers in folded.items()
-                for rule, count, slots in ((RETRIEVES, n, retrieval_slots), (MERGES, shape.heads - n, local_slots))
-            )
+        @cache
+        def price(shape: LayerShape, rule: str) -> tuple[int, int]:
+            one, two = (self._packed(shape, rules[rule], slots).nbytes(replace(shape, heads=1)) for slots in (1, 2))
+            return 2 * one - two, two - one
 
-        def most(bytes_of: Callable[[int], int]) -> int:
-            return max(1, bisect_right(useful, budget, key=bytes_of))
-
-        retrieval_slots = most(lambda slots: cost(slots, max(1, round(LOCAL_SHARE * even))))
-        # Where few heads retrieve they would get slots that recall nothing, and starve the rest.
-        trained_length = max(shape.trained_length for shape, _ in folded)
-        retrieval_slots = min(retrieval_slots, max(trained_length, round(even / RETRIEVAL_SHARE)))
-        return HeadBudgets.of_two_sizes(
-            shapes, heads, retrieval_slots, most(lambda slots: cost(retrieval_slots, slots))
-        )
+        rules, layers = self._rules(HeadBudgets(())), [at for at, shape in enumerate(shapes) if shape in folded]
+        prices = {(at, name): price(shapes[at], name) for at in layers for name in rules}
+        # To score and also merge takes the most bookkeeping, which must not cut short what stays exact.
+        try:
+            has_room = self._opening(shapes, folded, list(rules.values()))[1] + 1 >= 3 * tokens / 4
+        except SpecError:
+            has_room = False
+        return Sharing(shapes, tokens, even, prices, has_room)
 
     def plan(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets | None) -> Plans:
         if budgets is None:
             return super().plan(shapes, None)
-        tokens = self.tokens(shapes)
+        tokens, rules = self.tokens(shapes), self._rules(budgets)
         folded = {shape for shape in shapes if shape.window > tokens}
-        opening = min(self.filled(_unquantised(self._packed(each, MERGES, 1)), each, shapes).bank for each in folded)
-        # The last token whose block demotes more than the opening holds.
-        repack_at = (opening + self.pins) // PACKED_BLOCK * PACKED_BLOCK + 2 * PACKED_BLOCK - 1
+        used = {MERGES, *(name for layer in budgets.layers for name, _ in layer)}
+        opening, repack_at = self._opening(shapes, folded, [rules[name] for name in used])
 
         def group(shape: LayerShape, heads: tuple[int, ...], rule: str, slots: int) -> Plan:
-            packed = Plan(self._rule(rule), replace(shape, heads=len(heads)), self._packed(shape, rule, slots), heads)
+            packed = Plan(rules[rule], replace(shape, heads=len(heads)), self._packed(shape, rules[rule], slots), heads)
             layout = replace(_unquantised(packed.layout), bank=opening, packed_bank=packed.layout.bank)
             return replace(packed, layout=layout, packed=packed, repack_at=repack_at)
 
@@ -92,15 +82,28 @@ class Adaptive(BudgetedPolicy):
 
         return tuple(map(groups, shapes, budgets.layers))
 
-    def _rule(self, name: str) -> BudgetedPolicy:
-        rules = {MERGES: self, RETRIEVES: Novelty()}
-        if name not in rules:
-            raise SpecError(f"{self.name} has no rule {name!r}: upgrade tieredkv")
-        return rules[name]
+    def _opening(
+        self, shapes: tuple[LayerShape, ...], folded: set[LayerShape], rules: list[BudgetedPolicy]
+    ) -> tuple[int, int]:
+        """The slots of each bank at first, and the last token whose block demotes more than they hold."""
+        least = ((_unquantised(self._packed(shape, rule, 1)), shape) for shape in folded for rule in rules)
+        slots = min(self.filled(*each, shapes).bank for each in least)
+        return slots, (slots + self.pins) // PACKED_BLOCK * PACKED_BLOCK + 2 * PACKED_BLOCK - 1
 
-    def _packed(self, shape: LayerShape, rule: str, slots: int) -> Layout:
+    def _rules(self, budgets: HeadBudgets) -> dict[str, BudgetedPolicy]:
+        scored = [
+            rule
+            for merges in (False, True)
+            for rule in (Novelty(merges=merges), Learned(merges=merges, budgets=budgets))
+        ]
+        rules: dict[str, BudgetedPolicy] = {MERGES: self} | {rule.rule_name: rule for rule in scored}
+        if unknown := {name for layer in budgets.layers for name, _ in layer} - rules.keys():
+            raise SpecError(f"{self.name} has no rule {min(unknown)!r}: upgrade tieredkv")
+        return rules
+
+    def _packed(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
         keys, values = ("" if name == "16" else name for name in (self.bits.split("/") * 2)[:2])
-        least = self._rule(rule).least_layout(shape, self.pins, PACKED_BLOCK)
+        least = rule.least_layout(shape, self.pins, PACKED_BLOCK)
         return replace(least, bank=min(slots, shape.window), key_codec=keys, value_codec=values, reindex=True)
 
 

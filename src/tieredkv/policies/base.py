@@ -1,6 +1,5 @@
 """What every policy is."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from tieredkv.errors import SpecError
 from tieredkv.kernels.rules import Rule
-from tieredkv.policies.head_budgets import HeadBudgets, Heads
+from tieredkv.policies.head_budgets import Calibration, HeadBudgets
 from tieredkv.state.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.state.slots import Slots
 from tieredkv.state.tiers import Tiers
@@ -66,12 +65,12 @@ class Policy:
         """What a state says that it was filled by."""
         return f"{_RULE_NAMES.get(self.name, self.name)}/{self.rule_version}"
 
-    def choose_heads(self, shapes: tuple[LayerShape, ...], scores: Callable[[], list[list[float]]]) -> Heads | None:
-        """The retrieval heads, if it treats them apart. `scores` gives the model's calibration, which takes time."""
+    def head_budgets(self, shapes: tuple[LayerShape, ...], calibration: Calibration | None) -> HeadBudgets | None:
+        """How it shares its bytes between heads, if it has a choice."""
         return None
 
-    def head_budgets(self, shapes: tuple[LayerShape, ...], retrieval_heads: Heads | None) -> HeadBudgets | None:
-        """How it shares its bytes between heads, if it has a choice."""
+    def shrunk(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets) -> HeadBudgets | None:
+        """`budgets`, which were those of a policy with fewer pins, made to fit."""
         return None
 
     def plan(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets | None) -> Plans:
@@ -108,8 +107,8 @@ _RULE_NAMES = {"adaptive": "merge", "evict": "attention", "sink": "window", "exa
 
 
 def runs_on_kernels(policy: type[Policy]) -> bool:
-    """An outside class that replaces any of our methods, but those of a score, runs on the reference."""
+    """An outside class that replaces any of our methods, but those for scoring tokens, runs on the reference."""
     ours = [base for base in policy.__mro__ if base.__module__.startswith(f"{__package__}.")]
     methods = {name for base in ours for name, value in vars(base).items() if hasattr(value, "__get__")}
     replaced = {name for base in policy.__mro__ if base not in ours for name in vars(base) if name[:2] != "__"}
-    return not methods & replaced - {"score_tokens", "register_count"}
+    return not (methods | {"attention_decay"}) & replaced - {"score_tokens", "register_count"}

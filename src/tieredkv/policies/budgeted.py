@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -39,16 +38,21 @@ class Tokens:
 
 @dataclass(frozen=True)
 class BudgetedPolicy(Policy):
-    """A subclass gives `score_tokens` or `choose`. With neither, the least attended slots leave a full bank."""
+    """A subclass gives `score`, `score_tokens` or `choose`. With none, the least attended slots leave a full bank."""
 
     shown = ("budget",)
     merges: ClassVar[bool] = True  # a policy that only drops slots stores no counts and no probes
     leaks: ClassVar[bool] = True
+    attention_decay: ClassVar[float] = rules.ATTENTION_DECAY  # what a block leaves of a slot's attention
     protected_share: ClassVar[float] = 0.0  # of the bank: so many of the newest slots stay, whatever their scores
     score_life: ClassVar[float] = math.inf  # a score falls by 1 while this many times the bank's capacity comes in
 
     budget: int | Size = tokens_or_size(1024, least=80, most_bytes=256 << 30)
     pins: int = number(4, 0, MOST_SLOTS)
+
+    def score(self, slots: Slots, layer: int) -> Tensor:
+        """[heads, slots], anew each time that the bank is full. The lowest scores leave."""
+        raise NotImplementedError
 
     def score_tokens(self, tokens: Tokens) -> Tensor:
         """[heads, tokens]. Each is scored once, and the lowest scores leave first."""
@@ -86,7 +90,7 @@ class BudgetedPolicy(Policy):
 
     def least_layout(self, shape: LayerShape, pins: int, block: int) -> Layout:
         """With a bank of one slot."""
-        scored = self._gives("score_tokens") and not self._gives("choose")
+        scored = self._gives("score_tokens") and not (self._gives("choose") or self._gives("score"))
         stats: Any = ("attention",) * (self.merges or not scored) + ("count",) * self.merges + ("score",) * scored
         registers = self.register_count(shape.width) if scored else 0
         layout = Layout(pins, block, block, 1, stats, 2 * self.merges, registers, reindex=scored)
@@ -124,7 +128,7 @@ class BudgetedPolicy(Policy):
     def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
         if len(demoted):
             bank, fade = tiers.bank, self.kernel_rule(tiers.shape, tiers.layout).fade
-            attention, count = rules.ATTENTION_DECAY * bank.attention, rules.COUNT_DECAY * bank.count
+            attention, count = self.attention_decay * bank.attention, rules.COUNT_DECAY * bank.count
             bank = replace(bank, attention=attention, count=count, score=bank.score - fade * bank.occupied)
             slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
             slots = self.shrink(tiers, slots, tiers.layout.bank)
@@ -147,12 +151,26 @@ class BudgetedPolicy(Policy):
             slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, age + layout.block - 1, -1), age=age)
         return slots
 
+    def _selected(self, tiers: Tiers, slots: Slots, surplus: int) -> tuple[Tensor, Tensor | None]:
+        if self._gives("choose"):
+            return self.choose(slots, surplus, tiers.probes)
+        layout = tiers.layout
+        if self._gives("score"):
+            scores = self.score(slots, tiers.layer)
+            if scores.shape != slots.bias.shape:
+                raise ValueError(
+                    f"{self.name} must give scores of size {list(slots.bias.shape)}, not {list(scores.shape)}"
+                )
+            slots, layout = (
+                replace(slots, score=scores.to(slots.bias.dtype).nan_to_num()),
+                replace(layout, stats=("score",)),
+            )
+        return select(self.kernel_rule(tiers.shape, layout), layout, slots, surplus, tiers.probes)
+
     def _make_room(self, tiers: Tiers, slots: Slots, surplus: int) -> Slots:
         capacity = len(slots) - surplus
         with torch.no_grad():
-            rule = self.kernel_rule(tiers.shape, tiers.layout)
-            choose = self.choose if self._gives("choose") else partial(select, rule, tiers.layout)
-            sources, targets = choose(slots, surplus, tiers.probes)
+            sources, targets = self._selected(tiers, slots, surplus)
         own = torch.arange(len(slots), device=sources.device).expand(len(sources), -1)
         gone = torch.zeros_like(own, dtype=torch.bool).scatter(1, sources, True)
         if gone.is_cpu and ((gone.sum(1) != surplus).any() or (targets is not None and gone.gather(1, targets).any())):

@@ -1,16 +1,22 @@
-"""How a budget is shared between heads."""
+"""Each head's rule and size, and what a model's calibration offers for choosing them."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from tieredkv.state.layout import LayerShape
 
-RETRIEVAL_SHARE = 0.4  # of the heads, at most
-LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old tokens that never leak
-LOCAL_SHARE = 0.2  # what any other head's bank gets, of an even share of the bytes
-RETRIEVES, MERGES = "novelty/1", "merge/1"
+MERGES, RETRIEVES, LEARNED = "merge/1", "novelty/1", "learned/1"
+MERGING = {RETRIEVES: "novelty-merge/1", LEARNED: "learned-merge/1"}  # the same scores, but what leaves is not dropped
 
 Heads = tuple[tuple[int, ...], ...]  # some KV heads of each layer
+
+
+class Calibration(NamedTuple):
+    scores: Callable[[], list[list[float]]]  # [layer][head], for retrieval. They may have to be measured first
+    scorer: bytes | None = None  # of all the heads, if one has been fitted
+    has_two_sizes: bool = False  # the model was tuned under `heads=retrieval`, when that was the default
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class HeadBudgets:
     """A saved state carries these, so it outlives a calibration, and a change of shares or of the default rule."""
 
     layers: tuple[tuple[tuple[str, int], ...], ...]  # [layer][head]: its rule, and the slots of its bank
+    scorer: bytes = field(default=b"", repr=False)  # of the learned heads alone
 
     @classmethod
     def of_two_sizes(
@@ -33,13 +40,14 @@ class HeadBudgets:
     def retrieval_heads(self) -> Heads:
         return tuple(tuple(head for head, (rule, _) in enumerate(each) if rule != MERGES) for each in self.layers)
 
+    @cached_property
+    def learned(self) -> list[tuple[int, int]]:
+        heads = ((layer, head, rule) for layer, each in enumerate(self.layers) for head, (rule, _) in enumerate(each))
+        return [(layer, head) for layer, head, rule in heads if rule in (LEARNED, MERGING[LEARNED])]
+
+    @cached_property
+    def mean_slots(self) -> float:
+        return sum(slots for layer in self.layers for _, slots in layer) / sum(map(len, self.layers))
+
     def most_slots(self, rule: str) -> int:
         return max((slots for layer in self.layers for name, slots in layer if name == rule), default=0)
-
-
-def best_heads(scores: list[list[float]], eligible: list[bool]) -> Heads:
-    """The heads with the highest `scores` [layer][head] in the `eligible` layers."""
-    heads = [(layer, head) for layer, row in enumerate(scores) if eligible[layer] for head in range(len(row))]
-    scored = [(layer, head) for layer, head in heads if scores[layer][head] > LEAST_SCORE]
-    best = sorted(scored, key=lambda at: -scores[at[0]][at[1]])[: round(RETRIEVAL_SHARE * len(heads))]
-    return tuple(tuple(sorted(head for at, head in best if at == layer)) for layer in range(len(scores)))

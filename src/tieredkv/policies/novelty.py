@@ -1,6 +1,6 @@
 """What a retrieval head keeps. It is a rule of `adaptive`, and no spec names it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -23,10 +23,15 @@ class Novelty(BudgetedPolicy):
     """
 
     name = "novelty"
-    merges = False
     leaks = False
     protected_share = 1 / 8
     score_life = 8.0
+
+    merges: bool = field(default=False, compare=False)  # type: ignore[misc]  # either way its heads are scored together
+
+    @property
+    def rule_name(self) -> str:
+        return f"{self.name}{'-merge' * self.merges}/{self.rule_version}"
 
     def register_count(self, width: int) -> int:
         return width + 4  # the mean key; then the means and variances of the angle and of the value's length

@@ -8,11 +8,11 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
-from tieredkv import spec
+from tieredkv import calibrations, spec
 from tieredkv.atomic import DRAFT
 from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES, Calibration, HeadBudgets
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server.prompt import Key, Prompt, TokenSequence
 from tieredkv.state.files import read_header
@@ -37,7 +37,7 @@ class Store:
     def __init__(self, runtime: Runtime, memory: str, states: int, folder: Path | None, disk_bytes: int) -> None:
         self._runtime, empty, vocabulary = runtime, runtime.new_cache(memory), runtime.vocabulary.to_str()
         self.empty, self.most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
-        self._root = _root(empty, vocabulary)
+        self._roots = [_root(empty, empty.memory.budgets, vocabulary)]
         self.in_memory: OrderedDict[Key, Cache] = OrderedDict()
         self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
         self.disk_bytes = self._lent = 0
@@ -45,13 +45,18 @@ class Store:
         self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
         if folder:
             self._index(folder)
+            self._roots += _released_roots(empty, vocabulary) if self.on_disk else []
             for key in list(self.on_disk)[-min(PRELOADED, states) :]:
                 with suppress(StateError):  # it may be another model's, which is left alone
                     self.in_memory[key] = self._load(key)
 
     def longest(self, prompt: Prompt, pending: int = 1) -> tuple[Key | None, TokenSequence]:
         """The longest kept prefix that leaves `pending` tokens to prefill, and the prompt's tokens from there."""
-        anchors = prompt.anchors(self._root)
+        found = (self._longest(prompt, pending, root) for root in self._roots)
+        return max(found, key=lambda each: each[0].tokens if each[0] else 0)
+
+    def _longest(self, prompt: Prompt, pending: int, root: str) -> tuple[Key | None, TokenSequence]:
+        anchors = prompt.anchors(root)
         for index in reversed(range(len(anchors))):
             sequence = None
             for key in sorted(self._by_anchor.get(anchors[index], ()), key=lambda key: -key.tokens):
@@ -178,12 +183,21 @@ class Store:
         return self._folder / f"{'-'.join(map(str, key))}.tkv"
 
 
-def _root(empty: Cache, vocabulary: str) -> str:
-    """The names of kept states derive from this text, so it must stay as it was released."""
-    sizes = None
-    if budgets := empty.memory.budgets:
-        local = budgets.most_slots(MERGES)
-        slots = f"retrieval_slots={budgets.most_slots(RETRIEVES) or local}, local_slots={local}"
-        sizes = f"Allotment(retrieval_heads={budgets.retrieval_heads}, {slots})"
+def _root(empty: Cache, sizes: HeadBudgets | str | None, vocabulary: str) -> str:
+    """The names of kept states derive from this."""
+    sizes = f"{sizes} {hashlib.sha256(sizes.scorer).hexdigest()}" if isinstance(sizes, HeadBudgets) else sizes
     root = f"({empty.architecture.fingerprint!r}, {spec.in_full(empty.memory.policy)!r}, {sizes}, {vocabulary!r})"
     return hashlib.sha256(root.encode()).hexdigest()
+
+
+def _released_roots(empty: Cache, vocabulary: str) -> list[str]:
+    """Conversations that were kept when `adaptive` had two sizes of head go on under that rule."""
+    model = empty.architecture
+    scores = calibrations.find(model.fingerprint, [shape.heads for shape in model.shapes]) or [
+        [0] * each.heads for each in model.shapes
+    ]
+    if not (budgets := empty.memory.policy.head_budgets(model.shapes, Calibration(lambda: scores, has_two_sizes=True))):
+        return []
+    local = budgets.most_slots(MERGES)
+    slots = f"retrieval_slots={budgets.most_slots(RETRIEVES) or local}, local_slots={local}"
+    return [_root(empty, f"Allotment(retrieval_heads={budgets.retrieval_heads}, {slots})", vocabulary)]

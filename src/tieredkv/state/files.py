@@ -49,11 +49,15 @@ class Header:
     kept: Count = 0  # pinned tokens that outlast the model's own window
     tables: list[tuple[HeadGroup, ...]] | None = None  # of each row
     allotment: dict[str, Any] | None = None  # a state with no tables has this for `budgets`
+    scorer: bytes = b""  # of the learned heads. It is stored as a tensor, so only `read` gives it
 
 
 def serialised(header: Header, arenas: list[Arena]) -> bytes:
     tensors = {f"arena.{row}": arena.data.cpu() for row, arena in enumerate(arenas)}
-    text = json.dumps(vars(replace(header, tables=[arena.table.groups for arena in arenas])), default=vars)
+    described = vars(replace(header, tables=[arena.table.groups for arena in arenas]))
+    if scorer := described.pop("scorer"):
+        tensors["scorer"] = torch.frombuffer(bytearray(scorer), dtype=torch.uint8)
+    text = json.dumps(described, default=vars)
     metadata = {"tieredkv": str(_MEMORY_VERSION), "header": text, "checksum": _checksum(text, tensors)}
     return safetensors.torch.save(tensors, metadata)
 
@@ -81,7 +85,8 @@ def read(path: Source) -> tuple[Header, dict[int, Arena]]:
     if metadata.get("checksum") != _checksum(metadata["header"], tensors):
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
     try:
-        return header, _arenas(header, tensors)
+        scorer = tensors.pop("scorer").numpy().tobytes() if "scorer" in tensors else b""
+        return replace(header, scorer=scorer), _arenas(header, tensors)
     except (IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from None
 

@@ -18,6 +18,7 @@ _AS_STORED = ("keys", "values", "ring_attention", "probes", "registers", "ranges
 class Tiers:
     """In at least float32. Its numbers are replaced, never written to, so gradients can flow."""
 
+    layer: int
     shape: LayerShape
     layout: Layout
     bank: Slots
@@ -35,7 +36,7 @@ class Tiers:
         copies = {name: stored[name].to(shape.precise_dtype, copy=True) for name in _AS_STORED}
         stats = {name: F.pad(stored[name], (0, layout.bank - stored[name].shape[1])).clone() for name in STATS}
         bank = Slots(stored["bank_keys"], stored["bank_values"], **stats)
-        tiers = cls(shape, layout, bank, stored["events"].clone(), **copies)
+        tiers = cls(arena.table.groups[group].layer, shape, layout, bank, stored["events"].clone(), **copies)
         keys, values = tiers._decoded([bank.keys, bank.values])
         tiers.bank = replace(bank, keys=keys, values=values)
         return tiers

@@ -15,6 +15,7 @@ from accelerate.utils import DistributedType, broadcast_object_list
 from tieredkv import calibrations, hf, spec, tuned
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.progress import progress_bar
+from tieredkv.runtimes.hf.attaching import scorer_of
 from tieredkv.runtimes.hf.checkpointing import enable_checkpointing
 from tieredkv.train import folder, report
 from tieredkv.train.corpus import Corpus, tokenise
@@ -87,13 +88,17 @@ def tune(
     def write(draft: Path) -> None:
         model.save_pretrained(draft, **{} if settings.all_weights else {"save_embedding_layers": False})
         tokenizer.save_pretrained(draft)
+        if empty.memory.budgets and empty.memory.budgets.scorer:
+            (draft / tuned.SCORER).write_bytes(scorer_of(empty.architecture) or b"")
         report.draw(record).savefig(draft / PLOT)
         (draft / tuned.FILE).write_text(record.as_json(), encoding="utf-8")
 
     if accelerator.is_main_process:
         folder.publish(out, write)
     accelerator.wait_for_everyone()
-    calibrations.inherit(hf.attach(model, "exact").architecture.fingerprint, record.calibration)
+    tuned_model = hf.attach(model, "exact").architecture
+    calibrations.inherit(tuned_model.fingerprint, record.calibration)
+    calibrations.inherit_scorer(tuned_model.checkpoint, out / tuned.SCORER)
     return Tuned(model, record, accelerator.is_main_process)
 
 

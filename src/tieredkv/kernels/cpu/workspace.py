@@ -29,7 +29,7 @@ class Workspaces:
         spaces = [space[-space.ctypes.data % LINE // 8 :] for space in spaces]
         for space in spaces:
             space[: HEADER // 8] = 0
-            space[SIZE], space[YIELD] = space.nbytes, ctypes.cast(_YIELD, ctypes.c_void_p).value
+            space[SIZE], space[YIELD] = space.nbytes, ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
         self._kept = spaces, (addresses := np.array([space.ctypes.data for space in spaces], np.uint64))
         self.address, self.threads, self.nbytes = addresses.ctypes.data, threads, nbytes
 

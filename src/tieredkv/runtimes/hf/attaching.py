@@ -1,16 +1,20 @@
 """Giving a model a memory, and taking it away."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tieredkv import calibrations
+from tieredkv import calibrations, tuned
 from tieredkv import spec as specs
 from tieredkv.engine import saving
 from tieredkv.engine.memory import Memory
 from tieredkv.errors import UnsupportedError
+from tieredkv.policies.head_budgets import Calibration
 from tieredkv.policies.pinning import SINKS
+from tieredkv.policies.scorer import opened
 from tieredkv.runtimes.hf import calibration, forward, routing
 from tieredkv.runtimes.hf.cache import TieredCache
 from tieredkv.runtimes.hf.families import TRAINED_LENGTHS, Architecture, describe, length_by_hand
@@ -26,24 +30,44 @@ def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
 
 
 def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None) -> TieredCache:
-    """As `attach`, with `scores` for the model's own calibration."""
+    """As `attach`, with `scores` for the model's own calibration and scorer."""
     policy = specs.parse(spec)
     architecture = _described(model)
     shapes = architecture.shapes
-    memory = Memory(policy, shapes)  # a bad budget is refused before calibrating
-    saving.require_room(model.device, memory)
+    saving.require_room(model.device, Memory(policy, shapes))  # a bad budget is refused before calibrating
     _install(model, architecture)
-    heads = policy.choose_heads(shapes, lambda: scores or calibration.kept_or_measured(model, architecture))
-    cache = TieredCache(architecture, Memory(policy, shapes, policy.head_budgets(shapes, heads)) if heads else memory)
+    offered = Calibration(
+        lambda: scores or calibration.kept_or_measured(model, architecture),
+        None if scores else scorer_of(architecture),
+        calibrations.has_two_sizes(architecture.fingerprint),
+    )
+    cache = TieredCache(architecture, Memory(policy, shapes, policy.head_budgets(shapes, offered)))
     if (pins := getattr(policy, "pins", 0)) > SINKS:
         cache.pin(pins)
     return cache
 
 
+def scorer_of(model: Architecture) -> bytes | None:
+    """The user's own for this checkpoint, or else ours. A damaged file is passed over."""
+    for data in calibrations.scorers(model.checkpoint):
+        with suppress(ValueError):
+            opened(data, sum(shape.heads for shape in model.shapes), model.shapes[0].width)
+            return data
+    return None
+
+
+def lend_calibration(model: Any, folder: str | Path) -> None:
+    """Give a tuned model, in this process, what it was tuned with."""
+    if record := tuned.read(folder):
+        found = _described(model)
+        calibrations.inherit(found.fingerprint, record.calibration, two_sizes=record.format == 1)
+        calibrations.inherit_scorer(found.checkpoint, Path(folder, tuned.SCORER))
+
+
 def calibration_of(cache: TieredCache) -> calibrations.Scores | None:
     """The scores by which a cache that `attach` has just made chose its retrieval heads, if it has any."""
     model, budgets = cache.architecture, cache.memory.budgets
-    used = budgets and any(budgets.retrieval_heads)
+    used = budgets and any(budgets.retrieval_heads) and not budgets.scorer
     return calibrations.find(model.fingerprint, [shape.heads for shape in model.shapes]) if used else None
 
 

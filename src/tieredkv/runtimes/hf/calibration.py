@@ -1,5 +1,6 @@
 """Finding the heads that retrieve: a passage comes again after a long gap, and they look back at its first copy."""
 
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,12 +10,10 @@ from torch import Tensor
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
-from tieredkv.engine.batch import Batch
 from tieredkv.engine.memory import Memory
-from tieredkv.engine.reference import rotated
+from tieredkv.engine.watching import Attention
 from tieredkv.errors import InputError, StateError
 from tieredkv.kernels.convention import Projections
-from tieredkv.kernels.reference import attend
 from tieredkv.policies.exact import Exact
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.hf.cache import TieredCache
@@ -33,6 +32,8 @@ def kept_or_measured(model: Any, architecture: Architecture) -> Scores:
     if scores := calibrations.find(*key):
         return scores
     scores = measure(model, architecture)
+    if sys.stderr.isatty():
+        print(calibrations.HINT, file=sys.stderr)
     if meanwhile := calibrations.find(*key):  # another process's, perhaps from the user's own text
         return meanwhile
     with suppress(StateError):
@@ -64,7 +65,8 @@ def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -
     with evaluating(decoder), progress_bar() as bar:
         task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
         for trial in trials:
-            cache = TieredCache(architecture, _Watched(architecture, totals, again=len(trial)))
+            cache = TieredCache(architecture, Memory(Exact(), shapes))
+            cache.memory.watcher = partial(_watch, totals, Attention(shapes), cache, len(trial))
             tokens = torch.cat([trial, trial[:passage]])
             if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
                 tokens[0] = bos
@@ -78,30 +80,12 @@ def _passage(trained_length: int) -> int:
     return max(3, min(PASSAGE, trained_length // PIECES))
 
 
-class _Watched(Memory):
-    """An exact memory that adds to `totals` each head's score for the step that begins at position `again`."""
-
-    def __init__(self, architecture: Architecture, totals: list[Tensor], again: int) -> None:
-        super().__init__(Exact(), architecture.shapes)
-        self.totals, self.again = totals, again
-
-    def begin(self, ids: Any, real: Any = None) -> Batch:
-        batch = super().begin(ids, real)
-        if self.columns_seen == self.again:
-            vars(batch)["attend"] = partial(self._attend, batch)
-        return batch
-
-    def _attend(self, batch: Batch, layer: int, inputs: Projections) -> Tensor:
-        out, shape, length = Batch.attend(batch, layer, inputs), self.shapes[layer], self.again + batch.tokens
-        if shape.window >= length:
-            program, arena = self.rows[0].shards[layer]
-            ((group, plan),) = program.groups[layer].items()
-            keys = arena.field(group, "keys")[:, :length].to(shape.precise_dtype)
-            logits = rotated(plan, self.again, inputs, slice(None))[0].queries @ keys[:, None].mT
-            visible = keys.new_ones((batch.tokens, length), dtype=torch.bool).tril(self.again)
-            attention = attend(logits, keys.new_zeros(keys.shape[:2]), visible, keys, inputs.softcap)[1]
-            # The first token is left out: most heads rest on it.
-            on_copy = attention[..., :-1, 1 : batch.tokens]
-            score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
-            self.totals[layer] += score.sum(1).cpu()
-        return out
+def _watch(
+    totals: list[Tensor], attention: Attention, cache: TieredCache, again: int, layer: int, inputs: Projections
+) -> None:
+    """Add to `totals` each head's score for the step that begins at position `again`."""
+    attention.add(layer, inputs)
+    if cache.tokens_seen == again and cache.architecture.shapes[layer].window >= again + len(inputs.keys):
+        on_copy = attention.of(layer, inputs)[..., :-1, 1 : len(inputs.keys)]  # most heads rest on the first token
+        score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
+        totals[layer] += score.sum(1).cpu()

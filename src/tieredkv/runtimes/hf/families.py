@@ -114,6 +114,7 @@ def describe(model: Any, length: int | None = None) -> Architecture:
         *_limit(config, family),
         weights=identity.of_weights(decoder, samples, stated),
         adapters=identity.of_adapters(decoder),
+        checkpoint=identity.of_checkpoint(decoder, samples),
     )
 
 

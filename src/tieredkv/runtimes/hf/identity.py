@@ -58,6 +58,21 @@ def of_weights(decoder: Any, samples: Samples, shapes: tuple[LayerShape, ...]) -
     return _digest([*_geometry(shapes), described, *weights])
 
 
+def of_checkpoint(decoder: Any, samples: Samples) -> str:
+    """Of the signs of the model's own weights, which are the same in every dtype."""
+    layers, weights = adapters.adapted_layers(decoder), dict(decoder.named_parameters())
+    named = [
+        (adapters.own_name(name, layers), b"".join(parts), weights[name].dtype.itemsize)
+        for name, parts in samples.items()
+    ]
+    # The sign is the top bit of a little-endian number's last byte.
+    return _digest(
+        sorted(
+            name.encode() + bytes(each >> 7 for each in data[size - 1 :: size]) for name, data, size in named if name
+        )
+    )
+
+
 def of_adapters(decoder: Any) -> str:
     """Of the adapters that are in force now. Empty if there are none."""
     described = dict(adapters.weights_in_force(decoder, adapters.adapted_layers(decoder)))

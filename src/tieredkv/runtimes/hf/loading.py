@@ -12,10 +12,11 @@ from huggingface_hub.utils import enable_progress_bars, validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from tieredkv import calibrations, tuned
+from tieredkv import tuned
 from tieredkv.errors import InputError, UnsupportedError, require_extra
 from tieredkv.runtimes.hf import adapter_folders, adapters, precision
-from tieredkv.runtimes.hf.families import checked_length, describe, family_of
+from tieredkv.runtimes.hf.attaching import lend_calibration
+from tieredkv.runtimes.hf.families import checked_length, family_of
 from tieredkv.runtimes.hf.runtime import TransformersRuntime
 from tieredkv.runtimes.hf.versions import require_supported
 
@@ -70,8 +71,7 @@ def _load_folder(folder: Path, device: str | None, dtype: str | None, allow_bflo
         model, tokenizer = _load(str(folder), _device(device), dtype, allow_bfloat16 and not record, local=True)
     else:
         raise InputError(f"the folder {folder} holds no model: it has no config.json")
-    if record and record.calibration:
-        calibrations.inherit(describe(model).fingerprint, record.calibration)
+    lend_calibration(model, folder)
     return model, tokenizer
 
 

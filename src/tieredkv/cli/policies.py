@@ -1,0 +1,36 @@
+"""A policy from a loose file, which `--memory` names as FILE.py or FILE.py:OPTIONS."""
+
+import re
+import runpy
+from pathlib import Path
+
+from tieredkv.errors import SpecError, TieredKVError
+
+_FILE = re.compile(r"(.*\.py)\s*(:[^/\\]*)?", re.IGNORECASE)
+
+
+def short_spec(memory: str) -> str:
+    """Checked, and with a file's policy under its own name. Only the command line can name a file: a state cannot."""
+    from tieredkv import spec
+
+    if match := _FILE.fullmatch(memory.strip()):
+        memory = _registered(Path(match[1])) + (match[2] or "")
+    return str(spec.parse(memory))
+
+
+def _registered(path: Path) -> str:
+    from tieredkv.policies.base import Policy
+    from tieredkv.policies.registry import register_policy
+
+    try:
+        names = runpy.run_path(str(path), run_name=(module := f"tieredkv_policy_{path.stem}"))
+    except OSError as error:
+        raise SpecError(f"cannot run {path}: {error.strerror}") from None
+    except Exception as error:  # the file is a program
+        cause = "" if isinstance(error, TieredKVError) else f"{type(error).__name__}: "
+        raise SpecError(f"cannot run {path}: {cause}{error}") from None
+    own = [each for each in names.values() if isinstance(each, type) and each.__module__ == module]
+    policies = [each for each in own if issubclass(each, Policy) and "name" in vars(each)]
+    if len(policies) != 1:
+        raise SpecError(f"{path} must define one policy with a name, and defines {len(policies)}")
+    return register_policy(policies[0]).name

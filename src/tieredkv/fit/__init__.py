@@ -1,0 +1,21 @@
+"""Fitting a model's scorer, by which `adaptive` knows what to keep."""
+
+from collections.abc import Sequence
+
+from tieredkv import calibrations
+from tieredkv.fit.corpus import passages
+from tieredkv.fit.regression import regress
+from tieredkv.fit.teacher import teach
+from tieredkv.progress import progress_bar
+from tieredkv.runtimes.base import Runtime
+
+
+def fit_scorer(runtime: Runtime, texts: Sequence[str] = (), seed: int = 0) -> bytes:
+    """Fit on `texts`, with the model's own writing for what they lack, and keep the result for later caches."""
+    empty = runtime.new_cache("exact")
+    with progress_bar() as bar:
+        drawn = passages(runtime, empty.architecture, texts, seed, bar)
+        lessons = [teach(runtime, empty, each) for each in bar.track(drawn, description="Watching the model quote")]
+        scorer = regress(lessons, seed, bar).serialised()
+    calibrations.keep_scorer(empty.architecture.checkpoint, scorer)
+    return scorer
