@@ -37,6 +37,7 @@ def parse(arguments):
     parser.add_argument("--single-hop", type=int, default=27, help="questions from each conversation")
     parser.add_argument("--others", type=int, default=7, help="the same, for each other category")
     parser.add_argument("--rows", nargs="+", default=[MEMORY, BOTH, WINDOW, FOUND, GOLD], help=f"or {FULL!r}")
+    parser.add_argument("--tokens", type=int, help="keep only the sessions that fit so many tokens")
     parser.add_argument("--states", type=Path, help="a folder that keeps what was read, for later runs")
     records.add_option(parser)
     return parser.parse_args(arguments)
@@ -55,9 +56,8 @@ def having_read(model, tokenizer, memory, conversation, folder):
     return stream
 
 
-def fitting(conversation, model, tokenizer):
-    """The sessions that leave room for a question within the trained length."""
-    room, count = trained_length(model) - 256, 0
+def fitting(conversation, tokenizer, room):
+    count = 0
     for text in conversation.sessions.values():
         if (room := room - len(tokenizer(text).input_ids)) < 0:
             break
@@ -106,8 +106,10 @@ def measure(options):
     conversations = locomo.load(options.file)
     for number in options.conversations:
         conversation = conversations[number]
-        if FULL in options.rows:
-            conversation = fitting(conversation, model, tokenizer)
+        if options.tokens:
+            conversation = fitting(conversation, tokenizer, options.tokens)
+        elif FULL in options.rows:  # with room for a question
+            conversation = fitting(conversation, tokenizer, trained_length(model) - 256)
         specs = {BOTH: options.memory, WINDOW: options.window, FULL: "exact"}
         wanted = [row for row in specs if row == BOTH or row in options.rows]
         streams = {row: having_read(model, tokenizer, specs[row], conversation, options.states) for row in wanted}
@@ -140,7 +142,7 @@ def main(arguments=None):
     options.search = "words and meaning" if semantic.is_wanted() else "words alone"
     recorder = records.Recorder("questions", options)
     extent = "cut to the trained length" if FULL in options.rows else "whole"
-    scores = {}
+    extent, scores = f"cut to {options.tokens} tokens" if options.tokens else extent, {}
     setting = f"{recorder.part('model', 'dtype', 'memory')}, search by {options.search}, conversations {extent}"
     for number, row, figures in measure(options):
         recorder.save(f"{setting} | conversation {number} | {row}", figures)

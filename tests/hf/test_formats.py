@@ -16,6 +16,7 @@ from tieredkv.state.files import FORMAT_VERSION
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPECTED = {v: json.loads((FIXTURES / f"format-{v}.json").read_text()) for v in range(1, FORMAT_VERSION + 1)}
 IDS = (torch.arange(420) ** 2 % 199 + 1)[None]
+CHECKPOINT = "4b6d5fbce745d62eda248217a28b0fdf"  # of `fixed_model`
 
 
 @torch.no_grad()
@@ -49,6 +50,13 @@ def test_a_calibration_of_the_first_format_is_used(tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "calibration.v1.json", tmp_path / "calibrations" / f"{fingerprint}.v1.json")
     assert calibrations.find(fingerprint, [1, 1]) == [[0.25], [1.5]]
     assert tieredkv.attach(model).memory.budgets.retrieval_heads == ((), (0,))
+
+
+def test_a_scorer_of_the_first_format_is_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path))
+    (tmp_path / "scorers").mkdir()
+    shutil.copy(FIXTURES / "scorer.v1.safetensors", tmp_path / "scorers" / f"{CHECKPOINT}.v1.safetensors")
+    assert tieredkv.attach(fixed_model(), "budget=130").memory.budgets.learned == [(1, 0)]
 
 
 def test_an_older_row_of_padding_alone_may_lack_the_layers_that_grow(tmp_path):

@@ -75,6 +75,19 @@ def test_sampling_does_not_collapse_into_repetition():
     assert chance_of_new(torch.cat(out.logits)) > 0.9 * chance_of_new(torch.cat(full, 1)[0])
 
 
+def test_a_shipped_scorer_quotes_ordinary_text_better_than_novelty_does():
+    model, text = pretrained(SMOLLM, 1500)
+    starts = range(100, 1100, 125)
+    ids = torch.cat([text, *(text[:, start : start + 24] for start in starts)], 1)
+
+    def missed(spec):
+        cache = tieredkv.attach(model.bfloat16(), spec)
+        guessed = logits_of(model, ids[:, :-1], cache, logits_to_keep=24 * len(starts)).argmax(-1)
+        return int((guessed != ids[:, 1500:]).view(-1, 24)[:, 8:].sum())
+
+    assert missed("adaptive:budget=128") < 0.5 * missed("adaptive:budget=128,heads=retrieval")
+
+
 def test_calibrated_heads_copy_a_passage_from_far_beyond_the_budget():
     model, text = pretrained(PYTHIA, 900)
     passage = torch.randint(1000, 20_000, (1, 40), generator=torch.Generator().manual_seed(1))

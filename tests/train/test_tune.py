@@ -11,7 +11,7 @@ import tieredkv
 from tests.hf.test_formats import FIXTURES, IDS, fixed_model
 from tests.models import divergence, logits_of, random_ids
 from tests.stream.vocabularies import PROSE, tokenizer_of
-from tieredkv import tuned
+from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import chosen_memory, load_model
 from tieredkv.train import folder, learner, tuning
 from tieredkv.train.corpus import Corpus
@@ -159,14 +159,18 @@ def test_a_folder_that_holds_something_else_is_left_alone(saved, tmp_path, name,
     assert contents(tmp_path) == {name: b"mine"}
 
 
-def test_an_adapter_of_the_first_format_opens(tmp_path):
+@pytest.mark.parametrize(("version", "budget"), [(1, 80), (2, 130)])
+def test_an_adapter_of_each_format_opens(tmp_path, monkeypatch, version, budget):
+    monkeypatch.setattr(calibrations, "_lent_scorers", {})
     fixed_model().save_pretrained(tmp_path / "base")
     tokenizer_of().save_pretrained(tmp_path / "base")
-    adapter = shutil.copytree(FIXTURES / "tuned-1", tmp_path / "adapter")
+    adapter = shutil.copytree(FIXTURES / f"tuned-{version}", tmp_path / "adapter")
     config = json.loads((adapter / "adapter_config.json").read_text())
     (adapter / "adapter_config.json").write_text(
         json.dumps(config | {"base_model_name_or_path": str(tmp_path / "base")})
     )
-    assert chosen_memory(None, str(adapter)) == "adaptive:budget=80"
-    logits = logits_of(load_model(str(adapter))[0], IDS[:, :50])
+    assert chosen_memory(None, str(adapter)) == f"adaptive:budget={budget}"
+    model = load_model(str(adapter))[0]
+    assert bool(tieredkv.attach(model, "budget=130").memory.budgets.scorer) == (version > 1)
+    logits = logits_of(model, IDS[:, :50])
     assert logits[0, -1, :8].tolist() == pytest.approx(json.loads((adapter / "logits.json").read_text()), abs=1e-4)
