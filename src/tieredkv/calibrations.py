@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from tieredkv.atomic import replace_file
 from tieredkv.errors import StateError
@@ -60,31 +61,44 @@ def scorer_path(checkpoint: str) -> Path:
     return cache_folder() / "scorers" / f"{checkpoint}.v{FORMAT_VERSION}.safetensors"
 
 
-def scorers(checkpoint: str) -> Iterator[bytes]:
-    """The user's own, then the one that the model was tuned with, then ours."""
-    with suppress(OSError):
-        yield scorer_path(checkpoint).read_bytes()
-    if checkpoint in _lent_scorers:
-        yield _lent_scorers[checkpoint]
-    yield from (path.read_bytes() for path in SHIPPED.glob(f"*.{checkpoint}.safetensors"))
+def scorer_paths(checkpoint: str) -> list[Path]:
+    """The user's own, and then ours."""
+    return [scorer_path(checkpoint), *SHIPPED.glob(f"*.{checkpoint}.safetensors")]
+
+
+def require_room_for_scorer(checkpoint: str) -> None:
+    """So that minutes of fitting are not lost."""
+    with _writing(folder := scorer_path(checkpoint).parent):
+        TemporaryFile(dir=folder).close()
 
 
 def keep_scorer(checkpoint: str, scorer: bytes) -> None:
     _write(scorer_path(checkpoint), scorer)
 
 
-def inherit_scorer(checkpoint: str, path: Path) -> None:
-    with suppress(OSError):
-        _lent_scorers[checkpoint] = path.read_bytes()
+def inherit_scorer(fingerprint: str, scorer: bytes | None) -> None:
+    """Hold a model that was made from another to this scorer, or to none, in this process."""
+    _lent_scorers[fingerprint] = scorer or b""
+
+
+def inherited_scorer(fingerprint: str) -> bytes | None:
+    """Empty if it is held to none."""
+    return _lent_scorers.get(fingerprint)
 
 
 def _write(path: Path, data: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(path.parent):
         replace_file(path, data)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         reason = f"{error.strerror}; set TIEREDKV_CACHE to another folder"
-        raise StateError(f"cannot keep the calibration in {path.parent}: {reason}") from error
+        raise StateError(f"cannot keep the calibration in {folder}: {reason}") from error
 
 
 def _finite(scores: Scores) -> bool:

@@ -10,6 +10,7 @@ import tieredkv
 from tests.evaluate.folders import save_model_and_text
 from tests.models import logits_of, random_ids, tiny_model
 from tests.policies.test_registry import MANUAL
+from tieredkv.cli import policies
 from tieredkv.policies import registry
 
 EXAMPLE = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "def score(" in code)
@@ -18,6 +19,7 @@ EXAMPLE = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DO
 @pytest.fixture(autouse=True)
 def _policies(monkeypatch):
     monkeypatch.setattr(registry, "_POLICIES", dict(registry._POLICIES))
+    monkeypatch.setattr(policies, "_files", {})
 
 
 def test_it_is_compared_run_and_resumed_from_its_file(command, tmp_path):
@@ -32,8 +34,17 @@ def test_it_is_compared_run_and_resumed_from_its_file(command, tmp_path):
     assert command("run", "-", *options, stdin=b"The value of the object. " * 60).code == 0
     del registry._POLICIES["heavy"]
     refused = command("run", "-", "--state", "state.tkv", stdin=b"More.")
-    assert refused.code == 1 and "no memory 'heavy'" in refused.err
+    assert refused.code == 1 and "no memory 'heavy'" in refused.err and "--memory FILE.py" in refused.err
+    assert "heavy:budget=90" in command("inspect", "state.tkv", "--memory", "My Rule.py").out
     assert command("run", "-", *options, stdin=b"More.").code == 0
+
+
+def test_two_files_cannot_give_one_name(command, tmp_path):
+    folder, text = save_model_and_text(tmp_path)
+    for name in ("a.py", "b.py"):
+        Path(name).write_text(EXAMPLE)
+    done = command("compare", text, "--model", folder, "--memory", "a.py:budget=90", "--memory", "b.py:budget=100")
+    assert done.code == 1 and "a.py both name their policy 'heavy'" in done.err
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from tieredkv.fit import corpus, fit_scorer, regression, teacher
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.hf import calibration
+from tieredkv.runtimes.hf.attaching import scorer_of
+from tieredkv.runtimes.hf.runtime import TransformersRuntime
 
 SPEC = "adaptive:budget=100"
 
@@ -115,7 +117,27 @@ def test_a_damaged_scorer_is_passed_over(fitted, monkeypatch):
     path = calibrations.scorer_path(tieredkv.attach(fitted).architecture.checkpoint)
     path.write_bytes(path.read_bytes()[:-9])
     monkeypatch.setattr(calibration, "measure", lambda *_: [[1, 0], [0, 2]], raising=False)
-    assert tieredkv.attach(fitted, SPEC).memory.budgets.retrieval_heads == ((0,), (1,))
+    with pytest.warns(UserWarning, match=f"{path.name} is not used"):
+        assert tieredkv.attach(fitted, SPEC).memory.budgets.retrieval_heads == ((0,), (1,))
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_fit(tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("")
+    monkeypatch.delattr(corpus, "_stretches")
+    with pytest.raises(tieredkv.StateError, match="Not a directory"):
+        fit_scorer(new_runtime())
+
+
+def test_scores_in_the_place_of_the_kept_ones_do_not_displace_the_scorer(fitted):
+    runtime = TransformersRuntime(fitted, tokenizer_of(), [[1, 0], [0, 2]])
+    assert runtime.new_cache(SPEC).memory.budgets.scorer
+    assert runtime.new_cache(SPEC + ",heads=retrieval").memory.budgets.retrieval_heads == ((0,), (1,))
+
+
+def test_the_manual_names_the_scorers_that_ship():
+    manual = (Path(__file__).parents[2] / "docs" / "command.md").read_text("utf-8")
+    named = re.split(", | and ", re.search(r"Scorers ship for (.*?)\. Each", manual)[1])
+    assert sorted(named) == sorted(path.name.rsplit(".", 2)[0] for path in calibrations.SHIPPED.iterdir())
 
 
 def test_the_command_fits_on_files_and_says_how_until_then(command, tmp_path):
@@ -147,3 +169,22 @@ def test_a_tuned_model_takes_its_scorer_along(tmp_path):
         and after.memory.budgets == before.memory.budgets
     )
     assert json.loads((out / tuned.FILE).read_text())["format"] == 2
+
+
+@pytest.mark.parametrize("has_scorer", [False, True])
+def test_an_adapter_is_held_to_what_it_was_tuned_with_when_its_base_is_fitted(command, tmp_path, has_scorer):
+    folder, out = save_model_and_text(tmp_path)[0], tmp_path / "tuned"
+    base = runtime_of(*load_model(folder))
+    if has_scorer:
+        fit_scorer(base)
+    before = base.new_cache(SPEC).memory.budgets
+    tieredkv.tune(*load_model(folder), PROSE[:6000], out, SPEC, steps=1, length=128, chunk=128, learning_rate=0.01)
+    refitted = fit_scorer(base, seed=1)
+    calibrations._lent_scorers.clear()
+    assert tieredkv.attach(load_model(str(out))[0], SPEC).memory.budgets == before
+
+    refused = command("calibrate", "--fit", "--model", out, "--dtype", "bfloat16")
+    assert refused.code == 1 and "the model that it was made from" in refused.err
+    (out / tuned.FILE).unlink()  # any other adapter takes its base's
+    for dtype in ("float32", "bfloat16"):
+        assert scorer_of(tieredkv.attach(load_model(str(out), None, dtype)[0], "exact").architecture) == refitted

@@ -74,7 +74,7 @@ def test_each_token_is_scored_once_in_each_layer_and_all_layers_together_while_d
 
 def test_scores_of_the_wrong_size_are_refused(monkeypatch):
     monkeypatch.setattr(Longest, "score_tokens", lambda self, tokens: tokens.keys[0, :, 0])
-    with pytest.raises(ValueError, match=r"longest must give scores of size \[2, 28\], not \[28\]"):
+    with pytest.raises(tieredkv.SpecError, match=r"longest must give scores of size \[2, 28\], not \[28\]"):
         (layer := Layer("longest")).feed(*layer.random(70))
 
 

@@ -1,10 +1,12 @@
 """Which prefix is found, and where states are kept."""
 
 import hashlib
+import shutil
 from unittest.mock import patch
 
 import pytest
 
+from tests.hf.test_formats import FIXTURES
 from tests.server.harness import SPEC, cached, in_thread, say, text_of, until
 from tests.stream.vocabularies import PROSE, record
 
@@ -114,6 +116,8 @@ def test_conversations_that_the_release_kept_go_on_under_its_rule(tmp_path):
         in_thread(spec=SPEC + ",heads=retrieval", folder=tmp_path) as old,
     ):
         first = old.chat(FIRST)
+    # It takes a file of the release's to make the server look.
+    shutil.copy(FIXTURES / "format-2-adaptive.tkv", tmp_path / f"{'0' * 32}-0-350-{'0' * 32}.tkv")
     with in_thread(folder=tmp_path) as server:
         assert server.store.empty.memory.budgets != old.store.empty.memory.budgets
         assert cached(server.chat(FIRST, text_of(first), SECOND)) >= first.usage.prompt_tokens - 1

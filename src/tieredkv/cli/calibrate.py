@@ -68,7 +68,8 @@ def calibrate(
     tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
-    if not any(calibrations.scorers(model.checkpoint)):
+    budgets = runtime.new_cache(spec.DEFAULT).memory.budgets
+    if not (fit or (budgets and budgets.scorer) or calibrations.inherited_scorer(model.fingerprint) is not None):
         tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.plot import draw_heads

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli.plots import check_plot, save_plot
+from tieredkv.cli.policies import short_spec
 from tieredkv.cli.progress import printable
 
 
@@ -15,6 +16,10 @@ def inspect(
         Path | None, typer.Option("--plot", metavar="PNG", help="Also draw it as a picture (PNG, SVG or PDF).")
     ] = None,
     row: Annotated[int, typer.Option(metavar="N", help="Which sequence, if the state holds a batch.")] = 0,
+    memory: Annotated[
+        str | None,
+        typer.Option("--memory", metavar="FILE.py", help="The file of the state's policy, if it is your own."),
+    ] = None,
 ) -> None:
     """Show what a state remembers. It needs no model.
 
@@ -23,6 +28,8 @@ def inspect(
     """
     if plot is not None:
         check_plot(plot)
+    if memory is not None:
+        short_spec(memory)
 
     from tieredkv.evaluate import inspection, inspection_report
     from tieredkv.state.files import read_header

@@ -7,6 +7,7 @@ from pathlib import Path
 from tieredkv.errors import SpecError, TieredKVError
 
 _FILE = re.compile(r"(.*\.py)\s*(:[^/\\]*)?", re.IGNORECASE)
+_files: dict[str, Path] = {}  # by the name of its policy
 
 
 def short_spec(memory: str) -> str:
@@ -33,4 +34,6 @@ def _registered(path: Path) -> str:
     policies = [each for each in own if issubclass(each, Policy) and "name" in vars(each)]
     if len(policies) != 1:
         raise SpecError(f"{path} must define one policy with a name, and defines {len(policies)}")
+    if (other := _files.setdefault(policies[0].name, path.resolve())) != path.resolve():
+        raise SpecError(f"{path} and {other} both name their policy {policies[0].name!r}; rename one")
     return register_policy(policies[0]).name

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tieredkv.errors import SpecError
 from tieredkv.policies.base import Plan
 from tieredkv.policies.budgeted import Tokens
 from tieredkv.state.table import Table
@@ -58,7 +59,7 @@ class ScoredHeads:
         tokens = Tokens(vectors[0], vectors[1], demoted, layers, heads, precise[places], layout)
         given = self.policy.score_tokens(tokens)
         if given.shape != (wanted := (len(heads), len(demoted))):
-            raise ValueError(f"{self.policy.name} must give scores of size {list(wanted)}, not {list(given.shape)}")
+            raise SpecError(f"{self.policy.name} must give scores of size {list(wanted)}, not {list(given.shape)}")
         precise[places] = tokens.registers
         scores[layers if layer is None else 0, heads] = given.to(scores.dtype).nan_to_num()
 

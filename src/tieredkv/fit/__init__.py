@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tieredkv import calibrations
+from tieredkv.errors import InputError
 from tieredkv.fit.corpus import passages
 from tieredkv.fit.regression import regress
 from tieredkv.fit.teacher import teach
@@ -13,6 +14,11 @@ from tieredkv.runtimes.base import Runtime
 def fit_scorer(runtime: Runtime, texts: Sequence[str] = (), seed: int = 0) -> bytes:
     """Fit on `texts`, with the model's own writing for what they lack, and keep the result for later caches."""
     empty = runtime.new_cache("exact")
+    if calibrations.inherited_scorer(empty.architecture.fingerprint) is not None:
+        raise InputError(
+            f"{runtime.name} takes its scorer from the model that it was made from: fit that, and then tune"
+        )
+    calibrations.require_room_for_scorer(empty.architecture.checkpoint)
     with progress_bar() as bar:
         drawn = passages(runtime, empty.architecture, texts, seed, bar)
         lessons = [teach(runtime, empty, each) for each in bar.track(drawn, description="Watching the model quote")]

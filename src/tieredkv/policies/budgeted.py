@@ -158,7 +158,7 @@ class BudgetedPolicy(Policy):
         if self._gives("score"):
             scores = self.score(slots, tiers.layer)
             if scores.shape != slots.bias.shape:
-                raise ValueError(
+                raise SpecError(
                     f"{self.name} must give scores of size {list(slots.bias.shape)}, not {list(scores.shape)}"
                 )
             slots, layout = (

@@ -45,7 +45,7 @@ def find_policy(name: str) -> type[Policy]:
     if name not in installed.names:
         names = list(dict.fromkeys([*_POLICIES, *sorted(installed.names)]))
         guess = "".join(f" (did you mean {close}?)" for close in get_close_matches(name, names, 1))
-        raise SpecError(f"there is no memory {name!r}{guess}; choose from {', '.join(names)}")
+        raise SpecError(f"there is no memory {name!r}{guess}; choose from {', '.join(names)}, or give --memory FILE.py")
     try:
         policy = installed[name].load()
     except Exception as error:

@@ -5,17 +5,18 @@ import logging
 import os
 import re
 from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tieredkv import calibrations, spec
+from tieredkv import spec
 from tieredkv.atomic import DRAFT
 from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES, Calibration, HeadBudgets
+from tieredkv.policies.head_budgets import MERGES, RETRIEVES, HeadBudgets
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server.prompt import Key, Prompt, TokenSequence
-from tieredkv.state.files import read_header
+from tieredkv.state.files import Header, read_header
 
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
@@ -24,11 +25,14 @@ _log = logging.getLogger(__name__)
 
 def holds_float32(folder: Path) -> bool:
     """Whether any state in it is in float32."""
+    return any(header.dtype == "float32" for header in _headers(folder))
+
+
+def _headers(folder: Path) -> Iterator[Header]:
     for path in folder.glob("*.tkv"):
         with suppress(StateError):
-            if _NAME.fullmatch(path.name) and read_header(path).dtype == "float32":
-                return True
-    return False
+            if _NAME.fullmatch(path.name):
+                yield read_header(path)
 
 
 class Store:
@@ -45,7 +49,7 @@ class Store:
         self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
         if folder:
             self._index(folder)
-            self._roots += _released_roots(empty, vocabulary) if self.on_disk else []
+            self._roots += _released_roots(runtime, empty, folder, vocabulary)
             for key in list(self.on_disk)[-min(PRELOADED, states) :]:
                 with suppress(StateError):  # it may be another model's, which is left alone
                     self.in_memory[key] = self._load(key)
@@ -190,14 +194,13 @@ def _root(empty: Cache, sizes: HeadBudgets | str | None, vocabulary: str) -> str
     return hashlib.sha256(root.encode()).hexdigest()
 
 
-def _released_roots(empty: Cache, vocabulary: str) -> list[str]:
+def _released_roots(runtime: Runtime, empty: Cache, folder: Path, vocabulary: str) -> list[str]:
     """Conversations that were kept when `adaptive` had two sizes of head go on under that rule."""
-    model = empty.architecture
-    scores = calibrations.find(model.fingerprint, [shape.heads for shape in model.shapes]) or [
-        [0] * each.heads for each in model.shapes
-    ]
-    if not (budgets := empty.memory.policy.head_budgets(model.shapes, Calibration(lambda: scores, has_two_sizes=True))):
+    if not (empty.memory.budgets and any(header.allotment for header in _headers(folder))):
         return []
+    two_sizes = spec.in_full(empty.memory.policy).replace("heads=calibrated", "heads=retrieval")
+    budgets = runtime.new_cache(two_sizes).memory.budgets
+    assert budgets is not None
     local = budgets.most_slots(MERGES)
     slots = f"retrieval_slots={budgets.most_slots(RETRIEVES) or local}, local_slots={local}"
     return [_root(empty, f"Allotment(retrieval_heads={budgets.retrieval_heads}, {slots})", vocabulary)]

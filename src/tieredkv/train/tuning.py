@@ -70,7 +70,8 @@ def tune(
         checkpoint.calibration = hf.calibration_of(empty)
     (checkpoint,) = broadcast_object_list([checkpoint])  # other machines need not see the folder
     assert checkpoint is not None
-    empty = hf.attach_calibrated(model, memory, checkpoint.calibration)
+    empty = hf.attach_calibrated(model, memory, checkpoint.calibration, use_scorer=not checkpoint.calibration)
+    scorer = scorer_of(empty.architecture) if empty.memory.budgets and empty.memory.budgets.scorer else None
 
     if gradient_checkpointing:
         enable_checkpointing(model)
@@ -88,8 +89,8 @@ def tune(
     def write(draft: Path) -> None:
         model.save_pretrained(draft, **{} if settings.all_weights else {"save_embedding_layers": False})
         tokenizer.save_pretrained(draft)
-        if empty.memory.budgets and empty.memory.budgets.scorer:
-            (draft / tuned.SCORER).write_bytes(scorer_of(empty.architecture) or b"")
+        if scorer:
+            (draft / tuned.SCORER).write_bytes(scorer)
         report.draw(record).savefig(draft / PLOT)
         (draft / tuned.FILE).write_text(record.as_json(), encoding="utf-8")
 
@@ -98,7 +99,8 @@ def tune(
     accelerator.wait_for_everyone()
     tuned_model = hf.attach(model, "exact").architecture
     calibrations.inherit(tuned_model.fingerprint, record.calibration)
-    calibrations.inherit_scorer(tuned_model.checkpoint, out / tuned.SCORER)
+    if scorer or record.calibration:
+        calibrations.inherit_scorer(tuned_model.fingerprint, scorer)
     return Tuned(model, record, accelerator.is_main_process)
 
 

@@ -1,6 +1,6 @@
 """Giving a model a memory, and taking it away."""
 
-from contextlib import suppress
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,10 @@ def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
     return attach_calibrated(model, spec, None)
 
 
-def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None) -> TieredCache:
-    """As `attach`, with `scores` for the model's own calibration and scorer."""
+def attach_calibrated(
+    model: Any, spec: str, scores: calibrations.Scores | None, use_scorer: bool = True
+) -> TieredCache:
+    """As `attach`, with `scores` for the model's own retrieval scores."""
     policy = specs.parse(spec)
     architecture = _described(model)
     shapes = architecture.shapes
@@ -38,7 +40,7 @@ def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None)
     _install(model, architecture)
     offered = Calibration(
         lambda: scores or calibration.kept_or_measured(model, architecture),
-        None if scores else scorer_of(architecture),
+        scorer_of(architecture) if use_scorer else None,
         calibrations.has_two_sizes(architecture.fingerprint),
     )
     cache = TieredCache(architecture, Memory(policy, shapes, policy.head_budgets(shapes, offered)))
@@ -48,12 +50,22 @@ def attach_calibrated(model: Any, spec: str, scores: calibrations.Scores | None)
 
 
 def scorer_of(model: Architecture) -> bytes | None:
-    """The user's own for this checkpoint, or else ours. A damaged file is passed over."""
-    for data in calibrations.scorers(model.checkpoint):
-        with suppress(ValueError):
-            opened(data, sum(shape.heads for shape in model.shapes), model.shapes[0].width)
-            return data
-    return None
+    """The one that it inherited, or the user's own for this checkpoint, or else ours."""
+    inherited = calibrations.inherited_scorer(model.fingerprint)
+    if inherited is not None:
+        return inherited or None
+    return next(filter(None, (_read_scorer(model, path) for path in calibrations.scorer_paths(model.checkpoint))), None)
+
+
+def _read_scorer(model: Architecture, path: Path) -> bytes | None:
+    try:
+        opened(data := path.read_bytes(), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
+    except OSError:
+        return None
+    except ValueError as error:
+        warnings.warn(f"{path} is not used: {error}", stacklevel=1)
+        return None
+    return data
 
 
 def lend_calibration(model: Any, folder: str | Path) -> None:
@@ -61,7 +73,8 @@ def lend_calibration(model: Any, folder: str | Path) -> None:
     if record := tuned.read(folder):
         found = _described(model)
         calibrations.inherit(found.fingerprint, record.calibration, two_sizes=record.format == 1)
-        calibrations.inherit_scorer(found.checkpoint, Path(folder, tuned.SCORER))
+        if (scorer := _read_scorer(found, Path(folder, tuned.SCORER))) or record.calibration:
+            calibrations.inherit_scorer(found.fingerprint, scorer)
 
 
 def calibration_of(cache: TieredCache) -> calibrations.Scores | None:

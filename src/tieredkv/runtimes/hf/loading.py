@@ -12,11 +12,11 @@ from huggingface_hub.utils import enable_progress_bars, validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from tieredkv import tuned
+from tieredkv import calibrations, tuned
 from tieredkv.errors import InputError, UnsupportedError, require_extra
 from tieredkv.runtimes.hf import adapter_folders, adapters, precision
-from tieredkv.runtimes.hf.attaching import lend_calibration
-from tieredkv.runtimes.hf.families import checked_length, family_of
+from tieredkv.runtimes.hf.attaching import lend_calibration, scorer_of
+from tieredkv.runtimes.hf.families import checked_length, describe, family_of
 from tieredkv.runtimes.hf.runtime import TransformersRuntime
 from tieredkv.runtimes.hf.versions import require_supported
 
@@ -89,6 +89,7 @@ def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> Loaded
         if not base or Path(base, tuned.ADAPTER_CONFIG).is_file():
             raise InputError("it names no base model, or one that is an adapter too")
         model, usual = load_model(base, device, dtype)
+        scorer = scorer_of(describe(model))  # merging would hide the checkpoint
         tokenizer = adapter_folders.tokenizer_of(folder, usual, model.config)
         adapter_folders.fit_embeddings(folder, model)
         if len(tokenizer) > max(len(usual), model.config.vocab_size):
@@ -103,6 +104,7 @@ def _load_adapter(folder: Path, device: str | None, dtype: str | None) -> Loaded
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the adapter {folder}: {_first_line(error)}") from None
     model.name_or_path = model.config.name_or_path = str(folder)
+    calibrations.inherit_scorer(describe(model).fingerprint, scorer)
     return model.eval(), tokenizer
 
 

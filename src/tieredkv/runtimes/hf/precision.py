@@ -6,7 +6,6 @@ import torch
 
 from tieredkv import calibrations
 from tieredkv.runtimes.hf import identity
-from tieredkv.runtimes.hf.attaching import scorer_of
 from tieredkv.runtimes.hf.families import describe
 from tieredkv.runtimes.hf.linear import is_native
 from tieredkv.runtimes.hf.versions import decoder_of
@@ -19,8 +18,6 @@ def suits_bfloat16(config: Any) -> bool:
 
 def float32_calibration(model: Any) -> calibrations.Scores | None:
     """What is kept for the same checkpoint in float32, whose weights are exactly these, widened."""
-    if scorer_of(describe(model)):  # it serves every dtype
-        return None
     decoder = decoder_of(model)
     samples = identity.sampled(decoder)
     for name, weight in decoder.named_parameters():
