@@ -12,7 +12,10 @@ import tables
 
 DOCS = Path(__file__).parent.parent / "docs"
 PLACE = re.compile(r"(<!-- (\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
-PLOTS = {"per_byte": "SmolLM2-135M, bfloat16, 2048 tokens", "speed": "SmolLM2-135M, bfloat16, adaptive:budget=256"}
+PLOTS = {
+    "per_byte": "SmolLM2-135M, bfloat16, 2048 tokens",
+    "speed": "SmolLM2-135M, bfloat16, adaptive:budget=256,heads=retrieval",
+}
 
 
 def main(arguments=None):
