@@ -82,6 +82,18 @@ def test_every_budget_is_filled_with_sizes_of_many_kinds(fitted):
     assert cache.memory.budgets.learned and 0.97 < cache.nbytes / (300 * 512) <= 1
 
 
+@pytest.mark.parametrize("heads", ["calibrated", "retrieval", "uniform"])
+def test_pinning_in_steps_gives_the_sizes_of_pinning_at_once(fitted, tmp_path, heads):
+    runtime = TransformersRuntime(fitted, tokenizer_of(), [[1, 0], [0, 2]])
+    once, stepwise = (runtime.new_cache(f"budget=300,heads={heads}") for _ in range(2))
+    once.pin(150)
+    for tokens in range(10, 151, 10):
+        stepwise.save(tmp_path / "state")
+        stepwise = tieredkv.load(fitted, tmp_path / "state")
+        stepwise.pin(tokens)
+    assert stepwise.memory.budgets == once.memory.budgets
+
+
 def test_the_kernels_and_the_reference_keep_the_same_tokens(fitted, monkeypatch):
     fast, plain, ids = *(tieredkv.attach(fitted, SPEC + ",bits=16") for _ in range(2)), random_ids(700)
     plain.memory.use_kernels = False

@@ -27,7 +27,7 @@ def test_the_folder_brings_its_memory_to_other_commands(command, saved, tmp_path
     assert "is an adapter" in command("tune", text, "--model", "out", "--out", "again").err
     (tmp_path / "out" / "adapter_model.safetensors").rename(tmp_path / "out" / "adapter_model.bin")
     assert "no adapter_model.safetensors" in command("run", "--model", "out", "--prompt", "a").err
-    (tmp_path / "out" / "tieredkv.json").write_text('{"format": 2}')
+    (tmp_path / "out" / "tieredkv.json").write_text('{"format": 3}')
     assert "newer format" in command("run", "--model", "out", "--prompt", "a").err
 
 

@@ -1,6 +1,7 @@
 """Between a memory and what a state file holds."""
 
 import os
+from dataclasses import replace
 
 import torch
 
@@ -16,6 +17,7 @@ from tieredkv.policies.scorer import opened
 from tieredkv.state import files, validity
 from tieredkv.state.arena import Arena
 
+_MOST_SLOTS = 1 << 30
 _BUDGET_SLACK = 1.5  # an even share can fall short of a small budget, by a slot in each head
 _CPU = torch.device("cpu")
 
@@ -32,8 +34,10 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     described = model.name, model.fingerprint, model.dtype, spec.in_full(memory.policy), memory.columns_seen
     histories, budgets = [vars(row.history) for row in rows], memory.budgets.layers if memory.budgets else None
     identity = model.shapes[0].trained_length, model.weights, model.adapters
-    scorer = memory.budgets.scorer if memory.budgets else b""
-    return files.Header(*described, histories, notes, budgets, *identity, memory.kept, scorer=scorer), arenas
+    header = files.Header(*described, histories, notes, budgets, *identity, memory.kept)
+    if memory.budgets:
+        header = replace(header, unpinned=memory.budgets.unpinned, scorer=memory.budgets.scorer)
+    return header, arenas
 
 
 def restored(
@@ -79,7 +83,9 @@ def _budgets(model: Architecture, header: files.Header) -> HeadBudgets | None:
         raise ValueError("its head budgets are not those of this model's heads")
     if not all(type(slots) is int and slots > 0 for layer in layers for _, slots in layer):
         raise ValueError("a number of slots is not a whole number above 0")
-    if (budgets := HeadBudgets(layers, header.scorer)).learned:
+    if header.unpinned and (len(header.unpinned) != sum(map(len, layers)) or max(header.unpinned) > _MOST_SLOTS):
+        raise ValueError("its sizes before pinning are not those of this model's heads")
+    if (budgets := HeadBudgets(layers, header.scorer, header.unpinned)).learned:
         opened(budgets.scorer, len(budgets.learned), model.shapes[0].width)
     return budgets
 

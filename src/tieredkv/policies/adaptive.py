@@ -38,7 +38,9 @@ class Adaptive(BudgetedPolicy):
         return sharing.by_scorer(calibration.scorer) if calibration.scorer else sharing.by_scores(calibration.scores())
 
     def shrunk(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets) -> HeadBudgets | None:
-        return sharing.shrunk(budgets) if (sharing := self.sharing(shapes)) else None
+        if not (sharing := self.sharing(shapes)):
+            return None
+        return sharing.shrunk(budgets) if self.heads == "calibrated" else sharing.two_sizes(budgets.retrieval_heads)
 
     def sharing(self, shapes: tuple[LayerShape, ...]) -> Sharing | None:
         """None where there is nothing to share: no layer folds, or there is no repack."""

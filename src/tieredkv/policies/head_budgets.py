@@ -25,6 +25,8 @@ class HeadBudgets:
 
     layers: tuple[tuple[tuple[str, int], ...], ...]  # [layer][head]: its rule, and the slots of its bank
     scorer: bytes = field(default=b"", repr=False)  # of the learned heads alone
+    # Each head's slots before more tokens were pinned, so that pinning in steps gives what pinning at once does.
+    unpinned: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of_two_sizes(

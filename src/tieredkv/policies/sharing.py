@@ -69,10 +69,12 @@ class Sharing:
 
     def shrunk(self, budgets: HeadBudgets) -> HeadBudgets:
         """The same rules, with sizes in the same proportions."""
+        unpinned = budgets.unpinned or tuple(slots for layer in budgets.layers for _, slots in layer)
 
         def scaled(step: int) -> HeadBudgets:
-            layers = ([(rule, max(1, slots * step // STEPS)) for rule, slots in layer] for layer in budgets.layers)
-            return replace(budgets, layers=tuple(map(tuple, layers)))
+            sizes = (max(1, slots * step // STEPS) for slots in unpinned)
+            layers = ([(rule, next(sizes)) for rule, _ in layer] for layer in budgets.layers)
+            return replace(budgets, layers=tuple(map(tuple, layers)), unpinned=unpinned)
 
         return self._filled(scaled(self._most(scaled, STEPS)))
 

@@ -49,6 +49,7 @@ class Header:
     kept: Count = 0  # pinned tokens that outlast the model's own window
     tables: list[tuple[HeadGroup, ...]] | None = None  # of each row
     allotment: dict[str, Any] | None = None  # a state with no tables has this for `budgets`
+    unpinned: tuple[Count, ...] = ()  # each head's slots before `pin` took from them
     scorer: bytes = b""  # of the learned heads. It is stored as a tensor, so only `read` gives it
 
 
