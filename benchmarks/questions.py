@@ -142,7 +142,9 @@ def main(arguments=None):
     options.search = "words and meaning" if semantic.is_wanted() else "words alone"
     recorder = records.Recorder("questions", options)
     extent = "cut to the trained length" if FULL in options.rows else "whole"
-    extent, scores = f"cut to {options.tokens} tokens" if options.tokens else extent, {}
+    if options.tokens:
+        extent = f"cut to {options.tokens} tokens"
+    scores = {}
     setting = f"{recorder.part('model', 'dtype', 'memory')}, search by {options.search}, conversations {extent}"
     for number, row, figures in measure(options):
         recorder.save(f"{setting} | conversation {number} | {row}", figures)

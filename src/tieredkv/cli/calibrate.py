@@ -68,9 +68,10 @@ def calibrate(
     tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
-    budgets = runtime.new_cache(spec.DEFAULT).memory.budgets
-    if not (fit or (budgets and budgets.scorer) or calibrations.inherited_scorer(model.fingerprint) is not None):
-        tell(calibrations.HINT)
+    if not fit and calibrations.inherited_scorer(model.fingerprint) is None:
+        budgets = runtime.new_cache(spec.DEFAULT).memory.budgets
+        if not (budgets and budgets.scorer):
+            tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.plot import draw_heads
 
