@@ -1,0 +1,1 @@
+"""GGUF files, run inside llama.cpp."""
