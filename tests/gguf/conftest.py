@@ -1,0 +1,12 @@
+from functools import cache
+
+import pytest
+
+from tests.gguf import files
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the `files.Tiny` of a name in `files.ROTARY` or `files.OTHERS`, which is built when first asked for."""
+    root = tmp_path_factory.mktemp("gguf")
+    return cache(lambda name: files.build(name, root))
