@@ -1,0 +1,136 @@
+"""A GGUF model on the Hugging Face hub, chosen as by llama.cpp's `-hf owner/repository:QUANT`."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tieredkv.errors import InputError
+
+DEFAULTS = ("Q4_K_M", "Q8_0")  # and then whichever comes first
+TIMEOUT = 10  # seconds, for the list of files
+
+_NAME = re.compile(r"(?P<host>(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.A)
+_PART = re.compile(r"(?P<stem>.+)-(?P<index>[0-9]{5})(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.I)
+_NO_MODEL = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")  # statistics, image encoders and draft heads
+
+
+def parse(name: str) -> tuple[str, str | None] | None:
+    """The repository and the quantisation, unless `name` is not on the hub or is one for transformers."""
+    found = _NAME.fullmatch(name)
+    if not found or not (found["host"] or found["tag"] or name.lower().endswith("-gguf")):
+        return None
+    return found["repository"], None if found["tag"] == "latest" else found["tag"]
+
+
+def part_names(name: str) -> list[str]:
+    """All the files of the model that the file `name` belongs to, in order."""
+    found = _PART.fullmatch(name)
+    if not found or not 1 <= int(found["index"]) <= int(found["count"]):
+        return [name]
+    return [f"{found['stem']}-{index + 1:05}{found['end']}" for index in range(int(found["count"]))]
+
+
+def fetch(repository: str, tag: str | None) -> tuple[str, Path]:
+    """A name that says which quantisation was taken, and its first file."""
+    for wanted in [tag] if tag else DEFAULTS:
+        for snapshot, models in _cached(repository):
+            if file := _tagged(models, wanted):
+                return f"{repository}:{wanted}", snapshot / file
+    name = f"{repository}:{tag}" if tag else repository
+    try:
+        models = _listed(repository, name)
+    except InputError:
+        if tag or not (cached := next(_cached(repository), None)):
+            raise
+        snapshot, models = cached
+        return _name_of(repository, models[0], models), snapshot / models[0]
+
+    if not models:
+        raise InputError(f"{repository} has no GGUF model on the hub")
+    if tag is None:
+        file = next(filter(None, (_tagged(models, default) for default in DEFAULTS)), models[0])
+        return _name_of(repository, file, models), _download(repository, file)
+    if not (file := _tagged(models, tag)):
+        tags = ", ".join(_tag_of(model, models) or model for model in models)
+        raise InputError(f"{repository} has no {tag} file: it has {tags}")
+    return name, _download(repository, file)
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """The first file of each model that has all its parts among `files`."""
+    files = {file for file in files if file.endswith(".gguf") and not _NO_MODEL.search(file.rpartition("/")[2])}
+    return sorted({parts[0] for parts in map(part_names, files) if files.issuperset(parts)})
+
+
+def _tagged(models: list[str], tag: str) -> str | None:
+    """A tag is a whole word of the path, so F16 is not BF16, nor Q4_K the same as Q4_K_M."""
+    return next((file for file in models if re.search(rf"(^|[-./]){re.escape(tag)}[.-]", file, re.I)), None)
+
+
+def _tag_of(file: str, models: list[str]) -> str | None:
+    """The shortest end of its name that chooses `file`."""
+    name = file.rpartition("/")[2]
+    stem = found["stem"] if (found := _PART.fullmatch(name)) else name.removesuffix(".gguf")
+    ends = [stem[word.start() :] for word in re.finditer(r"[^-.]+", stem)]
+    return next((end for end in reversed(ends) if _tagged(models, end) == file), None)
+
+
+def _name_of(repository: str, file: str, models: list[str]) -> str:
+    tag = _tag_of(file, models)
+    return name if tag and parse(name := f"{repository}:{tag}") else f"hf.co/{repository}"
+
+
+def _cache() -> Path:
+    """Where huggingface_hub keeps its files, found without the time that its import takes."""
+    home = os.getenv("HF_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def _cached(repository: str) -> Iterator[tuple[Path, list[str]]]:
+    """Each revision on disk with its models, the latest first. llama.cpp lays out its downloads in the same way."""
+    for cache in filter(None, (_cache(), os.getenv("LLAMA_CACHE"))):
+        with suppress(OSError):
+            snapshots = Path(cache, f"models--{repository.replace('/', '--')}", "snapshots").absolute()
+            for snapshot in sorted(snapshots.iterdir(), key=lambda folder: -folder.stat().st_mtime):
+                files = (path for path in snapshot.rglob("*.gguf") if path.is_file())
+                if models := _models(path.relative_to(snapshot).as_posix() for path in files):
+                    yield snapshot, models
+
+
+def _listed(repository: str, name: str) -> list[str]:
+    """One request with no retries: a download takes minutes to find that there is no network."""
+    from huggingface_hub import HfApi
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return _models(file.rfilename for file in HfApi().model_info(repository, timeout=TIMEOUT).siblings or [])
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        raise _explained(error, repository, f"{name} is not downloaded, and the hub cannot be reached") from None
+
+
+def _download(repository: str, file: str) -> Path:
+    from huggingface_hub import HfApi
+
+    try:
+        paths = [HfApi().hf_hub_download(repository, part, cache_dir=_cache()) for part in part_names(file)]
+    except Exception as error:
+        raise _explained(error, repository, f"cannot download {file} from {repository}") from None
+    return Path(paths[0]).absolute()
+
+
+def _explained(error: Exception, repository: str, otherwise: str) -> InputError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(f"the model {repository} is gated: accept its terms on the hub, then run `hf auth login`")
+    is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
+    if is_refused or isinstance(error, errors.HFValidationError):
+        return InputError(
+            f"unknown model {repository}: Ollama has not pulled it, and the hub has none that you can read"
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return InputError(f"{otherwise}: {reason}")
