@@ -92,7 +92,7 @@ def _cache() -> Path:
 
 def _cached(repository: str) -> Iterator[tuple[Path, list[str]]]:
     """Each revision on disk with its models, the latest first. llama.cpp lays out its downloads in the same way."""
-    for cache in filter(None, (_cache(), os.getenv("LLAMA_CACHE"))):
+    for cache in filter(None, (str(_cache()), os.getenv("LLAMA_CACHE"))):
         with suppress(OSError):
             snapshots = Path(cache, f"models--{repository.replace('/', '--')}", "snapshots").absolute()
             for snapshot in sorted(snapshots.iterdir(), key=lambda folder: -folder.stat().st_mtime):

@@ -58,7 +58,7 @@ def _manifest_of(name: str) -> tuple[Path, Path] | None:
     hosts = _PUBLIC if host in _PUBLIC else (host,)
     trees = [("manifests-v2", hosts[-1].replace(":", "%3A")), *(("manifests", each) for each in hosts)]
     rest = found["namespace"] or "library", found["model"], found["tag"] or "latest"
-    for folder in filter(None, (os.getenv("OLLAMA_MODELS"), "~/.ollama/models", SERVICE)):
+    for folder in filter(None, (os.getenv("OLLAMA_MODELS"), "~/.ollama/models", str(SERVICE))):
         for tree in trees:
             with suppress(OSError, RuntimeError):  # not there, closed to this user, or a user with no home
                 store = Path(folder).expanduser().absolute()
