@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+LLAMA := .llama/source/PKG-INFO
 
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,6 +31,9 @@ test-quantised: $(READY)
 test-install: $(READY)
 	sh scripts/test-install.sh
 
-$(READY): pyproject.toml scripts/setup.sh
+$(READY): pyproject.toml scripts/setup.sh $(LLAMA)
 	PYTHON="$(PYTHON)" sh scripts/setup.sh
 	@touch $@
+
+# The set-up unpacks it, so it runs again if .llama is deleted.
+$(LLAMA):
