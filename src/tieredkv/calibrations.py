@@ -12,7 +12,7 @@ from tieredkv.errors import StateError
 from tieredkv.folders import cache_folder
 
 FORMAT_VERSION = 1
-SHIPPED = Path(__file__).with_name("scorers")  # each is named MODEL.CHECKPOINT.safetensors
+SHIPPED = Path(__file__).with_name("scorers")  # each is named MODEL.NORMS.CHECKPOINT.safetensors
 HINT = "This model has no scorer. `tieredkv calibrate --fit --model NAME` fits one, and it then recalls more."
 Scores = list[list[float]]
 
@@ -62,8 +62,8 @@ def scorer_path(checkpoint: str) -> Path:
 
 
 def scorer_paths(checkpoint: str) -> list[Path]:
-    """The user's own, and then ours."""
-    return [scorer_path(checkpoint), *SHIPPED.glob(f"*.{checkpoint}.safetensors")]
+    """The user's own, and then ours. For a GGUF file, `checkpoint` is the digest of its norms."""
+    return [scorer_path(checkpoint), *SHIPPED.glob(f"*.{checkpoint}.*")]
 
 
 def require_room_for_scorer(checkpoint: str) -> None:

@@ -19,8 +19,8 @@ from tieredkv.fit import corpus, fit_scorer, regression, teacher
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.hf import calibration
-from tieredkv.runtimes.hf.attaching import scorer_of
 from tieredkv.runtimes.hf.runtime import TransformersRuntime
+from tieredkv.runtimes.sizing import scorer_of
 
 SPEC = "adaptive:budget=100"
 
@@ -149,7 +149,7 @@ def test_scores_in_the_place_of_the_kept_ones_do_not_displace_the_scorer(fitted)
 def test_the_manual_names_the_scorers_that_ship():
     manual = (Path(__file__).parents[2] / "docs" / "command.md").read_text("utf-8")
     named = re.split(", | and ", re.search(r"Scorers ship for (.*?)\. Each", manual)[1])
-    assert sorted(named) == sorted(path.name.rsplit(".", 2)[0] for path in calibrations.SHIPPED.iterdir())
+    assert sorted(named) == sorted(path.name.rsplit(".", 3)[0] for path in calibrations.SHIPPED.iterdir())
 
 
 def test_the_command_fits_on_files_and_says_how_until_then(command, tmp_path):

@@ -1,4 +1,4 @@
-"""From the command's options to a model. This is where the command picks a runtime."""
+"""From the command's options to a model."""
 
 import os
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tieredkv import tuned
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.cli.policies import short_spec
+from tieredkv.errors import UnsupportedError
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def load_runtime(
     allow_bfloat16: bool = True,
 ) -> "Runtime":
     """Takes the options as given, None for a default. A CPU's default is bfloat16 where that is faster and allowed."""
-    from tieredkv.runtimes.hf import loading
+    from tieredkv.runtimes import loading
 
     return loading.load_runtime(name or DEFAULT_MODEL, device, dtype, trained_length, allow_bfloat16)
 
@@ -30,6 +31,10 @@ def load_model(
     name: str | None, device: str | None = None, dtype: str | None = None, trained_length: int | None = None
 ) -> tuple[Any, Any]:
     """A transformers model and its tokenizer, for `evaluate` and `train`. A CPU's default is float32."""
+    from tieredkv.runtimes.gguf.locating import is_gguf
+
+    if name and is_gguf(name):
+        raise UnsupportedError(f"{name} is a GGUF model, and this needs the transformers model that it was made from")
     from tieredkv.runtimes.hf import loading
 
     return loading.load_model(name or DEFAULT_MODEL, device, dtype, trained_length)

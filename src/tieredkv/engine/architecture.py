@@ -1,8 +1,12 @@
 """A model, as far as the engine knows it."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from tieredkv.errors import InputError
 from tieredkv.state.layout import UNLIMITED, LayerShape
+
+TRAINED_LENGTHS = range(2, 1 + (1 << 26))  # that can be given by hand; the kernels keep a table in proportion
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,9 @@ class Architecture:
     @property
     def dtype(self) -> str:
         return str(self.shapes[0].dtype).removeprefix("torch.")
+
+
+def checked_length(given: Any) -> int | None:
+    if given is not None and (type(given) is not int or given not in TRAINED_LENGTHS):
+        raise InputError(f"a trained length is a whole number from 2 to {TRAINED_LENGTHS[-1]:,}, not {given!r}")
+    return given

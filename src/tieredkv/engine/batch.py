@@ -33,13 +33,14 @@ class Batch:
         watcher: Callable[[int, Projections], None] | None = None,
     ) -> None:
         """Each row has its `ids` [columns] on the CPU, and may have a mask that is false at padding."""
-        self.shapes, self.rows, self.use_kernels, self._watcher = shapes, rows, use_kernels, watcher
+        self.shapes, self.rows, self.use_kernels, self.watcher = shapes, rows, use_kernels, watcher
         self.differentiable = self.repeats = False  # `repeats`: gradient checkpointing will run each layer again
         self.device_map: Sequence[Any] = ()  # a label for each layer's device, so that none is given the others' share
         self._ids, self._real = ids, [None] * len(rows) if real is None else real
         counts = [len(each) for each in ids] if real is None else [int(each.sum()) for each in real]
         *firsts, self.tokens = accumulate(counts, initial=0)
-        self._places = list(zip([row.history.length for row in rows], firsts, counts, strict=True))
+        # Each row's position, its first token among those of all rows, and its count.
+        self.places = list(zip([row.history.length for row in rows], firsts, counts, strict=True))
         self._scores: list[dict[int, Any]] = [{} for _ in rows]  # [row][layer]
         self._found: dict[int, list[Row]] = {}  # the rows as each layer found them
         self._shared: dict[Any, Any] = {}
@@ -73,7 +74,7 @@ class Batch:
         """Whether no layer needs Python: the CPU's kernels serve them all, no row repacks or grows, and every token
         that needs a score is in the ring already, as it is in a step no longer than the ring.
         """
-        for row, (start, _, count) in zip(self.rows, self._places, strict=True):
+        for row, (start, _, count) in zip(self.rows, self.places, strict=True):
             row.make_room(start, torch.device("cpu"))
             for program in {shard.program for shard in row.shards.values()}:
                 demoted, is_served = program.to_score(start, start + count), program.runs_on("cpu")
@@ -83,14 +84,15 @@ class Batch:
                     or (demoted and demoted.stop > start)
                 ):
                     return False
-        return self.use_kernels and not (self.differentiable or self._watcher)
+        return self.use_kernels and not (self.differentiable or self.watcher)
 
     def native_step(self, layer: int, inputs: Projections, out: Tensor) -> Any:
         """In place of `attend`, if `is_native`: the layer's step, to be run later by its C address, in order."""
         return kernels_for("cpu").LayerStep(self._spans(layer, self._enter(layer, inputs), "cpu"), inputs, out)
 
-    def finish(self) -> None:
-        if self._layers_done != len(self.shapes):
+    def finish(self, natively: bool = False) -> None:
+        """`natively`: the layers were run by a WholeStep."""
+        if not natively and self._layers_done != len(self.shapes):
             raise UnsupportedError(f"only {self._layers_done} of the model's {len(self.shapes)} layers used the cache")
         for row, ids, real in zip(self.rows, self._ids, self._real, strict=True):
             row.history = row.history.extended(ids, real, row.columns_seen)
@@ -104,7 +106,7 @@ class Batch:
         if layer != self._layers_done or (inputs[0].shape, inputs[1].shape, inputs[2].shape) != sizes:
             raise UnsupportedError(f"layer {layer} does not run in the order or at the size that its config gives")
         self._layers_done += 1
-        for row, scores, (start, first, count) in zip(self.rows, self._scores, self._places, strict=True):
+        for row, scores, (start, first, count) in zip(self.rows, self._scores, self.places, strict=True):
             if not layer:
                 row.is_stepping = True
                 row.make_room(start + count, device if len(set(self.device_map)) < 2 else torch.device("cpu"))
@@ -114,8 +116,8 @@ class Batch:
                 scores |= self._score(row, layer, inputs, start, first, count)
             elif scores[layer] is not None:
                 scores[layer] = scores[layer].to(device)
-        if self._watcher:
-            self._watcher(layer, inputs)
+        if self.watcher:
+            self.watcher(layer, inputs)
         if self.repeats:
             self._found[layer] = [row.layer_alone(layer) for row in self.rows]
         return self.rows
@@ -136,7 +138,7 @@ class Batch:
 
     def _spans(self, layer: int, rows: list[Row], device: str | None) -> list[Span]:
         spans = []
-        for row, scores, place in zip(rows, self._scores, self._places, strict=True):
+        for row, scores, place in zip(rows, self._scores, self.places, strict=True):
             program, arena = row.shards[layer]
             spans.append(Span(device and program.prepared(layer, device), arena.data, *place, scores[layer]))
         return spans

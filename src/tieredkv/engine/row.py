@@ -12,6 +12,7 @@ from tieredkv.errors import StateError
 from tieredkv.policies.base import Plans
 from tieredkv.state.arena import Arena
 from tieredkv.state.history import History
+from tieredkv.state.layout import UNLIMITED
 from tieredkv.state.tiers import Tiers
 
 
@@ -40,6 +41,16 @@ class Row:
     @property
     def arenas(self) -> list[Arena]:
         return list(dict.fromkeys(shard.arena for shard in self.shards.values()))
+
+    @property
+    def tokens_to_repack(self) -> int:
+        """The most that a step can take if it may repack only as it begins."""
+        at = (
+            self.shards[0].program.repack_at
+            if self.shards
+            else min(plan.repack_at for each in self.plans for plan in each)
+        )
+        return at - self.history.length if self.history.length < at else UNLIMITED
 
     def require_whole(self) -> None:
         if self.is_stepping:

@@ -23,5 +23,6 @@ def fit_scorer(runtime: Runtime, texts: Sequence[str] = (), seed: int = 0) -> by
         drawn = passages(runtime, empty.architecture, texts, seed, bar)
         lessons = [teach(runtime, empty, each) for each in bar.track(drawn, description="Watching the model quote")]
         scorer = regress(lessons, seed, bar).serialised()
-    calibrations.keep_scorer(empty.architecture.checkpoint, scorer)
+    for digest in filter(None, (empty.architecture.checkpoint, runtime.norms)):
+        calibrations.keep_scorer(digest, scorer)
     return scorer

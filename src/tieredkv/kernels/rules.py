@@ -1,6 +1,6 @@
-"""How a full bank makes room, as numbers. No kernel knows where a score comes from."""
+"""How a full bank makes room, and how the default policy scores a token, as numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # docs/how-it-works.md explains each.
 ATTENTION_DECAY = 0.5
@@ -28,6 +28,23 @@ class FoldRule(NamedTuple):
     leaks: bool = True
     protected: int = 0  # a slot younger than this stays, whatever its score
     fade: float = 0.0  # the score that a slot loses with each block
+
+
+NOVELTY_MEMORY = 512  # tokens in the running means
+NOVELTY_REACH = 2  # neighbours on each side that a key's angle is averaged over
+NOVELTY_VALUE_WEIGHT = 0.5
+DEVIATIONS = 4.0  # the most that one sign of novelty counts for
+LEAST_SPREAD = 1e-3  # of the mean
+LOWEST_SCORE, HIGHEST_SCORE = -16.0, 1.0  # of a scorer. No teacher gives more, so an odd token cannot stay for ever
+
+
+class ScoreRule(NamedTuple):
+    """One head's score: its novelty, and what its scorer predicts if it has one. See policies/scorer.py."""
+
+    novelty_weight: float
+    weights: Any = None  # NumPy arrays
+    biases: Any = None
+    gains: Any = None
 
 
 # The papers' policies. A slot stores its log mass as it stood when the current epoch began.

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from tieredkv.kernels.rules import FoldRule
+from tieredkv.kernels.rules import FoldRule, ScoreRule
 from tieredkv.policies.budgeted import Tokens
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.novelty import Novelty
@@ -32,6 +32,15 @@ class Learned(Novelty):
         scorer = opened(self.budgets.scorer, len(self.budgets.learned), tokens.keys.shape[2], str(device))
         predicted = scorer.of(_ranks(self.budgets, device)[tokens.layers, tokens.heads])(vectors)
         return predicted + NOVELTY_WEIGHT * super().score_tokens(tokens)
+
+    def score_rule(self, layer: int, head: int, width: int) -> ScoreRule:
+        scorer, rank = (
+            opened(self.budgets.scorer, len(self.budgets.learned), width),
+            self.budgets.learned.index((layer, head)),
+        )
+        return ScoreRule(
+            NOVELTY_WEIGHT, *(each[rank].numpy() for each in (scorer.weights, scorer.biases, scorer.gains))
+        )
 
     def kernel_rule(self, shape: LayerShape, layout: Layout) -> FoldRule:
         rule, mean = super().kernel_rule(shape, layout), self.budgets.mean_slots

@@ -6,13 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tieredkv.kernels import rules
 from tieredkv.policies.budgeted import BudgetedPolicy, Tokens
-
-MEMORY = 512  # tokens in the running means
-REACH = 2  # neighbours on each side that a key's angle is averaged over
-VALUE_WEIGHT = 0.5
-MOST_DEVIATIONS = 4.0
-LEAST_SPREAD = 1e-3  # of the mean
 
 
 @dataclass(frozen=True)
@@ -36,6 +31,9 @@ class Novelty(BudgetedPolicy):
     def register_count(self, width: int) -> int:
         return width + 4  # the mean key; then the means and variances of the angle and of the value's length
 
+    def score_rule(self, layer: int, head: int, width: int) -> rules.ScoreRule:
+        return rules.ScoreRule(1.0)
+
     def score_tokens(self, tokens: Tokens) -> Tensor:
         """In standard deviations."""
         (_, count, width), block = tokens.keys.shape, tokens.layout.block
@@ -50,7 +48,7 @@ class Novelty(BudgetedPolicy):
             """[heads, blocks, block, n] -> [heads, blocks, 1, n]: `register` [heads, n] once each block has joined."""
             means = [register]
             for mean, demoted in zip(((samples * real).sum(2) / real.sum(1)).unbind(1), ever, strict=True):
-                means.append(torch.lerp(means[-1], mean, min(block, demoted) / min(demoted, MEMORY)))
+                means.append(torch.lerp(means[-1], mean, min(block, demoted) / min(demoted, rules.NOVELTY_MEMORY)))
             register.copy_(means[-1])
             return torch.stack(means[1:], 1)[:, :, None]
 
@@ -59,10 +57,10 @@ class Novelty(BudgetedPolicy):
         gaps = F.normalize(keys, dim=-1) - F.normalize(running_mean(keys, of_key), dim=-1)
         angles = gaps.square().sum(-1, True) / 2
         # A fact is a run of tokens, and is lost with any one of them.
-        near = keys.new_ones(block, block).triu(-REACH).tril(REACH)
+        near = keys.new_ones(block, block).triu(-rules.NOVELTY_REACH).tril(rules.NOVELTY_REACH)
         signs = torch.cat([near @ (angles * real) / (near @ real).clamp(min=1), values.norm(dim=-1, keepdim=True)], -1)
 
         mean = running_mean(signs, of_mean)
-        spread = running_mean((signs - mean).square(), of_variance).sqrt() + LEAST_SPREAD * mean + 1e-12
-        by_key, by_value = ((signs - mean) / spread).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS).unbind(-1)
-        return (by_key + VALUE_WEIGHT * by_value).flatten(1)[:, skipped:]
+        spread = running_mean((signs - mean).square(), of_variance).sqrt() + rules.LEAST_SPREAD * mean + 1e-12
+        by_key, by_value = ((signs - mean) / spread).clamp(-rules.DEVIATIONS, rules.DEVIATIONS).unbind(-1)
+        return (by_key + rules.NOVELTY_VALUE_WEIGHT * by_value).flatten(1)[:, skipped:]

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor
 
-LOWEST, HIGHEST, LEVELS = -16.0, 4.0, 81  # the scores at which `shares` is tabulated
-CEILING = 1.0  # no teacher gives more, so an odd token cannot hold a slot for ever
+from tieredkv.kernels.rules import HIGHEST_SCORE, LOWEST_SCORE
+
+LOWEST, HIGHEST, LEVELS = LOWEST_SCORE, 4.0, 81  # the scores at which `shares` is tabulated
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Scorer:
     def __call__(self, vectors: Tensor) -> Tensor:
         """[heads, tokens, 2 * width] -> [heads, tokens]."""
         sums = torch.baddbmm(self.biases[:, None], vectors, self.weights)
-        return (sums[..., 0] + (F.gelu(sums[..., 1:]) * self.gains[:, None]).sum(-1)).clamp(LOWEST, CEILING)
+        return (sums[..., 0] + (F.gelu(sums[..., 1:]) * self.gains[:, None]).sum(-1)).clamp(LOWEST, HIGHEST_SCORE)
 
     def of(self, heads: Tensor) -> "Scorer":
         return Scorer(**{name: tensor[heads] for name, tensor in vars(self).items()})

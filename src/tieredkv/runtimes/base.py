@@ -48,6 +48,11 @@ class Runtime(ABC):
         added = self.vocabulary.get_added_tokens_decoder()
         return {index: token.content for index, token in added.items() if token.special}
 
+    @property
+    def norms(self) -> str:
+        """The digest by which a GGUF file that was made from this model finds its scorer, if one can."""
+        return ""
+
     @abstractmethod
     def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
         """The chat template's text, with the generation prompt. Raises whatever the template does."""

@@ -9,7 +9,9 @@ from tieredkv.archive import forgetting, recall, storage
 from tieredkv.archive.archive import Archive, parse_size
 from tieredkv.archive.passage import USER
 from tieredkv.errors import InputError, StateError
+from tieredkv.runtimes.loading import load_runtime
 from tieredkv.spec import DEFAULT
+from tieredkv.spec import parse as parse_spec
 from tieredkv.state import files
 from tieredkv.stream.answer import Answer, Turn
 from tieredkv.stream.archiving import ArchivingStream
@@ -45,6 +47,22 @@ class Stream(ArchivingStream):
         kept = None if archive is None else Archive(archive)
         super().__init__(model, tokenizer, spec, compile=compile)
         self.archive = kept
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        memory: str = "adaptive",
+        archive: str | int | None = None,
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> Self:
+        """Load what the command's `--model` takes: a name on the hub, a folder, or a GGUF model."""
+        parse_spec(memory)  # both are refused before the model is loaded
+        if archive is not None:
+            parse_size(archive)
+        return cls(load_runtime(os.fspath(model), device, dtype), None, memory, archive=archive)
 
     def _set_up(self, model: Any, tokenizer: Any, compile: bool) -> None:
         super()._set_up(model, tokenizer, compile)
@@ -141,7 +159,12 @@ class Stream(ArchivingStream):
         compile: bool = False,
         archive: str | int | None = None,
     ) -> Self:
-        """Continue from a file that a stream or a cache saved. It keeps its archive, unless `archive` gives a size."""
+        """Continue from a file that a stream or a cache saved. It keeps its archive, unless `archive` gives a size.
+
+        `model` can also be a name or a path, as for `from_pretrained`, with no `tokenizer`.
+        """
+        if isinstance(model, str | os.PathLike):
+            model = load_runtime(os.fspath(model), None, files.read_header(path).dtype)
         stream = cls.__new__(cls)
         stream._set_up(model, tokenizer, compile)
         with container.opened(path) as file:

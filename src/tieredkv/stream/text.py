@@ -210,10 +210,9 @@ class TextStream:
         try:
             return self.runtime.step([(self.cache, ids)], logits)
         finally:
-            # Go by the cache: Ctrl-C can come after the last layer has taken the tokens.
-            if self.cache.tokens_seen > seen:
-                self._recent.extend(ids)
-                del self._pending[:count]
+            # Go by the cache: Ctrl-C can come after the last layer has taken some or all of the tokens.
+            self._recent.extend(ids[: (taken := self.cache.tokens_seen - seen)])
+            del self._pending[:taken]
 
 
 def checked_pieces(text: str | Iterable[str]) -> Iterator[str]:

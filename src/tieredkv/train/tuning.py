@@ -15,8 +15,8 @@ from accelerate.utils import DistributedType, broadcast_object_list
 from tieredkv import calibrations, hf, spec, tuned
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.progress import progress_bar
-from tieredkv.runtimes.hf.attaching import scorer_of
 from tieredkv.runtimes.hf.checkpointing import enable_checkpointing
+from tieredkv.runtimes.sizing import scorer_of
 from tieredkv.train import folder, report
 from tieredkv.train.corpus import Corpus, tokenise
 from tieredkv.train.learner import Learner

@@ -5,7 +5,7 @@ import numpy as np
 from tieredkv.kernels import rules
 from tieredkv.kernels.cpu.algebra import smallest
 from tieredkv.kernels.cpu.codec import decode, encode
-from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.jit import call, inner
 from tieredkv.kernels.cpu.job import (
     AGE,
     ATTENTION,
@@ -44,7 +44,11 @@ def after_chunk(address: int, workspace: Workspace, queries: int, _: int) -> int
                 probes[1, d] += share * query[d] * query[d]
     if position % job.block == 0:
         if position - job.ring > job.pins:
-            _demote(job, probes, workspace)
+            oldest = max(job.pins, position - job.ring - job.block)
+            is_unscored = job.score != 0 and job.score_block != 0
+            if is_unscored and not call(job.score_block, address, workspace, oldest, position - job.ring - oldest):
+                return 0
+            _demote(job, oldest, probes, workspace)
         for moment in probes:
             for d in range(len(moment)):
                 moment[d] *= np.float32(rules.PROBE_DECAY)
@@ -54,8 +58,8 @@ def after_chunk(address: int, workspace: Workspace, queries: int, _: int) -> int
 
 
 @inner
-def _demote(job: Job, probes: Floats, workspace: Workspace) -> None:
-    used, oldest = bank_used(job, job.position - 1), max(job.pins, job.position - job.ring - job.block)
+def _demote(job: Job, oldest: int, probes: Floats, workspace: Workspace) -> None:
+    used = bank_used(job, job.position - 1)
     slots = used + job.position - job.ring - oldest
     surplus = max(0, slots - job.bank)
     pools = surplus > 0 and job.merges != 0

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,13 @@ _PACKAGE = Path(__file__).parents[2]
 _CONSTANTS = ["kernels/convention.py", "kernels/rules.py"]
 _CONSTANTS += [f"state/{name}.py" for name in ("codecs", "layout", "slots", "table")]
 _SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/*.py"), *(_PACKAGE / name for name in _CONSTANTS)])
-_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
+
+
+def _digest(paths: list[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+
+
+_DIGEST = _digest(_SOURCES)
 _FOLDER = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / _DIGEST
 
 # Everything but the assumption that there is no NaN: a bad number must not become a bad index.
@@ -45,11 +52,17 @@ class _Locator(UserProvidedCacheLocator):
         return str(_FOLDER)
 
     def get_source_stamp(self) -> str:
-        return _DIGEST
+        return _stamp(Path(self._py_file).parent)
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
         return cls(function, file)
+
+
+@cache
+def _stamp(folder: Path) -> str:
+    """A runtime's own kernels depend on its folder too."""
+    return _digest([*_SOURCES, *sorted(set(folder.glob("*.py")) - set(_SOURCES))])
 
 
 class _Located(CompileResultCacheImpl):

@@ -24,10 +24,12 @@ _TENSORS = [f"{tensor}{part}" for tensor in ("q", "k", "v", "out") for part in (
 STEP = np.dtype(
     _words("taken", "finished", "failed", "rows", "layer_heads", "run_job", "run_split", *_TENSORS)
     + [("scale", "f8"), ("softcap", "f8")]
+    + _words("neighbours")  # so many rotary pairs lie side by side in queries and keys, and are taken as two halves
 )
 SPAN = np.dtype(
     _words("records", "rates", "age_phases", "fold", "cluster")  # see launch.Heads
     + _words("arena", "position", "first", "remaining", "scores", "scores_head")
+    + _words("score_rules", "score_block")  # in place of scores: the address of each head's rule, and of the kernel
 )
 # The chunk in hand: a few tokens of one block. Most of these are addresses in the workspace of the job's owner.
 _CHUNK = _words("tokens", "lanes", "split_tiles", "splits", "queries", "pin_queries", "fresh", "weights", "partials")

@@ -48,16 +48,24 @@ class LayerStep:
 
     def __init__(self, spans: list[Span], inputs: Projections, out: Tensor) -> None:
         tensors = [each if each.stride(2) == 1 else each.contiguous() for each in (*inputs[:3], out)]
-        words = [0, 0, 0, len(spans), inputs.keys.shape[1], address_of(run_job), address_of(run_split)]
+        places: list[int] = []
         for tensor in tensors:
             size, (of_token, of_head, _) = tensor.element_size(), tensor.stride()
-            words += tensor.data_ptr(), FLOATS[tensor.dtype], size * of_token, size * of_head
-        words += struct.unpack("2q", struct.pack("2d", inputs.scale, inputs.softcap))
+            places += tensor.data_ptr(), FLOATS[tensor.dtype], size * of_token, size * of_head
+        words = step_words(len(spans), inputs.keys.shape[1], places, inputs.scale, inputs.softcap)
         for heads, arena, *place, scores in spans:
             given = (0, 0) if scores is None else (scores.data_ptr(), 4 * scores.stride(0))
-            words += *heads.addresses, arena.data_ptr(), *place, *given
+            words += *heads.addresses, arena.data_ptr(), *place, *given, 0, 0
         self.function, self.arguments, self._kept = address_of(step_layer), array("q", words), (spans, tensors)
         self.workspace_bytes = max([span.heads.workspace_bytes for span in spans])
+
+
+def step_words(
+    rows: int, heads: int, tensors: list[int], scale: float, softcap: float, neighbours: int = 0
+) -> list[int]:
+    """A STEP that has not begun."""
+    numbers = struct.unpack("2q", struct.pack("2d", scale, softcap))
+    return [0, 0, 0, rows, heads, address_of(run_job), address_of(run_split), *tensors, *numbers, neighbours]
 
 
 def _workspace_bytes(heads: np.ndarray) -> int:

@@ -116,6 +116,9 @@ def _stage(job: Job, workspace: Workspace) -> Floats:
             for d in range(width):
                 queries[lane, d] *= scale
 
+    if job.neighbours:
+        _as_halves(queries, job.neighbours, workspace)
+        _as_halves(pairs[:tokens], job.neighbours, workspace)
     pin_queries = queries
     if job.reindex:
         rotate_by_ages(job, queries, ages, 0, 1)
@@ -135,6 +138,16 @@ def _stage(job: Job, workspace: Workspace) -> Floats:
     if pin_queries.ctypes.data != queries.ctypes.data:
         job.pin_queries = _laid_out(job, pin_queries, workspace)
     return queries
+
+
+@inner
+def _as_halves(vectors: Floats, pairs: int, workspace: Workspace) -> None:
+    given = empty(workspace, 1, 2 * pairs)[0]
+    for vector in vectors:
+        for d in range(2 * pairs):
+            given[d] = vector[d]
+        for j in range(pairs):
+            vector[j], vector[pairs + j] = given[2 * j], given[2 * j + 1]
 
 
 @inner

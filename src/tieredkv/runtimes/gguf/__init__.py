@@ -1,1 +1,1 @@
-"""GGUF files, run inside llama.cpp."""
+"""GGUF files, whose weights llama.cpp runs while the memory stands in for its attention."""

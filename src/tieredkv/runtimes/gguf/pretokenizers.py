@@ -40,11 +40,12 @@ _FAMILIES = {
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": [_DIGIT, _GPT2],
     "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": [_by_words(_DIGITS)],
     "dbrx smaug-bpe chatglm-bpe glm4 glm5": [_by_words(_DIGITS)],
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 megrez kormo": [_by_words(_DIGIT)],
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 megrez kormo bailingmoe bailingmoe2": [
+        _by_words(_DIGIT)
+    ],
     "qwen35": [_by_words(_DIGIT, r"\p{L}\p{M}")],
     "minicpm5": [_DIGITS, _by_words(r"\p{N}+")],
     "seed-coder": [rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|{_BLANKS}"],
-    "bailingmoe bailingmoe2": [_by_words(_DIGIT)],
     "tekken pixtral": [_by_case(_DIGIT)],
     "gpt-4o llama4 kanana2 minimax-m2": [_by_case(_DIGITS, f"(?:{_SUFFIX})?")],
     "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT],

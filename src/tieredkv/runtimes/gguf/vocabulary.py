@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from tieredkv.errors import UnsupportedError
+from tieredkv.runtimes.gguf.merges import merges_by_score
 from tieredkv.runtimes.gguf.pretokenizers import ADD_BOS, IGNORE_MERGES, PATTERNS
 
 # Plain prose first, for checking a model's numbers. The rest tells the pre-tokenizers apart.
@@ -14,7 +15,7 @@ PROBE = (
     "The old lighthouse stood at the end of a narrow road, and every evening the keeper climbed the stairs to light "
     "the lamp. From the top he could see the fishing boats coming home, the children playing on the beach, and the "
     "smoke rising from the houses in the village. He had lived there for many years, and he knew the sea well.\n\n"
-    "I'm sure they'll say it's 1234567 or 3.14159, but WE'VE paid $20,000 (in 2024) and DON'T mind; 'Tis so.\n"
+    "I'm sure they'll say it's 1234567 or  3.14159, but WE'VE paid $20,000 (in 2024) and DON'T mind; 'Tis so.\n"
     "def getHTTPValue(x_1, camelCase):\r\n\tif x_1 >= 100:  # a/b\n        return {'k': [`x`]};\n// end.\n/usr\n \n"
     "Caf\u00e9 na\u00efve \u00dcber   cafe\u0301 \u041f\u0440\u0438\u0432\u0435\u0442 \u0939\u093f\u0902\u0926\u0940 "
     "\u4f60\u597d\uff0c\u4e16\u754cabc \u3053\u3093\u306b\u3061\u306f \ud55c\uad6d\uc5b4 \U0001f600\U0001f680!  "
@@ -43,7 +44,7 @@ _INFILL = {
 def tokenizer_of(values: Mapping[str, Any]) -> Tokenizer:
     """Raises UnsupportedError for a kind of tokenizer that is not known here, or a vocabulary that is not sound."""
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}
-    kind, pre = own.get("model"), own.get("pre") or "default"
+    kind, pre = own.get("model"), str(own.get("pre") or "default")
     if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedError(f"the file's tokenizer is {kind!r}, and only gpt2, llama and gemma4 are supported")
     if kind == "gpt2" and pre not in PATTERNS:
@@ -54,10 +55,14 @@ def tokenizer_of(values: Mapping[str, Any]) -> Tokenizer:
     tokens = list(_listed(own, "tokens", str))
     types = list(_listed(own, "token_type", int, len(tokens))) if "token_type" in own else [_NORMAL] * len(tokens)
     ids = _ids(tokens, types)
+    if kind != "gpt2" and not all(f"<0x{byte:02X}>" in ids or byte < 128 and chr(byte) in ids for byte in range(256)):
+        # We would drop a rare character, and llama.cpp would abort on it.
+        raise UnsupportedError(f"the file's {kind} tokenizer lacks the byte tokens that spell rare characters")
     _retype(own, ids, types)
     if kind == "llama":
         scores = _listed(own, "scores", int | float, len(tokens)) if "scores" in own else [0] * len(tokens)
-        merges = _merges_by_score(tokens, types, scores)
+        # Unlike llama.cpp, never into a control token, which plain text must not be able to spell.
+        merges: list[Any] = merges_by_score(tokens, scores, [each in (_NORMAL, _USER_DEFINED) for each in types])
     else:
         merges = [tuple(merge.split(" ")) for merge in _listed(own, "merges", str)]
     try:
@@ -130,21 +135,6 @@ def _retype(own: Mapping[str, Any], ids: Mapping[str, int], types: list[int]) ->
         found["</s>"] = _NORMAL
     for token in found.keys() & ids.keys():
         types[ids[token]] = found[token]
-
-
-def _merges_by_score(tokens: list[str], types: list[int], scores: list[float]) -> list[Any]:
-    """SentencePiece joins the neighbours that make the best-scored token, so each way to cut a token is a merge."""
-    known = set(tokens)
-    made = [index for index, kind in enumerate(types[: len(tokens)]) if kind in (_NORMAL, _USER_DEFINED)]
-    # Of equal scores it takes the leftmost. In a run of one character that is the longest, so those go first.
-    made.sort(key=lambda index: -len(tokens[index]))
-    made.sort(key=scores.__getitem__, reverse=True)
-    return [
-        (left, right)
-        for token in map(tokens.__getitem__, made)
-        for cut in range(len(token) - 1, 0, -1)
-        if (left := token[:cut]) in known and (right := token[cut:]) in known
-    ]
 
 
 def _spell_in_bytes(tokenizer: Tokenizer, patterns: list[str]) -> None:

@@ -1,6 +1,5 @@
 """Giving a model a memory, and taking it away."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,13 @@ from torch import Tensor
 from tieredkv import calibrations, tuned
 from tieredkv import spec as specs
 from tieredkv.engine import saving
+from tieredkv.engine.architecture import TRAINED_LENGTHS, Architecture
 from tieredkv.engine.memory import Memory
 from tieredkv.errors import UnsupportedError
-from tieredkv.policies.head_budgets import Calibration
-from tieredkv.policies.pinning import SINKS
-from tieredkv.policies.scorer import opened
+from tieredkv.runtimes import sizing
 from tieredkv.runtimes.hf import calibration, forward, routing
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.families import TRAINED_LENGTHS, Architecture, describe, length_by_hand
+from tieredkv.runtimes.hf.families import describe, length_by_hand
 from tieredkv.runtimes.hf.generate import Generate, KeepCache
 from tieredkv.runtimes.hf.trial import blaming_the_version, try_if_untested
 from tieredkv.runtimes.hf.versions import decoder_of, require_supported
@@ -35,37 +33,14 @@ def attach_calibrated(
     """As `attach`, with `scores` for the model's own retrieval scores."""
     policy = specs.parse(spec)
     architecture = _described(model)
-    shapes = architecture.shapes
-    saving.require_room(model.device, Memory(policy, shapes))  # a bad budget is refused before calibrating
+    saving.require_room(model.device, Memory(policy, architecture.shapes))  # a bad budget comes before calibrating
     _install(model, architecture)
-    offered = Calibration(
-        lambda: scores or calibration.kept_or_measured(model, architecture),
-        scorer_of(architecture) if use_scorer else None,
-        calibrations.has_two_sizes(architecture.fingerprint),
-    )
-    cache = TieredCache(architecture, Memory(policy, shapes, policy.head_budgets(shapes, offered)))
-    if (pins := getattr(policy, "pins", 0)) > SINKS:
-        cache.pin(pins)
-    return cache
 
+    def measured() -> calibrations.Scores:
+        return scores or sizing.kept_or_measured(architecture, lambda: calibration.measure(model, architecture))
 
-def scorer_of(model: Architecture) -> bytes | None:
-    """The one that it inherited, or the user's own for this checkpoint, or else ours."""
-    inherited = calibrations.inherited_scorer(model.fingerprint)
-    if inherited is not None:
-        return inherited or None
-    return next(filter(None, (_read_scorer(model, path) for path in calibrations.scorer_paths(model.checkpoint))), None)
-
-
-def _read_scorer(model: Architecture, path: Path) -> bytes | None:
-    try:
-        opened(data := path.read_bytes(), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
-    except OSError:
-        return None
-    except ValueError as error:
-        warnings.warn(f"{path} is not used: {error}", stacklevel=1)
-        return None
-    return data
+    scorer = sizing.scorer_of(architecture) if use_scorer else None
+    return sizing.new_cache(TieredCache, architecture, policy, measured, scorer)
 
 
 def lend_calibration(model: Any, folder: str | Path) -> None:
@@ -73,7 +48,7 @@ def lend_calibration(model: Any, folder: str | Path) -> None:
     if record := tuned.read(folder):
         found = _described(model)
         calibrations.inherit(found.fingerprint, record.calibration, two_sizes=record.format == 1)
-        if (scorer := _read_scorer(found, Path(folder, tuned.SCORER))) or record.calibration:
+        if (scorer := sizing.read_scorer(found, Path(folder, tuned.SCORER))) or record.calibration:
             calibrations.inherit_scorer(found.fingerprint, scorer)
 
 

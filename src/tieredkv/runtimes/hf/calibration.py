@@ -1,91 +1,26 @@
-"""Finding the heads that retrieve: a passage comes again after a long gap, and they look back at its first copy."""
+"""Finding a transformers model's retrieval heads."""
 
-import sys
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tieredkv import calibrations
 from tieredkv.calibrations import Scores
+from tieredkv.engine.architecture import Architecture
 from tieredkv.engine.memory import Memory
-from tieredkv.engine.watching import Attention
-from tieredkv.errors import InputError, StateError
-from tieredkv.kernels.convention import Projections
-from tieredkv.policies.exact import Exact
-from tieredkv.progress import progress_bar
+from tieredkv.runtimes import retrieval
 from tieredkv.runtimes.hf.cache import TieredCache
-from tieredkv.runtimes.hf.families import Architecture
 from tieredkv.runtimes.hf.reading import evaluating
 from tieredkv.runtimes.hf.versions import cache_argument, decoder_of, input_device
-
-TRIALS = 2
-PASSAGE = 128
-PIECES = 8  # a trial is this many passages long. With no gap between the copies, local heads would score too
-NEARBY = 0.3  # attention anywhere on the first copy counts this much; that on the very next token counts 1 more
-
-
-def kept_or_measured(model: Any, architecture: Architecture) -> Scores:
-    key = architecture.fingerprint, [shape.heads for shape in architecture.shapes]
-    if scores := calibrations.find(*key):
-        return scores
-    scores = measure(model, architecture)
-    if sys.stderr.isatty():
-        print(calibrations.HINT, file=sys.stderr)
-    if meanwhile := calibrations.find(*key):  # another process's, perhaps from the user's own text
-        return meanwhile
-    with suppress(StateError):
-        calibrations.keep(architecture.fingerprint, scores)
-    return scores
-
-
-def tokens_wanted(trained_length: int) -> int:
-    """How much of a text is used. One trial's share is enough."""
-    return TRIALS * (PIECES - 1) * _passage(trained_length)
 
 
 @torch.no_grad()
 def measure(model: Any, architecture: Architecture, ids: Tensor | None = None) -> Scores:
     """`model` must be attached."""
-    decoder, shapes = decoder_of(model), architecture.shapes
-    length = min(shapes[0].trained_length, architecture.limit)
-    passage, wanted = _passage(length), tokens_wanted(length)
-    if ids is None:
-        # Special tokens lie at either end of a vocabulary.
-        size, generator = model.config.vocab_size, torch.Generator().manual_seed(0)
-        ids = torch.randint(size // 50, size * 9 // 10 + 1, (wanted,), generator=generator, device="cpu")
-    if len(ids) < wanted // TRIALS:
-        raise InputError(f"calibration needs a text of at least {wanted // TRIALS} tokens, and this has {len(ids)}")
-    trials = ids.unfold(0, wanted // TRIALS, wanted // TRIALS)[:TRIALS]
 
-    bos = getattr(model.config, "bos_token_id", None)
-    totals = [torch.zeros(shape.heads, device="cpu") for shape in shapes]
-    with evaluating(decoder), progress_bar() as bar:
-        task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
-        for trial in trials:
-            cache = TieredCache(architecture, Memory(Exact(), shapes))
-            cache.memory.watcher = partial(_watch, totals, Attention(shapes), cache, len(trial))
-            tokens = torch.cat([trial, trial[:passage]])
-            if isinstance(bos, int) and bos < model.config.vocab_size:  # some models go astray without it
-                tokens[0] = bos
-            for piece in tokens.split(passage):
-                decoder(piece[None].to(input_device(model)), **cache_argument(model, cache))
-                bar.advance(task)
-    return [(total / len(trials)).tolist() for total in totals]
+    def read(memory: Memory, piece: Tensor) -> None:
+        decoder(piece[None].to(input_device(model)), **cache_argument(model, TieredCache(architecture, memory)))
 
-
-def _passage(trained_length: int) -> int:
-    return max(3, min(PASSAGE, trained_length // PIECES))
-
-
-def _watch(
-    totals: list[Tensor], attention: Attention, cache: TieredCache, again: int, layer: int, inputs: Projections
-) -> None:
-    """Add to `totals` each head's score for the step that begins at position `again`."""
-    attention.add(layer, inputs)
-    if cache.tokens_seen == again and cache.architecture.shapes[layer].window >= again + len(inputs.keys):
-        on_copy = attention.of(layer, inputs)[..., :-1, 1 : len(inputs.keys)]  # most heads rest on the first token
-        score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
-        totals[layer] += score.sum(1).cpu()
+    with evaluating(decoder := decoder_of(model)):
+        bos = getattr(model.config, "bos_token_id", None)
+        return retrieval.measure(read, architecture, model.config.vocab_size, bos, ids)

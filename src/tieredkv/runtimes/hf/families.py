@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tieredkv.engine.architecture import Architecture
-from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.engine.architecture import Architecture, checked_length
+from tieredkv.errors import UnsupportedError
 from tieredkv.runtimes.hf import adapters, identity
 from tieredkv.runtimes.hf.versions import decoder_of, rope_parameters
 from tieredkv.state.layout import UNLIMITED, LayerShape
 from tieredkv.state.rotary import Rotary
 
-TRAINED_LENGTHS = range(2, 1 + (1 << 26))  # that can be given by hand; the kernels keep a table in proportion
 _STRETCHED = ("linear", "llama3")  # their factor says nothing of the length, unless the config gives the one before it
 
 
@@ -63,12 +62,6 @@ def trained_length(model: Any) -> int:
 
 def length_by_hand(config: Any) -> int | None:
     return checked_length(getattr(config, "trained_length", None))
-
-
-def checked_length(given: Any) -> int | None:
-    if given is not None and (type(given) is not int or given not in TRAINED_LENGTHS):
-        raise InputError(f"a trained length is a whole number from 2 to {TRAINED_LENGTHS[-1]:,}, not {given!r}")
-    return given
 
 
 def family_of(config: Any) -> Family:

@@ -8,6 +8,7 @@ import torch
 
 from tieredkv.runtimes.hf import adapters
 from tieredkv.runtimes.hf.versions import rope_parameters
+from tieredkv.runtimes.norms import digest_of_norms
 from tieredkv.state.layout import LayerShape
 
 Samples = dict[str, list[bytes]]  # of each parameter
@@ -71,6 +72,13 @@ def of_checkpoint(decoder: Any, samples: Samples) -> str:
             name.encode() + bytes(each >> 7 for each in data[size - 1 :: size]) for name, data, size in named if name
         )
     )
+
+
+def of_norms(decoder: Any) -> str:
+    """Of its norms' weights as llama.cpp's converter writes them, which is with Gemma's offset added."""
+    weights = [each for name, each in decoder.named_parameters() if name.endswith("norm.weight")]
+    offset = decoder.config.model_type.startswith("gemma")
+    return digest_of_norms((each.detach().float().cpu() + offset).numpy() for each in weights if not each.is_meta)
 
 
 def of_adapters(decoder: Any) -> str:

@@ -13,12 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import logging as transformers_logging
 
 from tieredkv import calibrations, tuned
+from tieredkv.engine.architecture import checked_length
 from tieredkv.errors import InputError, UnsupportedError, require_extra
 from tieredkv.runtimes.hf import adapter_folders, adapters, precision
-from tieredkv.runtimes.hf.attaching import lend_calibration, scorer_of
-from tieredkv.runtimes.hf.families import checked_length, describe, family_of
+from tieredkv.runtimes.hf.attaching import lend_calibration
+from tieredkv.runtimes.hf.families import describe, family_of
 from tieredkv.runtimes.hf.runtime import TransformersRuntime
 from tieredkv.runtimes.hf.versions import require_supported
+from tieredkv.runtimes.sizing import scorer_of
 
 AUTO = "auto"  # accelerate spreads the layers over the GPUs, and then main memory
 Loaded = tuple[Any, Any]  # a model and its tokenizer

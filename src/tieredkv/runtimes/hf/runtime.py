@@ -12,8 +12,10 @@ from tieredkv.engine.cache import Cache
 from tieredkv.errors import UnsupportedError
 from tieredkv.runtimes import hf
 from tieredkv.runtimes.base import Message, Runtime, vocabulary_of
-from tieredkv.runtimes.hf.calibration import tokens_wanted
+from tieredkv.runtimes.hf import identity
 from tieredkv.runtimes.hf.families import family_of
+from tieredkv.runtimes.hf.versions import decoder_of
+from tieredkv.runtimes.retrieval import tokens_wanted
 from tieredkv.state.files import Source
 
 
@@ -44,6 +46,11 @@ class TransformersRuntime(Runtime):
         ids = self.model.generation_config.eos_token_id
         ids = [*(ids if isinstance(ids, Sequence) else [ids]), self.tokenizer.eos_token_id]
         return [token for token in ids if token is not None]
+
+    @property
+    def norms(self) -> str:
+        # A scorer is fitted to the order of a key's dimensions, and a GGUF model's rotary pairs become two halves.
+        return "" if family_of(self.model.config).interleaved else identity.of_norms(decoder_of(self.model))
 
     def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
         return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)

@@ -1,0 +1,94 @@
+"""Opening a GGUF model. A file is examined, and held to stock llama.cpp, the first time that it is seen."""
+
+import ctypes
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from tieredkv import calibrations
+from tieredkv.atomic import replace_file
+from tieredkv.checked import parsed
+from tieredkv.engine.architecture import checked_length
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.runtimes.gguf import library, metadata
+from tieredkv.runtimes.gguf.locating import locate
+from tieredkv.runtimes.gguf.model import Model
+from tieredkv.runtimes.gguf.runtime import GgufRuntime
+from tieredkv.runtimes.gguf.survey import Survey, Trial, surveyed
+from tieredkv.runtimes.gguf.vocabulary import PROBE
+
+DTYPE = "float16"  # as llama.cpp's own cache
+MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
+_SURVEYORS = [Path(__file__).with_name(f"{name}.py") for name in ("survey", "probe", "identity", "vocabulary")]
+
+
+def load_runtime(name: str, device: str | None, dtype: str | None, trained_length: int | None) -> GgufRuntime:
+    if device not in (None, "cpu", "auto"):
+        raise InputError(f"a GGUF model runs on the CPU, not on {device}")
+    checked_length(trained_length)
+    (name, parts), threads = locate(name), _threads()
+    kept = _kept_at(parts)
+    known = _read(kept)
+    survey = known or surveyed(parts, threads)
+    values = metadata.read(parts[0]).values
+    runtime = GgufRuntime(name, Model(parts), values, survey, getattr(torch, dtype or DTYPE), threads)
+    if not known:
+        _require_agreement(runtime, survey.architecture, survey.trial)
+        with suppress(OSError):  # it is then examined each time
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(kept, json.dumps(asdict(survey)).encode())
+    runtime.trained_length = trained_length or runtime.trained_length
+    return runtime
+
+
+def error_of(runtime: GgufRuntime, trial: Trial) -> float:
+    """How far the likeliest tokens' logits are from stock llama.cpp's, with a memory that is exact."""
+    cache, (first, second) = runtime.new_cache("exact"), trial.pieces
+    runtime.predict([(cache, first)], [])
+    logits = runtime.predict([(cache, second)], range(len(second) - len(trial.logits), len(second)))
+    errors = logits.gather(1, torch.tensor(trial.likeliest)) - torch.tensor(trial.logits)
+    return float(errors.std(1).mean()) / trial.spread
+
+
+def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) -> None:
+    if runtime.vocabulary.encode(PROBE).ids != trial.ids:
+        raise UnsupportedError(f"the tokenizer of {runtime.name} is not supported: it differs from llama.cpp's")
+    if not error_of(runtime, trial) <= MOST_ERROR:
+        raise UnsupportedError(
+            f"the architecture {architecture} is not supported: with the memory it differs from stock llama.cpp"
+        )
+
+
+def _threads() -> int:
+    """torch's count. Unless the two share one pool, torch keeps a single thread: its idle ones spin on ggml's cores."""
+    global _given_up
+    threads, of_torch = torch.get_num_threads(), getattr(ctypes.CDLL(torch._C.__file__), "omp_get_max_threads", None)
+    if threads > 1 and (not of_torch or ctypes.cast(of_torch, ctypes.c_void_p).value != library.openmp_address()):
+        torch.set_num_threads(1)
+        _given_up = threads
+    return max(threads, _given_up)
+
+
+_given_up = 0  # the threads that torch had
+
+
+def _kept_at(parts: Sequence[Path]) -> Path:
+    """Any change to a file, to llama.cpp or to the way that files are examined gives another path."""
+    try:
+        files = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, parts)]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    key = repr((files, library.BINDINGS)).encode() + b"".join(map(Path.read_bytes, _SURVEYORS))
+    return calibrations.cache_folder() / "gguf" / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
+
+
+def _read(path: Path) -> Survey | None:
+    try:
+        return parsed(Survey, path.read_bytes())
+    except (OSError, ValueError):
+        return None

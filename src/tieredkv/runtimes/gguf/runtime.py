@@ -1,0 +1,120 @@
+"""A GGUF model, as a Runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tieredkv import calibrations
+from tieredkv import spec as specs
+from tieredkv.calibrations import Scores
+from tieredkv.engine import saving
+from tieredkv.engine.architecture import TRAINED_LENGTHS, Architecture
+from tieredkv.engine.cache import Cache
+from tieredkv.engine.memory import Memory
+from tieredkv.errors import InputError
+from tieredkv.runtimes import retrieval, sizing
+from tieredkv.runtimes.base import Message, Runtime
+from tieredkv.runtimes.gguf.model import Model
+from tieredkv.runtimes.gguf.stepping import Stepper, ends_of
+from tieredkv.runtimes.gguf.survey import Survey
+from tieredkv.runtimes.gguf.template import ChatTemplate
+from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
+from tieredkv.state import files
+from tieredkv.state.layout import UNLIMITED, LayerShape
+from tieredkv.state.rotary import Rotary
+
+_CPU = torch.device("cpu")
+# transformers' names for the sampling options that a file can state.
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING |= {"repetition_penalty": "penalty_repeat"}
+
+
+class GgufRuntime(Runtime):
+    model: Model
+
+    def __init__(
+        self, name: str, model: Model, values: Mapping[str, Any], survey: Survey, dtype: torch.dtype, threads: int
+    ) -> None:
+        """`values` are the file's metadata, and `dtype` is the memory's."""
+        self.name, self.model, self.vocab_size = name, model, model.vocab_size
+        self.vocabulary = self.tokenizer = tokenizer_of(values)
+        self.trained_length, self.dtype = survey.trained_length, dtype
+        self.stepper = Stepper(model, survey.layers, threads)
+        self._survey, self._template = survey, ChatTemplate(values)
+        self._bos = values.get("tokenizer.ggml.bos_token_id")
+        stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+        # Converters write 0 or less for an option that is off.
+        self._sampling = {name: value for name, value in stated.items() if isinstance(value, int | float) and value > 0}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template)
+
+    @property
+    def generation_defaults(self) -> Mapping[str, Any]:
+        return self._sampling | {"eos_token_id": self.end_tokens}
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return list(self._survey.end_tokens)
+
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
+        return self._template.render(messages, tools)
+
+    def new_cache(self, spec: str) -> Cache:
+        policy, model = specs.parse(spec), self._described(self.trained_length)
+        saving.require_room(_CPU, Memory(policy, model.shapes))  # a bad budget is refused before calibrating
+        return sizing.new_cache(
+            Cache, model, policy, lambda: sizing.kept_or_measured(model, self._measure), sizing.scorer_of(model)
+        )
+
+    def load_cache(self, source: files.Source, architecture: Architecture | None = None) -> Cache:
+        header, arenas = files.read(source)
+        # A state goes on with the trained length that it began with.
+        is_by_hand = self.trained_length != self._survey.trained_length
+        is_kept = not is_by_hand and header.trained_length in TRAINED_LENGTHS
+        model = architecture or self._described(header.trained_length or 0 if is_kept else self.trained_length)
+        return Cache(model, saving.restored(model, source, header, arenas, _CPU))
+
+    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
+        if logits:
+            return self.predict(rows, ends_of(rows))
+        self.predict(rows, [])
+        return torch.empty((len(rows), 0))
+
+    def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> Tensor:
+        """As `step`, for the logits after any ids. `places` rise, and count among the rows' ids laid end to end."""
+        for cache, ids in rows:  # llama.cpp would abort, and the kernels trust the sizes
+            if cache.architecture.weights != self._survey.weights:
+                raise InputError(f"this cache belongs to another model than {self.name}")
+            if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
+                raise InputError(f"a row takes one or more ids from 0 to {self.vocab_size - 1}")
+        return self.stepper.step([(cache.memory, ids) for cache, ids in rows], places)
+
+    def compile(self) -> None:
+        """Its steps are native code already."""
+
+    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+        scores = self._measure(first_tokens(retrieval.tokens_wanted(self.trained_length)) if first_tokens else None)
+        calibrations.keep(self._survey.weights, scores)
+        return scores
+
+    def _measure(self, ids: Tensor | None = None) -> Scores:
+        def read(memory: Memory, piece: Tensor) -> None:
+            self.stepper.step([(memory, piece.tolist())], [])
+
+        return retrieval.measure(read, self._described(self.trained_length), self.vocab_size, self._bos, ids)
+
+    def _described(self, length: int) -> Architecture:
+        survey = self._survey
+        shapes = tuple(
+            LayerShape(
+                *(each.heads, each.group, each.width, self.dtype, Rotary(each.frequencies), length),
+                each.window if 0 < each.window < length else UNLIMITED,
+            )
+            for each in survey.layers
+        )
+        checkpoint = survey.source or survey.weights
+        return Architecture(self.name, survey.weights, shapes, False, weights=survey.weights, checkpoint=checkpoint)

@@ -1,0 +1,114 @@
+"""A file's first opening, in a process of its own: llama.cpp aborts on much that a damaged file can hold."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tieredkv.checked import parsed
+from tieredkv.errors import InputError, TieredKVError, UnsupportedError
+from tieredkv.runtimes.gguf import identity, metadata
+from tieredkv.runtimes.gguf.library import api, silence_log
+from tieredkv.runtimes.gguf.model import LEAST_BATCH, Model
+from tieredkv.runtimes.gguf.probe import Layer, Probe
+from tieredkv.runtimes.gguf.vocabulary import PROBE
+
+PREDICTED, LIKELIEST = 8, 32  # the last tokens of the trial text, and the logits that are kept of each
+_ERRORS = {kind.__name__: kind for kind in (InputError, UnsupportedError)}
+_LOGGED_ERROR = 4  # ggml's level
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What stock llama.cpp makes of a text."""
+
+    ids: list[int]  # of PROBE
+    pieces: list[list[int]]  # its opening, in two steps, so that the second needs the memory and the positions
+    likeliest: list[list[int]]  # [PREDICTED, LIKELIEST]
+    logits: list[list[float]]
+    spread: float  # the standard deviation of all the logits of a prediction
+
+
+@dataclass(frozen=True)
+class Survey:
+    architecture: str
+    layers: tuple[Layer, ...]
+    trained_length: int
+    end_tokens: list[int]
+    weights: str  # digests: see identity.py
+    source: str
+    trial: Trial
+
+
+def surveyed(parts: Sequence[Path], threads: int) -> Survey:
+    # -P: a file in the working folder must not stand in for a module.
+    command = [sys.executable, "-P", "-m", __name__, str(threads), *parts]
+    environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
+    if not done.returncode:
+        return parsed(Survey, done.stdout)
+    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    kind, _, message = last.partition(": ")
+    if kind in _ERRORS:
+        raise _ERRORS[kind](message)
+    # An assertion begins with its place in llama.cpp's source.
+    cause = re.sub(r"^\S+:\d+: ", "", last) or signal.strsignal(abs(done.returncode))
+    raise InputError(f"{parts[0]} is damaged, or not a model that llama.cpp can run: it stopped with {cause}")
+
+
+def _survey(parts: Sequence[Path], threads: int) -> Survey:
+    headers = [metadata.read(part) for part in parts]
+    model, name = _load(parts), headers[0].values["general.architecture"]
+    try:
+        probe = Probe(model, threads)
+        layers = probe.layers()
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the architecture {name} is not supported: {error}") from None
+
+    ids = model.tokenise(PROBE)
+    pieces = [ids[:LEAST_BATCH], ids[LEAST_BATCH:][: 2 * PREDICTED]]
+    probe.context.clear()
+    probe.context.decode(pieces[0], [])
+    logits = probe.context.decode(pieces[1], range(PREDICTED, 2 * PREDICTED))
+    if not np.isfinite(logits).all():
+        raise InputError(f"{parts[0]} is damaged: its predictions are not finite")
+    likeliest = np.argsort(-logits)[:, :LIKELIEST]
+    kept = np.take_along_axis(logits, likeliest, 1).tolist()
+    trial = Trial(ids, pieces, likeliest.tolist(), kept, float(logits.std(1).mean()))
+
+    trained = max(layer.longest for layer in layers) or api.llama_model_n_ctx_train(model.handle)
+    ends = [token for token in range(model.vocab_size) if api.llama_vocab_is_eog(model.vocab, token)]
+    digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
+    return Survey(name, layers, trained, ends, *digests, trial)
+
+
+def _load(parts: Sequence[Path]) -> Model:
+    """As `Model`, with llama.cpp's own reason for a failure."""
+    errors: list[str] = []
+
+    @api.llama_log_callback
+    def log(level: int, text: bytes, _: int) -> None:
+        if level == _LOGGED_ERROR:
+            errors.append(text.decode(errors="replace"))
+
+    api.llama_log_set(log, None)
+    try:
+        return Model(parts, check_weights=True)
+    except InputError as error:
+        raise InputError(f"{error}: {errors[0].partition(': ')[2] if errors else 'it gives no reason'}") from None
+    finally:
+        silence_log()
+
+
+if __name__ == "__main__":
+    try:
+        json.dump(asdict(_survey([*map(Path, sys.argv[2:])], int(sys.argv[1]))), sys.stdout)
+    except TieredKVError as refusal:
+        sys.exit(f"{type(refusal).__name__}: {' '.join(str(refusal).split())}")

@@ -1,0 +1,25 @@
+"""From a model's name to the runtime that runs it. Only that runtime is imported."""
+
+from typing import TYPE_CHECKING
+
+from tieredkv.runtimes.gguf.locating import is_gguf
+
+if TYPE_CHECKING:
+    from tieredkv.runtimes.base import Runtime
+
+
+def load_runtime(
+    name: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    trained_length: int | None = None,
+    allow_bfloat16: bool = True,
+) -> "Runtime":
+    """None stands for a default. In transformers a CPU's default is bfloat16 where that is faster and allowed."""
+    if is_gguf(name):
+        from tieredkv.runtimes.gguf import loading as gguf
+
+        return gguf.load_runtime(name, device, dtype, trained_length)
+    from tieredkv.runtimes.hf import loading as hf
+
+    return hf.load_runtime(name, device, dtype, trained_length, allow_bfloat16)
