@@ -92,19 +92,20 @@ def compare(
     )
 
     from tieredkv.evaluate import comparison, extras, report
+    from tieredkv.evaluate.reader import subject_of
     from tieredkv.evaluate.tokens import first_tokens
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
     runtime = load_runtime(model_name, device, dtype, given_length, allow_bfloat16=False)
-    model, tokenizer, trained = runtime.model, runtime.tokenizer, runtime.trained_length
+    subject, tokenizer, trained = subject_of(runtime), runtime.tokenizer, runtime.trained_length
     count = length or min(DEFAULT_LENGTH, trained)
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")
     asked = {extras.Recall: recall, extras.Probe: probe, extras.Health: health, extras.Validation: validation}
     further = [
-        extra(model, tokenizer, opening.text(tokenizer, _tokens_needed(extra, len(ids), trained)), len(ids))
+        extra(runtime, tokenizer, opening.text(tokenizer, _tokens_needed(extra, len(ids), trained)), len(ids))
         for extra, wanted in asked.items()
         if wanted
     ]
@@ -113,12 +114,12 @@ def compare(
             runtime.new_cache(spec)
     with progress_bar() as bar:
         task = bar.add_task(f"Reading {len(ids):,} tokens", total=len(ids))
-        result = comparison.compare(model, ids, specs, not no_full, lambda done, _: bar.update(task, completed=done))
+        result = comparison.compare(runtime, ids, specs, not no_full, lambda done, _: bar.update(task, completed=done))
 
     setting = {
         "model": model_name or options.DEFAULT_MODEL,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "device": str(model.device),
+        "dtype": str(subject.dtype).removeprefix("torch."),
+        "device": str(subject.device),
     }
     summary: dict[str, Any] = setting | report.summarise(result)
     rows = dict(zip([None, *specs], [summary["full"], *summary["memories"]], strict=True))

@@ -6,11 +6,9 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError
-from tieredkv.evaluate.reader import Reader, Stopwatch
-from tieredkv.runtimes.hf import input_device, trained_length
+from tieredkv.evaluate.reader import Model, Reader, Stopwatch, subject_of
 from tieredkv.stream.text import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
@@ -27,7 +25,7 @@ class Trace:
         self.reader = reader
         self.name = reader.name
         self.loss, self.kl, self.agreement = torch.full((3, length - 1), torch.nan)
-        self.reading, self.decoding = (Stopwatch(input_device(reader.model)) for _ in range(2))
+        self.reading, self.decoding = (Stopwatch(reader.subject.device) for _ in range(2))
         self.sizes: dict[int, int] = {}  # tokens read -> bytes held
 
     @property
@@ -57,25 +55,25 @@ class Comparison:
 
 
 def compare(
-    model: PreTrainedModel,
+    model: Model,
     ids: torch.Tensor,
     specs: Sequence[str],
     with_full: bool = True,
     on_progress: Callable[[int, Comparison], None] = lambda tokens, comparison: None,
 ) -> Comparison:
-    """Read ids [tokens] with each memory and the full cache. The model is left attached.
+    """Read ids [tokens] with each memory and the full cache. A transformers model is left attached.
 
     All take each chunk in turn, so only a chunk's logits are held and a busy machine slows all alike. The last few
     tokens go in singly, to time decoding. `on_progress` gets the number of tokens read and the results so far.
     """
-    length, trained = len(ids), trained_length(model)
+    length, trained = len(ids), subject_of(model).trained_length
     if length < SHORTEST:
         raise InputError(f"the text is too short to compare: it needs {SHORTEST} tokens and has {length}")
     contenders = [None, *specs] if with_full else list(specs)
-    traces = [Trace(Reader(model, spec), length) for spec in contenders]
+    traces = [Trace(Reader(model, spec, length), length) for spec in contenders]
     decode_from = length - min(DECODED, length // 2)
     for spec in contenders:
-        _warm_up(Reader(model, spec), ids[: min(CHUNK, decode_from)])
+        _warm_up(Reader(model, spec, CHUNK), ids[: min(CHUNK, decode_from)])
 
     comparison = Comparison(length, trained, traces[0] if with_full else None, traces[1:] if with_full else traces)
     edges = {*range(0, decode_from, CHUNK), *range(decode_from, length + 1), min(trained, length)}

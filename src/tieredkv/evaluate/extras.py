@@ -5,12 +5,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tieredkv.evaluate import papers, recall
 from tieredkv.evaluate.facts import CUE, KINDS, QUOTED
+from tieredkv.evaluate.reader import Model, subject_of
 from tieredkv.evaluate.tokens import first_tokens
-from tieredkv.runtimes.hf import trained_length
 
 Figures = dict[str, Any]
 Columns = dict[str, str]
@@ -23,11 +22,11 @@ class Extra:
     about: str
     steps = 1  # how often `measure` reports progress
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, length: int) -> None:
-        self.model, self.trained = model, trained_length(model)
+    def __init__(self, model: Model, tokenizer: Any, text: str, length: int) -> None:
+        self.model, self.trained = model, subject_of(model).trained_length
         self.prepare(tokenizer, lambda count: first_tokens(tokenizer, text, count), length)
 
-    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
         raise NotImplementedError
 
     def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
@@ -44,7 +43,7 @@ class Extra:
 class Recall(Extra):
     key = "recall"
 
-    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
         ids = first(recall.passages_needed(length) * length)
         self.passages = recall.make_passages(tokenizer, ids, length, self.trained)
         self.steps, self.has_reference = len(self.passages), length <= self.trained
@@ -89,7 +88,7 @@ class Probe(Extra):
     key = "probe"
     PASSAGES = 4
 
-    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
         self.fill = max(papers.PROBED, min(length, self.trained) - papers.PROBED)
         self.ids = first(self.PASSAGES * (self.fill + papers.PROBED))
         self.passages = max(1, len(self.ids) // (self.fill + papers.PROBED))
@@ -113,7 +112,7 @@ class Health(Extra):
     key = "health"
     about = "Stream health: the share of distinct tokens in each window of 256, over 2,048 sampled tokens and 3 seeds."
 
-    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
         self.ids = first(papers.PROMPT)
         papers.require_positions(self.model, papers.PROMPT + papers.STREAM - 1)
 
@@ -132,7 +131,7 @@ class Validation(Extra):
     key = "validation"
     PASSAGES = 2
 
-    def prepare(self, tokenizer: PreTrainedTokenizerBase, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
         papers.require_positions(self.model, 2 * self.trained)
         self.ids = first(self.PASSAGES * (2 * self.trained + 1))
         self.passages = max(1, len(self.ids) // (2 * self.trained + 1))

@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from typing import Any
 
 from tieredkv.errors import InputError
+from tieredkv.evaluate.tokens import plain_tokens
 
 KINDS = ("number", "name", "word")
 CUE = QUOTED = 8  # tokens of the text that are given, and that follow them
@@ -76,10 +78,7 @@ def plant(tokenizer: Any, text: list[int], count: int, seed: int, places: int = 
     Three facts in four are asked for in the words in which they were told, and the fourth in others. The
     `places` to quote from are spread evenly too, over the text between the facts.
     """
-    chance = random.Random(seed)
-
-    def tokens(words: str) -> list[int]:
-        return tokenizer(words, add_special_tokens=False).input_ids
+    chance, tokens = random.Random(seed), partial(plain_tokens, tokenizer)
 
     # The two lists have coprime lengths, so no pair repeats and no word does sooner than it must.
     traits, things = (cycle(chance.sample(words.split(), len(words.split()))) for words in (_TRAITS, _THINGS))

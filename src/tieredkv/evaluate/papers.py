@@ -2,7 +2,7 @@
 
 Each takes a model, a text as ids [tokens], and a spec, or None for the model's ordinary cache. The passages and the
 random numbers do not depend on the spec, so two memories can be compared passage by passage and seed by seed.
-A spec leaves the model attached. `counts` are the cache's, summed over all passages or seeds.
+A spec leaves a transformers model attached. `counts` are the cache's, summed over all passages or seeds.
 """
 
 from collections.abc import Sequence
@@ -10,11 +10,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from transformers import PreTrainedModel
 
 from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.evaluate.reader import Reader
-from tieredkv.runtimes.hf import cache_argument, input_device, trained_length
+from tieredkv.evaluate.reader import Model, Reader, subject_of
 
 PROBED = 70
 PROMPT = 16
@@ -54,38 +52,38 @@ class Validation:
 
 @torch.no_grad()
 def short_range_probe(
-    model: PreTrainedModel, ids: torch.Tensor, spec: str | None, *, passages: int = 8, fill: int | None = None
+    model: Model, ids: torch.Tensor, spec: str | None, *, passages: int = 8, fill: int | None = None
 ) -> Probe:
     """Agreement with causal attention over 70 positions, from an empty memory and again after `fill` tokens.
 
     `fill` must exceed the memory's slots for the second figure to say anything about a full memory. By default it is
     as large as the text and the trained length allow: past that length, causal attention is no reference.
     """
-    trained = trained_length(model)
+    trained = subject_of(model).trained_length
     if fill is None:
         fill = max(PROBED, min(trained, len(ids) // max(passages, 1)) - PROBED)
     if not PROBED <= fill <= trained - PROBED:
         raise InputError(
             f"the probe needs a fill from {PROBED} to {PROBED} below the trained length of {trained:,}, not {fill:,}"
         )
-    batch = cut_passages(ids, passages, fill + PROBED).to(input_device(model))
+    batch = cut_passages(ids, passages, fill + PROBED)
 
     def choices(reader: Reader) -> torch.Tensor:
         first, between, last = batch.tensor_split([PROBED, fill], dim=1)
-        chosen = [_logits(reader, piece).argmax(-1) for piece in _pieces(first)]
+        chosen = [reader.read_rows(piece).argmax(-1) for piece in _pieces(first)]
         for piece in _pieces(between):
-            _logits(reader, piece, last_only=True)
-        chosen += [_logits(reader, piece).argmax(-1) for piece in _pieces(last)]
+            reader.read_rows(piece, last_only=True)
+        chosen += [reader.read_rows(piece).argmax(-1) for piece in _pieces(last)]
         return torch.cat(chosen, dim=1)
 
-    reader = Reader(model, spec)
-    empty, full = (choices(reader) == choices(Reader(model, None))).split(PROBED, dim=1)
+    reader = Reader(model, spec, fill + PROBED)
+    empty, full = (choices(reader) == choices(Reader(model, None, fill + PROBED))).split(PROBED, dim=1)
     return Probe(empty.sum(1).tolist(), full.sum(1).tolist(), fill, reader.counts)
 
 
 @torch.no_grad()
 def stream_health(
-    model: PreTrainedModel,
+    model: Model,
     ids: torch.Tensor,
     spec: str | None,
     *,
@@ -105,14 +103,14 @@ def stream_health(
         raise InputError(f"a stream of {length:,} tokens cannot be cut into whole windows of {window:,}")
     if not temperature > 0:
         raise InputError(f"the temperature must be above 0, not {temperature}")
-    tokens = ids[:PROMPT].expand(len(seeds), -1).to(input_device(model))
+    tokens = ids[:PROMPT].expand(len(seeds), -1)
     require_positions(model, tokens.shape[1] + length - 1)
     draws = torch.stack([torch.rand(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds], dim=1)
 
-    reader = Reader(model, spec)
+    reader = Reader(model, spec, tokens.shape[1] + length - 1)
     sampled = []
-    for draw in draws.to(input_device(model)):
-        logits = _logits(reader, tokens, last_only=True)[:, 0]
+    for draw in draws.to(reader.subject.device):
+        logits = reader.read_rows(tokens, last_only=True)[:, 0].float()
         cumulative = (logits / temperature).softmax(-1).cumsum(-1)
         if not cumulative[:, -1].isfinite().all():
             raise InputError(f"with {reader.name} the model's output was not finite; try a wider dtype")
@@ -124,15 +122,15 @@ def stream_health(
 
 
 @torch.no_grad()
-def validation_loss(model: PreTrainedModel, ids: torch.Tensor, spec: str | None, *, passages: int = 4) -> Validation:
+def validation_loss(model: Model, ids: torch.Tensor, spec: str | None, *, passages: int = 4) -> Validation:
     """Cross-entropy of the predictions made at each of twice the trained length's positions, from an empty memory."""
-    trained = trained_length(model)
+    trained = subject_of(model).trained_length
     require_positions(model, 2 * trained)
-    batch = cut_passages(ids, passages, 2 * trained + 1).to(input_device(model))
-    reader = Reader(model, spec)
+    batch = cut_passages(ids, passages, 2 * trained + 1)
+    reader = Reader(model, spec, 2 * trained)
     parts = []
-    for piece, targets in zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:]), strict=True):
-        logits = _logits(reader, piece)
+    for piece, targets in zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:].to(reader.subject.device)), strict=True):
+        logits = reader.read_rows(piece).float()
         parts.append(F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets))
     loss = torch.cat(parts, dim=1)
     return Validation(loss.mean(1).tolist(), loss[:, trained:].mean(1).tolist(), loss.mean(0).tolist(), reader.counts)
@@ -158,14 +156,9 @@ def _pieces(batch: torch.Tensor) -> list[torch.Tensor]:
     return [piece for piece in batch.split(max(1, TOKENS_A_CALL // len(batch)), dim=1) if piece.numel()]
 
 
-def _logits(reader: Reader, batch: torch.Tensor, last_only: bool = False) -> torch.Tensor:
-    cache = cache_argument(reader.model, reader.cache)
-    return reader.model(batch, use_cache=True, logits_to_keep=int(last_only), **cache).logits.float()
-
-
-def require_positions(model: PreTrainedModel, length: int) -> None:
-    trained = trained_length(model)
-    if length > trained and not getattr(model.config, "rope_parameters", None):
+def require_positions(model: Model, length: int) -> None:
+    subject = subject_of(model)
+    if length > (trained := subject.trained_length) and subject.stops_at_trained_length:
         raise UnsupportedError(
             f"this measure reads {length:,} tokens, and a model without RoPE must stop at its {trained:,} positions"
         )

@@ -4,43 +4,58 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from numba.core.event import install_timer
-from transformers import DynamicCache, PreTrainedModel
 
-from tieredkv.runtimes.hf import TieredCache, attach, cache_argument, input_device
+from tieredkv.evaluate.subject import Subject
+from tieredkv.runtimes.base import Runtime
+
+Model = Any  # a transformers model, or a Runtime
+
+
+def subject_of(model: Model) -> Subject:
+    """Only the runtime that the model needs is imported."""
+    if isinstance(model, Runtime) and not isinstance(model.model, torch.nn.Module):
+        from tieredkv.evaluate.gguf_subject import GgufSubject
+
+        return GgufSubject(cast(Any, model))
+    from tieredkv.evaluate.hf_subject import TransformersSubject
+
+    return TransformersSubject(model.model if isinstance(model, Runtime) else model)
 
 
 class Reader:
-    """One sequence in a new cache: the memory `spec`, or the model's ordinary cache if that is None."""
+    """A new cache: the memory `spec`, or the model's ordinary cache if that is None.
 
-    def __init__(self, model: PreTrainedModel, spec: str | None) -> None:
-        self.model = model
-        self.cache = DynamicCache(config=model.config) if spec is None else attach(model, spec)
+    llama.cpp's cannot grow, so it gets `room` for so many tokens, by default the trained length.
+    """
+
+    def __init__(self, model: Model, spec: str | None, room: int | None = None) -> None:
+        self.model, self.subject, self.is_memory = model, subject_of(model), spec is not None
+        self.cache = self.subject.new_cache(spec, room or self.subject.trained_length)
 
     @property
     def name(self) -> str:
-        return self.cache.spec if isinstance(self.cache, TieredCache) else "full cache"
+        return self.cache.spec if self.is_memory else "full cache"
 
     @property
     def nbytes(self) -> int:
-        if isinstance(self.cache, TieredCache):
-            return self.cache.nbytes
-        layers: list[Any] = self.cache.layers
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if layer.is_initialized)
+        return self.subject.nbytes(self.cache)
 
     @property
     def counts(self) -> dict[str, int]:
-        return dict(self.cache.counts) if isinstance(self.cache, TieredCache) else {}
+        return dict(self.cache.counts) if self.is_memory else {}
 
-    @torch.no_grad()
     def read(self, ids: torch.Tensor, last_only: bool = False) -> torch.Tensor:
         """ids [tokens] -> logits [tokens, vocabulary], or [1, vocabulary] with `last_only`."""
-        ids = ids[None].to(input_device(self.model))
-        cache = cache_argument(self.model, self.cache)
-        return self.model(ids, use_cache=True, logits_to_keep=int(last_only), **cache).logits[0]
+        return self.read_rows(ids[None], last_only)[0]
+
+    @torch.no_grad()
+    def read_rows(self, batch: torch.Tensor, last_only: bool = False) -> torch.Tensor:
+        """As `read`, for ids [rows, tokens]. Each row is a sequence of its own, and every call has as many."""
+        return self.subject.read(self.cache, batch, last_only)
 
 
 @dataclass

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tieredkv.errors import InputError
 from tieredkv.evaluate.asking import Question, ask
 from tieredkv.evaluate.facts import Fact, Passage, plant
-from tieredkv.evaluate.reader import Reader
+from tieredkv.evaluate.reader import Model, Reader
+from tieredkv.evaluate.tokens import opens_texts
 from tieredkv.stream.text import CHUNK
 
 FACTS = 108  # at least
@@ -38,14 +39,12 @@ def passages_needed(length: int) -> int:
     return -(-FACTS // facts_in(length))
 
 
-def make_passages(
-    tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor, length: int, trained_length: int, seed: int = 0
-) -> list[Passage]:
+def make_passages(tokenizer: Any, ids: torch.Tensor, length: int, trained_length: int, seed: int = 0) -> list[Passage]:
     """Enough passages of `length` tokens for FACTS facts. If `ids` are too few they overlap, with other facts.
 
     Passages within the trained length are shortened if need be, so that their questions are within it too.
     """
-    count, opening = passages_needed(length), int(ids[0] == tokenizer.bos_token_id)
+    count, opening = passages_needed(length), int(opens_texts(tokenizer, int(ids[0])))
     starts = torch.linspace(opening, min(len(ids), count * length) - length + opening, count).long().tolist()
     texts = [ids[:opening].tolist() + ids[start : start + length - opening].tolist() for start in starts]
 
@@ -54,19 +53,18 @@ def make_passages(
         return [plant(tokenizer, text[:tokens], facts, seed + index, places) for index, text in enumerate(texts)]
 
     passages = planted(length)
-    questions = [each for passage in passages for each in _questions(passage)]
-    room = trained_length - max(len(each.question + each.answer) for each in questions)
+    room = trained_length - max(map(_longest_question, passages))
     return planted(room) if room < length <= trained_length else passages
 
 
 def measure(
-    model: PreTrainedModel, passages: Sequence[Passage], spec: str | None, on_passage: Callable[[], None] = lambda: None
+    model: Model, passages: Sequence[Passage], spec: str | None, on_passage: Callable[[], None] = lambda: None
 ) -> Recall:
     """`spec` None is the model's ordinary cache."""
     recalled: list[bool] = []
     quoted: list[int] = []
     for passage in passages:
-        reader = Reader(model, spec)
+        reader = Reader(model, spec, len(passage.ids) + _longest_question(passage))
         for piece in torch.tensor(passage.ids).split(CHUNK):
             reader.read(piece, last_only=True)
         hits = ask(reader, _questions(passage))
@@ -80,3 +78,7 @@ def measure(
 
 def _questions(passage: Passage) -> list[Question]:
     return [*passage.facts, *passage.quotations]
+
+
+def _longest_question(passage: Passage) -> int:
+    return max((len(each.question + each.answer) for each in _questions(passage)), default=0)

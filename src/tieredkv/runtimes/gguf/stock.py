@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tieredkv.errors import InputError
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.gguf.model import Context, Model
 
@@ -15,17 +16,19 @@ class Stock:
     """One sequence of at most `room` tokens."""
 
     def __init__(self, model: Model, room: int, threads: int) -> None:
-        self._context, self.tokens = Context(model, room, threads), 0
+        self._context, self._room, self.tokens = Context(model, room, threads), room, 0
 
     def predict(self, ids: Sequence[int], places: Sequence[int]) -> Tensor:
         """Append `ids` -> the logits [places, vocabulary]. `places` rise."""
         model = self._context.model
+        if not all(0 <= token < model.vocab_size for token in ids):
+            raise InputError(f"this model takes ids from 0 to {model.vocab_size - 1}")
+        if self.tokens + len(ids) > self._room:  # a sliding window would go on, over keys that `rewind` needs
+            raise InputError(f"this full cache has room for {self._room:,} tokens, not {self.tokens + len(ids):,}")
         logits = np.empty((len(places), model.vocab_size), np.float32)
         for start in range(0, len(ids), model.batch):
-            piece, done, until = (
-                ids[start:][: model.batch],
-                *(bisect_left(places, start + at) for at in (0, model.batch)),
-            )
+            piece = ids[start : start + model.batch]
+            done, until = bisect_left(places, start), bisect_left(places, start + len(piece))
             logits[done:until] = self._context.decode(piece, [place - start for place in places[done:until]])
             self.tokens += len(piece)
         return torch.from_numpy(logits)

@@ -1,0 +1,78 @@
+"""A GGUF model under measure. Its ordinary cache is llama.cpp's own."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from tieredkv.engine.cache import Cache
+from tieredkv.evaluate.subject import Subject, last_places
+from tieredkv.runtimes.gguf.runtime import GgufRuntime
+from tieredkv.runtimes.gguf.stock import Stock
+
+_Row = TypeVar("_Row")
+
+
+class _Rows(Generic[_Row]):
+    """A cache for each sequence of a batch, whose size is known only when it comes."""
+
+    def __init__(self, new: Callable[[], _Row]) -> None:
+        self._new, self.rows = new, [new()]
+
+    def of(self, count: int) -> list[_Row]:
+        self.rows += [self._new() for _ in range(count - len(self.rows))]
+        return self.rows
+
+
+class _Memories(_Rows[Cache]):
+    @property
+    def spec(self) -> str:
+        return self.rows[0].spec
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: sum(row.counts[name] for row in self.rows) for name in self.rows[0].counts}
+
+
+class GgufSubject(Subject):
+    device = torch.device("cpu")
+
+    def __init__(self, runtime: GgufRuntime) -> None:
+        self._runtime, self.dtype, self.trained_length = runtime, runtime.dtype, runtime.trained_length
+        self._shapes = runtime.new_cache("exact").architecture.shapes
+
+    def new_cache(self, spec: str | None, room: int) -> Any:
+        if spec is None:
+            return _Rows(lambda: Stock(self._runtime.model, room, self._runtime.stepper.threads))
+        return _Memories(self._runtime.new_cache(spec).emptied)
+
+    def nbytes(self, cache: Any) -> int:
+        if isinstance(cache, _Memories):
+            return sum(row.nbytes for row in cache.rows)
+        # As transformers holds them: of a sliding window, only what the next token will see.
+        heads = (
+            min(row.tokens, each.window - 1) * each.heads * each.width for row in cache.rows for each in self._shapes
+        )
+        return 2 * sum(heads) * torch.float16.itemsize
+
+    def read(self, cache: Any, batch: Tensor, last_only: bool) -> Tensor:
+        count = 1 if last_only else batch.shape[1]
+        return self._predict(cache.of(len(batch)), batch.tolist(), [count] * len(batch)).unflatten(0, (-1, count))
+
+    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> Tensor:
+        (text,) = cache.rows
+        if isinstance(text, Cache):
+            return self._predict([text.fork() for _ in rows], rows, scored)
+        seen, logits = text.tokens, []
+        for row, count in zip(rows, scored, strict=True):
+            logits.append(self._predict([text], [row], [count]))
+            text.rewind(seen)
+        return torch.cat(logits)
+
+    def _predict(self, caches: list[Any], rows: list[list[int]], scored: list[int]) -> Tensor:
+        if isinstance(caches[0], Cache):
+            return self._runtime.predict([*zip(caches, rows, strict=True)], last_places(rows, scored))
+        each = zip(caches, rows, scored, strict=True)
+        logits = [stock.predict(row, last_places([row], [count])) for stock, row, count in each]
+        return torch.cat(logits) if logits[1:] else logits[0]  # a copy would be timed against llama.cpp

@@ -1,0 +1,65 @@
+"""A transformers model under measure."""
+
+from copy import copy, deepcopy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from tieredkv.evaluate.subject import Subject, last_places
+from tieredkv.runtimes.hf import TieredCache, attach, cache_argument, input_device, trained_length
+from tieredkv.runtimes.hf.versions import rope_parameters
+
+
+class TransformersSubject(Subject):
+    def __init__(self, model: Any) -> None:
+        self._model, self.device, self.dtype = model, input_device(model), model.dtype
+        self.trained_length = trained_length(model)
+        self.stops_at_trained_length = not getattr(model.config, "rope_parameters", None)
+
+    def new_cache(self, spec: str | None, room: int) -> Any:
+        return DynamicCache(config=self._model.config) if spec is None else attach(self._model, spec)
+
+    def nbytes(self, cache: Any) -> int:
+        if isinstance(cache, TieredCache):
+            return cache.nbytes
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if layer.is_initialized)
+
+    def read(self, cache: Any, batch: Tensor, last_only: bool) -> Tensor:
+        return self._logits(cache, batch, int(last_only))
+
+    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> Tensor:
+        if isinstance(cache, TieredCache):
+            forks = TieredCache.joined([cache.fork() for _ in rows])
+            return self._end_to_end(forks, rows, scored, tieredkv_lengths=[*map(len, rows)])
+        if self._can_mask(cache):
+            return self._under_a_mask(cache, rows, scored)
+        pairs = zip(rows, scored, strict=True)
+        return torch.cat([self._end_to_end(deepcopy(cache), [row], [count]) for row, count in pairs])
+
+    def _logits(self, cache: Any, batch: Tensor, keep: int | Tensor, **inputs: Any) -> Tensor:
+        inputs |= cache_argument(self._model, cache)
+        return self._model(batch.to(self.device), use_cache=True, logits_to_keep=keep, **inputs).logits
+
+    def _end_to_end(self, cache: Any, rows: list[list[int]], scored: list[int], **inputs: Any) -> Tensor:
+        keep = torch.tensor(last_places(rows, scored), device=self.device)
+        return self._logits(cache, torch.tensor([[*chain(*rows)]]), keep, **inputs)[0]
+
+    def _can_mask(self, cache: Any) -> bool:
+        """One mask must suit every layer, and a row's rotation must not depend on the longest row."""
+        config = self._model.config
+        rescales = any(rope["rope_type"] in ("dynamic", "longrope") for rope in rope_parameters(config))
+        return config._attn_implementation in ("sdpa", "eager") and not any(cache.is_sliding) and not rescales
+
+    def _under_a_mask(self, cache: Any, rows: list[list[int]], scored: list[int]) -> Tensor:
+        """The rows share the text's keys, so each of those is read once."""
+        seen, device = cache.get_seq_length(), self.device
+        positions = torch.cat([seen + torch.arange(len(row), device=device) for row in rows])
+        visible = torch.block_diag(*(torch.ones(len(row), len(row), device=device).tril() for row in rows)).bool()
+        mask = torch.zeros(1, 1, len(positions), seen + len(positions), dtype=self.dtype, device=device)
+        mask[..., seen:].masked_fill_(~visible, torch.finfo(self.dtype).min)
+        cache = copy(cache)
+        cache.layers = [*map(copy, cache.layers)]  # a layer replaces its tensors, and never writes to them
+        return self._end_to_end(cache, rows, scored, attention_mask=mask, position_ids=positions[None])
