@@ -110,7 +110,7 @@ def main(arguments=None):
     recorder = records.Recorder("against", args)
     needed = max(args.positions[-1] + args.turns * BURST, 3 * PIECE)
     ids = read_tokens(AutoTokenizer.from_pretrained(args.model), args.text, args.skip, needed).tolist()
-    setup = Setup(args.model, args.dtype, "cpu", args.memory, args.threads, args.positions, ids, None, None)
+    setup = Setup(args.model, args.dtype, "cpu", args.memory, args.threads, args.positions, ids, None)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         with tarfile.open(fileobj=io.BytesIO(records.git("archive", args.commit))) as archive:
             archive.extractall(folder, filter="data")

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
-from speed_contender import TITLES
+from speed_contender import PEER, RUNTIMES, TITLES
 from tables import FULL, rows_of, setting
 
 FAMILIES = {
@@ -22,6 +22,13 @@ STYLES = {
     "static-compiled": {"color": "tab:brown", "marker": "D"},
     "llama-16": {"color": "tab:green", "marker": "o"},
     "llama-8": {"color": "tab:olive", "marker": "s"},
+}
+GGUF_STYLES = STYLES | {
+    "gguf": {"color": "tab:purple", "marker": "o", "linewidth": 3},
+    "gguf-default": {"color": "orchid", "marker": "s"},
+    PEER: STYLES["llama-16"] | {"linewidth": 3},
+    "ours": STYLES["ours"] | {"linewidth": 1.5},
+    "ours-compiled": STYLES["ours-compiled"] | {"linewidth": 1.5},
 }
 MEASURES = {
     "median ms": "decode, median (ms a token)",
@@ -70,26 +77,46 @@ def speed(records):
     rows = -(-len(wanted) // 2)
     figure = Figure(figsize=(9, 1.1 + 2.9 * rows), dpi=110, layout="constrained")
     for index, (record, key) in enumerate(wanted):
-        panel, run = figure.add_subplot(rows, 2, index + 1), record["run"]
+        panel = figure.add_subplot(rows, 2, index + 1)
         for name, style in STYLES.items():
             if line := _line(record, name, key):
                 panel.plot(line.keys(), line.values(), label=TITLES[name], markersize=4, **style)
         for name, (label, dashes) in FLOORS.items():
             if key == "median ms" and (line := _line(record, name, "floor ms")):
                 panel.plot(line.keys(), line.values(), color="gray", linestyle=dashes, label=label)
-        commit = run.get("commit") or run.get("published in")
-        panel.set_title(f"{run['processor']}, threads: {run['threads']}, {commit}", size=9)
-        panel.set(xscale="log", yscale="log", xlabel="position", ylabel=MEASURES[key])
-        panel.set_xticks(run["arguments"]["positions"], [f"{at:,}" for at in run["arguments"]["positions"]])
-        panel.xaxis.set_minor_locator(NullLocator())
-        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-        panel.yaxis.set_minor_formatter(NullFormatter())
-        panel.grid(alpha=0.25)
+        _by_position(panel, record["run"], MEASURES[key])
     lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
     figure.suptitle(setting(next(iter(records))))
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
     return figure
+
+
+def gguf_speed(records):
+    ((part, record),) = records.items()
+    figure = Figure(figsize=(9, 5.2), dpi=110, layout="constrained")
+    panel = figure.subplots()
+    for name, title in RUNTIMES.items():
+        if line := _line(record, name, "median ms"):
+            panel.plot(line.keys(), line.values(), label=title, markersize=4, **GGUF_STYLES[name])
+    floor = _line(record, "gguf", "floor ms")
+    panel.plot(floor.keys(), floor.values(), ":", color="gray", label="one read of the file and the memory")
+    _by_position(panel, record["run"], "ms a token")
+    arguments = record["run"]["arguments"]
+    figure.suptitle(setting(part) + f"; transformers in {arguments['dtype']}" * bool(arguments["others"]))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    return figure
+
+
+def _by_position(panel, run, label):
+    commit = run.get("commit") or run.get("published in")
+    panel.set_title(f"{run['processor']}, threads: {run['threads']}, {commit}", size=9)
+    panel.set(xscale="log", yscale="log", xlabel="position", ylabel=label)
+    panel.set_xticks(run["arguments"]["positions"], [f"{at:,}" for at in run["arguments"]["positions"]])
+    panel.xaxis.set_minor_locator(NullLocator())
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    panel.yaxis.set_minor_formatter(NullFormatter())
+    panel.grid(alpha=0.25)
 
 
 def _line(record, name, key):

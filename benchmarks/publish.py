@@ -12,9 +12,10 @@ import tables
 
 DOCS = Path(__file__).parent.parent / "docs"
 PLACE = re.compile(r"(<!-- (\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
-PLOTS = {
+PLOTS = {  # the setting that each shows, or one part of it
     "per_byte": "SmolLM2-135M, bfloat16, 2048 tokens",
     "speed": "SmolLM2-135M, bfloat16, adaptive:budget=256,heads=retrieval",
+    "gguf_speed": "135M-Q8_0.gguf, adaptive:budget=256 | decode",
 }
 
 
@@ -35,11 +36,14 @@ def main(arguments=None):
         if not args.check:
             page.write_text(text, "utf-8")
     for benchmark, setting in PLOTS.items():
-        shown = tables.grouped(records.load(args.results, benchmark), tables.setting)[setting]
+        kept = records.load(args.results, benchmark)
+        shown = {part: record for part, record in kept.items() if setting in (part, tables.setting(part))}
         # Pixels differ between versions of matplotlib, so a picture carries a digest of what it shows.
         digest = hashlib.sha256(json.dumps(shown).encode()).hexdigest()
         picture = args.docs / "images" / f"{benchmark.replace('_', '-')}.png"
-        if not picture.exists() or digest.encode() not in picture.read_bytes():
+        if not shown and picture.exists():
+            raise SystemExit(f"{picture} shows {setting}, and {benchmark}.json has no such figures")
+        if shown and not (picture.exists() and digest.encode() in picture.read_bytes()):
             stale.append(picture)
             if not args.check:
                 import charts  # matplotlib is an extra

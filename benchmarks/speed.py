@@ -1,6 +1,5 @@
 """Decode time, prefill speed and peak memory, for ours, the stock model and llama.cpp, in one run.
 
-    sh scripts/setup-llama.sh
     speed.py long.txt                                     all the contenders
     speed.py long.txt --contenders ours dynamic static    some; the others keep the figures of their last run
     speed.py long.txt --warm-up                           only fill the caches of Numba and torch.compile
@@ -13,28 +12,28 @@ and llama.cpp in its own batches. Ours goes on alone to --long tokens, and saves
 of prefill at a position is that of the piece which ends there, read up to three times.
 
 Decode. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
-does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first 256
+does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first
 tokens. They decode among the last 32 tokens before the position and are wound back after each turn. A static cache is
 exactly as long as the position. It is compiled with that length symbolic, and on a processor with eager
 attention, which compiles to faster code than sdpa. Where a target compares ours with the stock model at position 256,
 a second stock process stays there and takes its turns beside ours.
 
-llama.cpp is built for the processor, and its logits are checked against the Hugging Face model's. A short trial picks
-its fastest settings for each measure: f16 or bf16 weights, and at each position flash attention on or off. Without
-flash attention its 8-bit cache has only the keys in 8 bits.
+llama.cpp is the build of the extra gguf, and reads files from its own converter. A short trial picks its fastest
+settings for each measure: f16 or bf16 weights, at each position flash attention on or off and f16 or bf16 in the
+cache, and a batch size for prefill. Without flash attention its 8-bit cache has only the keys in 8 bits.
 
 Peak memory is the process's resident peak while it decodes at the position, libraries included; on a GPU it is the peak
 that torch allocated. The floor is the contender's weights and state, read once at the best bandwidth measured.
 """
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
-import speed_gguf
-import speed_llama
 import tables
 import torch
 from common import SMOLLM, make_parser, read_tokens
@@ -48,6 +47,7 @@ from tieredkv.cli.loading import load_model
 
 POSITIONS = [256, 2048, 8192, 32768]
 CONTENDERS = [*OURS, *STOCK, *LLAMA]
+CONVERTER = Path(__file__).parents[1] / "scripts" / "convert.py"
 
 
 class Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -82,7 +82,6 @@ def parse(arguments):
     parser.add_argument("--seconds", type=float, default=6.0, help="that any other may decode for at a position")
     parser.add_argument("--batch-steps", type=count, default=64, help="for each batch size, at the last position")
     parser.add_argument("--threads", type=count, default=torch.get_num_threads(), help="of every contender")
-    parser.add_argument("--llama", type=Path, default=Path(__file__).parent.parent / ".llama", help="its folder")
     parser.add_argument("--warm-up", action="store_true", help="compile, and stop before measuring")
     args = parser.parse_args(arguments)
     args.positions = sorted(set(args.positions or POSITIONS + [GPU_FROM] * (args.device != "cpu")))
@@ -90,16 +89,25 @@ def parse(arguments):
     return args
 
 
-def possible_contenders(args, config):
+def convert(model, files):
+    """Each file is named after its type. Returns the converter's last line if it fails."""
+    for file in files:
+        command = [sys.executable, CONVERTER, model, file, "--quant", file.stem]
+        if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+            return done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    return None
+
+
+def possible_contenders(args, files):
     names = [name for name in CONTENDERS if name in args.contenders]
     if not set(names) & set(LLAMA):
         return names
     if args.device != "cpu":
         reason = "it is measured only on the processor"
-    elif not speed_llama.is_built(args.llama):
-        reason = f"there is no build in {args.llama}. To make one, run `sh scripts/setup-llama.sh`"
-    elif not speed_gguf.can_export(config):
-        reason = "only Llama models with unscaled RoPE can be converted for it"
+    elif not find_spec("llama_cpp"):
+        reason = "it is not installed. Run `make setup`"
+    elif error := convert(args.model, files):
+        reason = f"its converter failed ({error})"
     else:
         return names
     print(f"llama.cpp is left out: {reason}.", file=sys.stderr)
@@ -114,17 +122,13 @@ def empty_results(args):
 
 def prepare(args, folder):
     """The contenders that can run, and what they are given."""
-    model, tokenizer = load_model(args.model, "cpu", args.dtype)
+    _, tokenizer = load_model(args.model, "cpu", args.dtype)
     decoded = max(args.tokens, args.batch_steps) + BURST
     needed = max(args.read, args.long, args.positions[-1] + decoded, 3 * PIECE)
     ids = read_tokens(tokenizer, args.text, args.skip, needed).tolist()
-    names = possible_contenders(args, model.config)
-    setup = Setup(
-        args.model, args.dtype, args.device, args.memory, args.threads, args.positions, ids, folder, args.llama
-    )
-    if set(names) & set(LLAMA):
-        speed_gguf.export(setup)
-    return names, setup
+    files = [folder / "f16.gguf", folder / "bf16.gguf"]
+    setup = Setup(args.model, args.dtype, args.device, args.memory, args.threads, args.positions, ids, folder, files)
+    return possible_contenders(args, files), setup
 
 
 def measure(args):

@@ -1,11 +1,14 @@
-"""What speed.py asks of a contender. Nothing here imports torch, which would count in llama.cpp's peak memory."""
+"""What the speed benchmarks ask of a contender. It imports no torch, which would count in llama.cpp's peak memory."""
 
+import copy
 import ctypes
 import gc
 import resource
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 PIECE = 256  # tokens of a prompt that are read in one call
@@ -15,6 +18,8 @@ BATCH = 8
 OURS = ("ours", "ours-compiled")
 STOCK = ("dynamic", "static", "static-compiled")
 LLAMA = ("llama-16", "llama-8")
+GGUF = ("gguf", "gguf-default")  # ours inside llama.cpp: the memory under test, and the default one
+PEER = "llama"
 READERS = ("ours", "dynamic", *LLAMA)  # the others differ from these only in decoding
 ONE_CALL = "dynamic-one-call"
 # These stay at the first piece and take their turns at every position, since a target compares ours with them there.
@@ -30,6 +35,13 @@ TITLES = {
     "llama": "the faster llama.cpp",
     ONE_CALL: "stock, prefill in one call",
 }
+RUNTIMES = {  # the titles in gguf_speed.py, where "ours" would not tell which
+    "gguf": "GGUF with the memory",
+    "gguf-default": "GGUF with the default memory",
+    PEER: "stock llama.cpp",
+    "ours": "transformers with the memory",
+    "ours-compiled": "transformers with the memory, compiled",
+} | {name: TITLES[name].replace("stock", "stock transformers") for name in STOCK}
 
 
 @dataclass
@@ -42,7 +54,7 @@ class Setup:
     positions: list[int]
     ids: list[int]
     folder: Path  # for the files that one process leaves to another
-    llama: Path
+    gguf: Sequence[Path] = ()  # stock llama.cpp takes the fastest of them
 
 
 class Contender(ABC):
@@ -72,6 +84,19 @@ class Contender(ABC):
             times.append(self.step())
         self.end_turn(len(times))
         return times
+
+    @cached_property
+    def twins(self):
+        return {}
+
+    def twin(self, key, method, *arguments):
+        """Call a copy that shares the model and starts a cache of its own, so that several can take turns."""
+        if key not in self.twins:
+            self.twins[key] = copy.copy(self)
+        return getattr(self.twins[key], method)(*arguments)
+
+    def drop_twins(self):
+        self.twins.clear()
 
     def reset_peak(self):
         """Only Linux can. Elsewhere a peak is that of the process so far."""

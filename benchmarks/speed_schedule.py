@@ -34,11 +34,11 @@ def bandwidth(device):
 class Schedule:
     """A contender that fails is noted in the results, and the others go on."""
 
-    def __init__(self, names, setup, results):
+    def __init__(self, names, setup, results, anchors=ANCHORS):
         self.setup, self.results = setup, results
         self.names = list(names)
         if setup.device == "cpu" and "ours" in names:
-            self.names += [anchor for anchor, name in ANCHORS.items() if name in names]
+            self.names += [anchor for anchor, name in anchors.items() if name in names]
         self.workers = {}
         self.started = time.monotonic()
 
@@ -46,6 +46,9 @@ class Schedule:
         self.names = []
         for worker in list(self.workers.values()):
             worker.close()
+
+    def setup_of(self, name):
+        return self.setup
 
     def among(self, names):
         return [name for name in self.names if name in names]
@@ -69,7 +72,7 @@ class Schedule:
         """Two at a time, the slowest first."""
 
         def start(name):
-            self.workers[name] = Worker(ANCHORS.get(name, name), self.setup)
+            self.workers[name] = Worker(ANCHORS.get(name, name), self.setup_of(name))
             with self.turn(name) as call:
                 self.results["contenders"][name] = call("warm_up")
                 self.announce(f"{name} is ready")
@@ -91,7 +94,7 @@ class Schedule:
                 seconds[name] = seconds.get(name, 0) + call("read", start, stop)
                 self.results["reading"].setdefault(name, {})[str(stop)] = seconds[name]
 
-        turns = _stretches(0, length)
+        turns = stretches(0, length)
         for index, (start, stop) in enumerate(turns):
             for name in self.among(readers):
                 take_turn(name, start, stop)
@@ -99,7 +102,7 @@ class Schedule:
                 with self.turn("dynamic") as call:
                     self.results["reading"][ONE_CALL] = {str(length): call("read_in_one_call", length)}
         long = max(length, long)
-        for start, stop in [*_stretches(length, long), *_stretches(long, max(self.setup.positions))]:
+        for start, stop in [*stretches(length, long), *stretches(long, max(self.setup.positions))]:
             for name in self.among(ours):
                 if start % (16 * READING_TURN) == length % (16 * READING_TURN):
                     self.announce(f"Ours reads on from {start:,}")
@@ -145,5 +148,5 @@ class Schedule:
         self.results["batches"] = {name: times[name] for name in self.among(OURS)}
 
 
-def _stretches(start, stop):
+def stretches(start, stop):
     return [(each, min(each + READING_TURN, stop)) for each in range(start, stop, READING_TURN)]

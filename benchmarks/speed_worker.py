@@ -16,6 +16,9 @@ CLASSES = {
     "static-compiled": ("speed_torch", "StaticCompiled"),
     "llama-16": ("speed_llama", "Llama16"),
     "llama-8": ("speed_llama", "Llama8"),
+    "llama": ("speed_llama", "Llama"),
+    "gguf": ("speed_stream", "InLlama"),
+    "gguf-default": ("speed_stream", "InLlama"),
     "released": ("speed_released", "Released"),
 }
 

@@ -3,9 +3,10 @@
 from decimal import Decimal
 from statistics import fmean, stdev
 
+import gguf_targets
 import ruler_scores
 from records import MIB
-from speed_contender import TITLES
+from speed_contender import PEER, RUNTIMES, TITLES
 
 FULL = "full cache"
 
@@ -164,6 +165,27 @@ def speed(records):
     return "\n\n".join(filter(None, [markdown(rows), markdown(overall)]))
 
 
+def gguf_speed(records):
+    """The measures, a token's time by position, and the settings that the peer chose."""
+    parts, rows = rows_of(records), []
+    for label, figures, target in gguf_targets.measures(parts):
+        wanted = "".join(f"{key.replace('_', ' ')} {figure:g}" for key, figure in target.items())
+        rows.append({"measure": label, "target": wanted} | {RUNTIMES[name]: digits(x) for name, x in figures.items()})
+    positions = {name: own["positions"] for name, own in parts.get("decode", {}).get("contenders", {}).items()}
+    lines = [(RUNTIMES[name], own, "median ms") for name, own in positions.items()]
+    lines += [
+        (f"one read, {RUNTIMES[name]}", positions[name], "floor ms") for name in ("gguf", PEER) if name in positions
+    ]
+    times = [
+        {"ms a token": title} | {f"{int(at):,}": digits(row[key]) for at, row in own.items()}
+        for title, own, key in lines
+    ]
+    chosen = {f"decode at {int(at):,}": row["settings"] for at, row in positions.get(PEER, {}).items()}
+    chosen |= {f"prefill of {int(at):,}": text for at, text in parts.get("prefill", {}).get("settings", {}).items()}
+    settings = [{"the peer": label, "its fastest settings": text} for label, text in chosen.items()]
+    return "\n\n".join(filter(None, map(markdown, (rows, times, settings))))
+
+
 def against(records):
     for _, arguments, figures in _each(records):
         for label, each in figures["measures"].items():
@@ -194,7 +216,8 @@ def tuning(records):
 TABLES = {
     table.__name__: table
     for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed, against)
-} | {"serving": serving, "serving_limits": serving_limits, "tuning": tuning, "tuning_memory": peak_memory}
+} | {table.__name__: table for table in (gguf_speed, serving, serving_limits, tuning)}
+TABLES["tuning_memory"] = peak_memory
 
 
 def render(benchmark, records):

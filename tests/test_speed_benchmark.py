@@ -4,11 +4,9 @@ from types import SimpleNamespace
 
 import against
 import charts
-import numpy as np
 import pytest
 import records
 import speed
-import speed_llama
 import speed_schedule
 import tables
 import torch
@@ -39,7 +37,7 @@ def saved(tmp_path_factory):
 
 
 def setup_for(model, folder):
-    return Setup(model, "float32", "cpu", "sink:4,60", torch.get_num_threads(), [512], [*range(1, 700)], folder, folder)
+    return Setup(model, "float32", "cpu", "sink:4,60", torch.get_num_threads(), [512], [*range(1, 700)], folder)
 
 
 class InProcess:
@@ -62,7 +60,7 @@ def measure(saved, tmp_path, monkeypatch):
 
     def run(*options):
         model, text = saved
-        arguments = [text, "--results", str(tmp_path), "--model", model, "--dtype", "float32", "--llama", str(tmp_path)]
+        arguments = [text, "--results", str(tmp_path), "--model", model, "--dtype", "float32"]
         sizes = ["--read", "256", "--long", "512", "--tokens", "64", "--seconds", "0", "--batch-steps", "1"]
         return speed.main([*arguments, *sizes, *options]), records.load(tmp_path, "speed")
 
@@ -91,10 +89,12 @@ def misses(results, capsys):
     return [line.strip().rpartition(": ")[0].rpartition(": ")[0] for line in lines]
 
 
-def test_a_run_saves_its_figures_and_goes_on_without_llama(measure, capsys):
+def test_a_run_saves_its_figures_and_goes_on_without_llama(measure, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(speed, "CONVERTER", tmp_path / "convert.py")
+    speed.CONVERTER.write_text("raise SystemExit('no such architecture')")
     _, kept = measure("--positions", "256", "768", "--contenders", "ours", "dynamic", "static", "llama-8")
     out, err = capsys.readouterr()
-    assert "sh scripts/setup-llama.sh" in err
+    assert "llama.cpp is left out" in err
     (record,) = kept.values()
     contenders = record["figures"]["contenders"]
     assert {name for name, own in contenders.items() if "prefill" in own} == {"ours", "dynamic", ONE_CALL}
@@ -135,17 +135,11 @@ def test_a_full_cache_repeats_real_entries_and_stays_at_its_position(saved, tmp_
 
 
 def test_a_worker_that_ends_is_reported(tmp_path, capfd):
-    worker = Worker("llama-16", setup_for("", tmp_path))
+    worker = Worker("nobody", setup_for("", tmp_path))
     with pytest.raises(WorkerError, match="status 1 in warm_up"):
         worker.call("warm_up")
     worker.close()
-    assert "no build of llama.cpp" in capfd.readouterr().err
-
-
-def test_logits_are_compared_as_distributions():
-    logits = np.arange(5.0)
-    assert speed_llama.divergence(logits, logits + 3) == pytest.approx(0, abs=1e-12)
-    assert speed_llama.divergence(logits, logits[::-1]) > speed_llama.MOST_KL
+    assert "KeyError: 'nobody'" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("options", [[], ["text", "--positions", "300"], ["text", "--contenders", "nobody"]])
