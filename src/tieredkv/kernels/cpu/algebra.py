@@ -1,9 +1,11 @@
 """Small dense operations on float32 workspace arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from tieredkv.kernels.cpu.jit import inner
-from tieredkv.kernels.cpu.lanes import LANES, broadcast, load, store
+from tieredkv.kernels.cpu.lanes import LANES, Lanes, broadcast, load, store
 from tieredkv.kernels.cpu.workspace import Floats, Integers, Workspace, integers
 
 
@@ -16,11 +18,28 @@ def padded(count: int) -> int:
 def add_product(out: Floats, left: Floats, row_step: int, inner_step: int, right: Floats) -> None:
     """out += L @ right, where L[i, k] is left.flat[i * row_step + k * inner_step]. Columns are whole vectors."""
     last, columns = len(out) - 1, out.shape[1]
-    for i0 in range(0, len(out), 8):
+    wide = columns - columns % (3 * LANES)
+    # Blocks of 4 rows by 3 vectors need the fewest loads that 16 registers allow. What is left goes 8 by 1.
+    for i0 in range(0, len(out) if wide else 0, 4):
         # Past the end the last row is repeated, which writes the same sums again.
+        i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
+        for j in range(0, wide, 3 * LANES):
+            a, b = _three(out, i0 * columns + j), _three(out, i1 * columns + j)
+            c, d = _three(out, i2 * columns + j), _three(out, i3 * columns + j)
+            for k in range(len(right)):
+                factors, at = _three(right, k * columns + j), k * inner_step
+                a = _added(a, broadcast(left, i0 * row_step + at), factors)
+                b = _added(b, broadcast(left, i1 * row_step + at), factors)
+                c = _added(c, broadcast(left, i2 * row_step + at), factors)
+                d = _added(d, broadcast(left, i3 * row_step + at), factors)
+            for i, three in ((i0, a), (i1, b), (i2, c), (i3, d)):
+                store(out, i * columns + j, three[0])
+                store(out, i * columns + j + LANES, three[1])
+                store(out, i * columns + j + 2 * LANES, three[2])
+    for i0 in range(0, len(out) if wide < columns else 0, 8):
         i1, i2, i3, i4 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last), min(i0 + 4, last)
         i5, i6, i7 = min(i0 + 5, last), min(i0 + 6, last), min(i0 + 7, last)
-        for j in range(0, columns, LANES):
+        for j in range(wide, columns, LANES):
             s0, s1 = load(out, i0 * columns + j), load(out, i1 * columns + j)
             s2, s3 = load(out, i2 * columns + j), load(out, i3 * columns + j)
             s4, s5 = load(out, i4 * columns + j), load(out, i5 * columns + j)
@@ -37,6 +56,16 @@ def add_product(out: Floats, left: Floats, row_step: int, inner_step: int, right
                 s7 = s7 + broadcast(left, i7 * row_step + at) * factor
             for i, sums in ((i0, s0), (i1, s1), (i2, s2), (i3, s3), (i4, s4), (i5, s5), (i6, s6), (i7, s7)):
                 store(out, i * columns + j, sums)
+
+
+@inner
+def _three(numbers: Floats, at: int) -> tuple[Lanes, Lanes, Lanes]:
+    return load(numbers, at), load(numbers, at + LANES), load(numbers, at + 2 * LANES)
+
+
+@inner
+def _added(sums: Any, weight: Any, factors: Any) -> tuple[Lanes, Lanes, Lanes]:
+    return sums[0] + weight * factors[0], sums[1] + weight * factors[1], sums[2] + weight * factors[2]
 
 
 @inner

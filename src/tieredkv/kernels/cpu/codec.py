@@ -48,10 +48,12 @@ def encode(vectors: Vectors, index: int, vector: Floats, ranges: Floats) -> None
         put(vectors, index, vector)
         return
     top = 255 if vectors.format == INT8 else 15
-    middle, largest = np.float32(top / 2), np.float32(0)
+    middle, sizes, most = np.float32(top / 2), vector.view(np.int32), np.int32(0)
     for d in range(len(vector)):
         vector[d] = (vector[d] - ranges[0, d]) / ranges[1, d]
-        largest = np.maximum(largest, abs(vector[d]))  # unlike max, it keeps a NaN
+    for d in range(len(vector)):  # compared as integers, which keeps a NaN and runs in lanes
+        most = max(most, np.int32(sizes[d] & 0x7FFFFFFF))
+    largest = np.int32(most).view(np.float32)
     address, run = vectors.address + index * vectors.stride, vectors.stride - SCALE_BYTES
     stored = to_bfloat16(np.maximum(largest / middle, np.float32(LEAST_SCALE)))
     carray(pointer(address), 1, np.uint16)[0] = stored

@@ -108,6 +108,31 @@ def codes(typing: Any, address: Any, shift: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def nibbles(typing: Any, address: Any) -> Any:
+    """The low and the high halves of the bytes at `address`, each less 7.5."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = builder.inttoptr(args[0], ir.VectorType(ir.IntType(8), LANES).as_pointer())
+        low = builder.zext(builder.load(stored, align=1), _INTEGERS)
+        high = builder.lshr(low, ir.Constant(_INTEGERS, [4] * LANES))
+        if (
+            LANES == 16 and "+avx512f" in context.codegen().magic_tuple()[2]
+        ):  # one instruction, which looks at four bits of each lane
+            levels, kind = (
+                ir.Constant(_FLOATS, [code - 7.5 for code in range(16)]),
+                ir.FunctionType(_FLOATS, [_FLOATS, _INTEGERS]),
+            )
+            look_up = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.permvar.sf.512")
+            halves = [builder.call(look_up, [levels, each]) for each in (low, high)]
+        else:
+            low = builder.and_(low, ir.Constant(_INTEGERS, [15] * LANES))
+            halves = [builder.fsub(builder.sitofp(each, _FLOATS), _constant(7.5)) for each in (low, high)]
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    return types.UniTuple(_LANES, 2)(types.int64), generate
+
+
+@intrinsic
 def scale_at(typing: Any, address: Any) -> Any:
     """The bfloat16 at `address`, in every lane. It reads the next two bytes too, which saves an instruction."""
 

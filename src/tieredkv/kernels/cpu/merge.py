@@ -37,14 +37,14 @@ def pair_up(
     """The `surplus` candidates that are cheapest to lose, marked in `gone`, and the survivor that each joins."""
     slots, width = keys.shape
     seen, mean_square = empty(workspace, slots, width), np.float32(0)
-    centre, stretch = zeros(workspace, 1, width)[0], empty(workspace, 1, width)[0]
+    centre, stretch, share = zeros(workspace, 1, width)[0], empty(workspace, 1, width)[0], np.float32(1 / slots)
     for d in range(width):
         mean_square += probes[1, d] / np.float32(width)
     for d in range(width):
         stretch[d] = np.sqrt((1 - rules.PROBE_SHRINK) * probes[1, d] + rules.PROBE_SHRINK * mean_square)
     for slot in range(slots):
         for d in range(width):
-            centre[d] += keys[slot, d] / np.float32(slots)
+            centre[d] += keys[slot, d] * share
     for slot in range(slots):
         for d in range(width):
             seen[slot, d] = (keys[slot, d] - centre[d]) * stretch[d]
@@ -70,12 +70,18 @@ def pair_up(
     for i, column in enumerate(chosen):
         sources[i] = candidates[column]
         gone[sources[i]] = True
+    first, nearest = 0, empty(workspace, 1, columns)[0]
+    while gone[first]:
+        first += 1
+    for j in range(0, columns, LANES):
+        target, least = lanes.fill(first), lanes.load(cost, first * columns + j)
+        for slot in range(first + 1, slots):
+            if not gone[slot]:
+                merge = lanes.load(cost, slot * columns + j)
+                target, least = where_less(merge, least, slot, target), where_less(merge, least, merge, least)
+        lanes.store(nearest, j, target)
     for i, column in enumerate(chosen):
-        target, least = -1, np.float32(np.inf)
-        for slot in range(slots):
-            if not gone[slot] and (cost[slot, column] < least or target < 0):
-                target, least = slot, cost[slot, column]
-        targets[i] = target
+        targets[i] = min(int(nearest[column]), slots - 1)  # past 2**24 slots the float is rounded
     return sources, targets
 
 

@@ -1,15 +1,18 @@
 """Rotating queries and keys, to a position or back by an age."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from numba import carray
 
+from tieredkv.kernels.cpu import lanes
 from tieredkv.kernels.cpu.jit import inner, pointer
-from tieredkv.kernels.cpu.job import Job
+from tieredkv.kernels.cpu.job import Job, banked
 from tieredkv.kernels.cpu.lanes import LANES, load, store
 from tieredkv.kernels.cpu.workspace import Floats
+from tieredkv.state.codecs import INT8, SCALE_BYTES
 from tieredkv.state.layout import AGE_ROUNDING
 from tieredkv.state.rotary import Rotary
 
@@ -49,13 +52,11 @@ def rotate_by_ages(job: Job, keys: Floats, ages: Floats, ahead: int, direction: 
     table = carray(pointer(job.age_phases), (FINE + 1 + oldest // FINE, 2, pairs), np.float32)
     whole = 0 if job.interleaved else pairs - pairs % LANES
     step, gap = (2, 1) if job.interleaved else (1, pairs)
-    for j in range(0, whole, LANES):
-        for i in range(len(keys)):
-            fine, coarse = _rows(ages[i] + ahead, oldest)
-            a, b, at = 2 * pairs * fine + j, 2 * pairs * coarse + j, i * width + j
-            cos = load(table, a) * load(table, b) - load(table, a + pairs) * load(table, b + pairs)
-            sin = (load(table, a + pairs) * load(table, b) + load(table, a) * load(table, b + pairs)) * sign
-            first, second = load(keys, at), load(keys, at + pairs)
+    for i in range(len(keys) if whole else 0):
+        fine, coarse = _rows(ages[i] + ahead, oldest)
+        for j in range(0, whole, LANES):
+            (cos, sin), at = _phases(table, fine, coarse, j), i * width + j
+            sin, first, second = sin * sign, load(keys, at), load(keys, at + pairs)
             store(keys, at, first * cos - second * sin)
             store(keys, at + pairs, second * cos + first * sin)
     for i in range(len(keys) if whole < pairs else 0):
@@ -65,6 +66,37 @@ def rotate_by_ages(job: Job, keys: Floats, ages: Floats, ahead: int, direction: 
             s = (table[fine, 1, j] * table[coarse, 0, j] + table[fine, 0, j] * table[coarse, 1, j]) * sign
             x, y = keys[i, step * j], keys[i, step * j + gap]
             keys[i, step * j], keys[i, step * j + gap] = x * c - y * s, y * c + x * s
+
+
+@inner
+def decode_and_rotate(job: Job, first: int, keys: Floats, ages: Floats, ahead: int) -> bool:
+    """The bank's keys from `first` on, rotated by their ages in the same pass. False if their format has no such path."""
+    (stored, ranges), pairs, width, oldest = banked(job, 0), job.pairs, job.width, job.max_age
+    if stored.format != INT8 or job.interleaved or 2 * pairs != width or pairs % LANES:
+        return False
+    table = carray(pointer(job.age_phases), (FINE + 1 + oldest // FINE, 2, pairs), np.float32)
+    for i in range(len(keys)):
+        address, (fine, coarse) = stored.address + (first + i) * stored.stride, _rows(ages[i] + ahead, oldest)
+        scale = lanes.scale_at(address)
+        middle = scale * np.float32(127.5)
+        for j in range(0, pairs, LANES):
+            x = lanes.codes(address + SCALE_BYTES + j, 0, 255) * scale - middle
+            y = lanes.codes(address + SCALE_BYTES + pairs + j, 0, 255) * scale - middle
+            x = load(ranges, j) + load(ranges, width + j) * x
+            y = load(ranges, pairs + j) + load(ranges, width + pairs + j) * y
+            cos, sin = _phases(table, fine, coarse, j)
+            store(keys, i * width + j, x * cos - y * sin)
+            store(keys, i * width + pairs + j, y * cos + x * sin)
+    return True
+
+
+@inner
+def _phases(table: Floats, fine: int, coarse: int, pair: int) -> tuple[Any, Any]:
+    """The cosines and sines of a vector of pairs."""
+    pairs = table.shape[2]
+    a, b = 2 * pairs * fine + pair, 2 * pairs * coarse + pair
+    cos = load(table, a) * load(table, b) - load(table, a + pairs) * load(table, b + pairs)
+    return cos, load(table, a + pairs) * load(table, b) + load(table, a) * load(table, b + pairs)
 
 
 @inner

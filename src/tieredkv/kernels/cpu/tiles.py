@@ -1,14 +1,16 @@
 """The slots that a chunk attends to, a tile at a time. A tile lies within one tier."""
 
 import numpy as np
+from numba import carray
 
 from tieredkv.kernels.cpu import lanes
 from tieredkv.kernels.cpu.codec import decode
-from tieredkv.kernels.cpu.jit import inner
+from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.job import AGE, BIAS, Job, bank_used, banked, exact, stat
 from tieredkv.kernels.cpu.lanes import Lanes, where_less
-from tieredkv.kernels.cpu.rotation import rotate_by_ages
-from tieredkv.kernels.cpu.workspace import Floats
+from tieredkv.kernels.cpu.rotation import decode_and_rotate, rotate_by_ages
+from tieredkv.kernels.cpu.storage import Vectors
+from tieredkv.kernels.cpu.workspace import LINE, Floats
 from tieredkv.kernels.rules import EPOCH
 from tieredkv.state.slots import FREE
 
@@ -30,15 +32,40 @@ def locate(job: Job, tile: int) -> Place:
 
 
 @inner
-def widen(job: Job, place: Place, values: int, out: Floats) -> None:
-    """A tile's keys (0) or values (1), as they are stored."""
-    tier, first, count = place
-    vectors, ranges = banked(job, values)
+def stored(job: Job, tier: int, values: int) -> Vectors:
+    """A tier's keys (0) or values (1)."""
+    if tier == BANK:
+        return banked(job, values)[0]
     if tier == FRESH:
-        vectors = exact(job, job.fresh + values * job.tokens * job.exact_bytes)
-    elif tier != BANK:
-        vectors = exact(job, (job.values if values else job.keys) + (tier == RING) * job.pins * job.exact_bytes)
-    decode(vectors, first, out[:count], ranges)
+        return exact(job, job.fresh + values * job.tokens * job.exact_bytes)
+    return exact(job, (job.values if values else job.keys) + (tier == RING) * job.pins * job.exact_bytes)
+
+
+@inner
+def widen(job: Job, place: Place, values: int, out: Floats) -> None:
+    tier, first, count = place
+    decode(stored(job, tier, values), first, out[:count], banked(job, values)[1])
+
+
+@inner
+def ask_for(job: Job, place: Place) -> None:
+    """Start to bring a tile into the cache. The weights have pushed it out, and it is too short for the processor to
+    see it coming.
+    """
+    tier, first, count = place
+    for values in range(2 if count else 0):
+        vectors = stored(job, tier, values)
+        _prefetch(vectors.address + first * vectors.stride, count * vectors.stride)
+    if tier == BANK:
+        for numbers in (job.bias, job.age, job.attention):
+            _prefetch(numbers + 4 * first, 4 * count if numbers else 0)
+
+
+@inner
+def _prefetch(address: int, nbytes: int) -> None:
+    data = carray(pointer(address), nbytes, np.uint8)
+    for at in range(0, nbytes, LINE):
+        lanes.prefetch(data, at, 1)
 
 
 @inner
@@ -66,7 +93,11 @@ def load_keys(job: Job, place: Place, keys: Floats, notes: Floats) -> None:
         for i in range(count):
             bias[i] = beta * (stored_bias[i] - leaked) if stored_bias[i] > FREE / 2 else FREE
         for i in range(count):
-            age[i], reach[i] = stored_age[i], np.inf
+            age[i] = stored_age[i]
+        for i in range(count):
+            reach[i] = np.inf
+    if tier == BANK and job.reindex and decode_and_rotate(job, first, keys[:count], age, ahead):
+        return
     widen(job, place, 0, keys)
     if job.reindex:
         rotate_by_ages(job, keys[:count], age, ahead, 1)
