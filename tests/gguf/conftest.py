@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 from tests.gguf import files
+from tieredkv.runtimes.loading import load_runtime
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +11,9 @@ def tiny(tmp_path_factory):
     """Gives the `files.Tiny` of a name in `files.ROTARY` or `files.OTHERS`, which is built when first asked for."""
     root = tmp_path_factory.mktemp("gguf")
     return cache(lambda name: files.build(name, root))
+
+
+@pytest.fixture(scope="session")
+def opened(tiny):
+    """Gives the runtime of such a file."""
+    return cache(lambda name: load_runtime(str(tiny(name).path)))

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tieredkv.errors import InputError
 from tieredkv.runtimes.gguf.locating import is_gguf
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ def load_runtime(
     allow_bfloat16: bool = True,
 ) -> "Runtime":
     """None stands for a default. In transformers a CPU's default is bfloat16 where that is faster and allowed."""
+    if dtype not in (None, "float32", "bfloat16", "float16"):
+        raise InputError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
     if is_gguf(name):
         from tieredkv.runtimes.gguf import loading as gguf
 

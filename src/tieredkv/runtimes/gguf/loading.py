@@ -25,6 +25,7 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 DTYPE = "float16"  # as llama.cpp's own cache
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
 _SURVEYORS = [Path(__file__).with_name(f"{name}.py") for name in ("survey", "probe", "identity", "vocabulary")]
+_given_up = 0  # the threads that torch had
 
 
 def load_runtime(name: str, device: str | None, dtype: str | None, trained_length: int | None) -> GgufRuntime:
@@ -67,14 +68,15 @@ def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) ->
 def _threads() -> int:
     """torch's count. Unless the two share one pool, torch keeps a single thread: its idle ones spin on ggml's cores."""
     global _given_up
-    threads, of_torch = torch.get_num_threads(), getattr(ctypes.CDLL(torch._C.__file__), "omp_get_max_threads", None)
-    if threads > 1 and (not of_torch or ctypes.cast(of_torch, ctypes.c_void_p).value != library.openmp_address()):
+    threads, of_torch = torch.get_num_threads(), _openmp_of_torch()
+    if threads > 1 and (not of_torch or of_torch != library.openmp_address()):
         torch.set_num_threads(1)
         _given_up = threads
     return max(threads, _given_up)
 
 
-_given_up = 0  # the threads that torch had
+def _openmp_of_torch() -> int | None:
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "omp_get_max_threads", None), ctypes.c_void_p).value
 
 
 def _kept_at(parts: Sequence[Path]) -> Path:

@@ -1,0 +1,146 @@
+"""Opening a file: what is refused, in which words, and what is done only once."""
+
+import random
+import struct
+
+import pytest
+import torch
+
+import tieredkv
+from tests.gguf import files
+from tieredkv import calibrations
+from tieredkv.runtimes.gguf import library, loading, metadata, survey
+from tieredkv.runtimes.loading import load_runtime
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    path = tmp_path / "a copy, é.gguf"
+    path.write_bytes(tiny("llama").path.read_bytes())
+    return path
+
+
+def refusal(path, capfd):
+    with pytest.raises(tieredkv.TieredKVError) as caught:
+        load_runtime(str(path))
+    assert "\n" not in str(caught.value) and capfd.readouterr() == ("", "")
+    return str(caught.value)
+
+
+def with_number(data, key, number):
+    at = data.index(key.encode()) + len(key) + 4  # past its type
+    return data[:at] + struct.pack("<I", number) + data[at + 4 :]
+
+
+DAMAGE = {
+    "empty": (lambda data: b"", "is not a GGUF file"),
+    "a web page": (lambda data: b"<!doctype html>", "is not a GGUF file"),
+    "cut in the header": (lambda data: data[:900], "its header cannot be read"),
+    "cut in the weights": (lambda data: data[:-5000], "is cut short: it has"),
+    "NaN in the weights": (lambda data: data[:-4000] + b"\xff" * 4000, "llama.cpp cannot load"),
+    "more layers than weights": (lambda data: with_number(data, "llama.block_count", 3), "blk.2"),
+    "an assertion fails": (lambda data: with_number(data, "llama.block_count", 0), "it stopped with"),
+    "an unknown architecture": (
+        lambda data: data.replace(b"llama", b"llame", 1),
+        "unknown model architecture: 'llame'",
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_gets_one_line(copy, capfd, damage):
+    change, words = DAMAGE[damage]
+    copy.write_bytes(change(copy.read_bytes()))
+    assert words in (message := refusal(copy, capfd)) and str(copy) in message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_header_with_random_bytes_is_refused_or_runs(copy, seed):
+    data, chance = bytearray(copy.read_bytes()), random.Random(seed)
+    data[chance.randrange(8, 900)] = chance.randrange(256)
+    data[metadata.read(copy).weights[0].start - chance.randrange(1, 900)] = chance.randrange(256)
+    copy.write_bytes(data)
+    try:
+        assert list(tieredkv.Stream.from_pretrained(copy, "sink").ask("Who?", 2))
+    except tieredkv.TieredKVError as error:
+        assert "\n" not in str(error)
+
+
+def test_a_file_is_examined_once_and_again_when_it_changes(copy, capfd, monkeypatch):
+    surveys = []
+    monkeypatch.setattr(loading, "surveyed", lambda *given: surveys.append(given) or survey.surveyed(*given))
+    first, second = (load_runtime(str(copy)) for _ in range(2))
+    assert len(surveys) == 1 and first.new_cache("sink").architecture == second.new_cache("sink").architecture
+    loading._kept_at([copy]).write_text("{")
+    assert load_runtime(str(copy)).vocab_size == files.VOCABULARY and len(surveys) == 2
+    copy.write_bytes(with_number(copy.read_bytes(), "llama.block_count", 0))
+    assert "it stopped with" in refusal(copy, capfd)
+
+
+def test_it_opens_where_nothing_can_be_kept(copy, monkeypatch):
+    monkeypatch.setattr(calibrations, "cache_folder", lambda: copy / "no folder")
+    assert load_runtime(str(copy)).vocab_size == files.VOCABULARY
+
+
+def test_a_tokenizer_that_differs_from_llama_cpps_is_refused(copy, capfd, monkeypatch):
+    monkeypatch.setattr(loading, "PROBE", loading.PROBE.upper())
+    assert "differs from llama.cpp's" in refusal(copy, capfd)
+
+
+def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
+    library._require_version()
+    for target, name, value in (
+        (library.llama_cpp, "__version__", "0.4.0"),
+        (library.api, "llama_version", lambda: b"2"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(tieredkv.UnsupportedError, match="llama-cpp-python==0.3.38"):
+            patch.setattr(target, name, value)
+            library._require_version()
+
+    library._require_layout()
+    fields = library.Node._fields_
+
+    class Moved(library.ctypes.Structure):
+        _fields_ = [*fields[:7], ("new", library.ctypes.c_int64), *fields[7:]]
+
+    monkeypatch.setattr(library, "Node", Moved)
+    with pytest.raises(tieredkv.UnsupportedError, match="lays out its tensors"):
+        library._require_layout()
+
+
+def test_options(tiny):
+    path = str(tiny("llama").path)
+    with pytest.raises(tieredkv.InputError, match="runs on the CPU, not on cuda"):
+        load_runtime(path, "cuda")
+    with pytest.raises(tieredkv.InputError, match="float32, bfloat16 or float16, not 'int8'"):
+        tieredkv.Stream.from_pretrained(path, dtype="int8")
+    sizes = {}
+    for dtype in (None, "bfloat16", "float32"):
+        runtime = load_runtime(path, "cpu", dtype, 300)
+        assert runtime.step([(cache := runtime.new_cache("sink:4,28"), [9] * 40)]).isfinite().all()
+        sizes[cache.architecture.dtype], length = cache.nbytes, cache.architecture.shapes[0].trained_length
+    assert sizes["float16"] == sizes["bfloat16"] == sizes["float32"] / 2 and length == 300
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_torch_gives_up_its_threads_unless_they_are_ggmls_too(tiny, monkeypatch, shared):
+    counts = [2]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(loading, "_given_up", 0)
+    monkeypatch.setattr(loading, "_openmp_of_torch", lambda: 7)
+    monkeypatch.setattr(library, "openmp_address", lambda: 7 if shared else 8)
+    assert [load_runtime(str(tiny("llama").path)).stepper.threads for _ in range(2)] == [2, 2]
+    assert counts[-1] == (2 if shared else 1)
+
+
+def test_a_stream_is_opened_and_resumed_by_name(tiny, tmp_path):
+    for model in tiny("llama"):
+        stream = tieredkv.Stream.from_pretrained(model, "sink:4,60", archive="1MiB")
+        stream.feed("The key lies under the third stone. " * 30, source="note")
+        stream.save(tmp_path / "state")
+        resumed = tieredkv.Stream.load(model, None, tmp_path / "state")
+        assert resumed.search("stone")[0].source == "note"
+        assert "".join(resumed.ask("Where?", 6)) == "".join(stream.ask("Where?", 6)) != ""
+    with pytest.raises(tieredkv.SpecError):
+        tieredkv.Stream.from_pretrained("missing.gguf", "nothing")
