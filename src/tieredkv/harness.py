@@ -4,13 +4,15 @@ The harness finds no outside model types by itself, so `python -m tieredkv.harne
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tieredkv import hf, spec, tuned
-from tieredkv.errors import require_extra
+from tieredkv.errors import TieredKVError, UnsupportedError, require_extra
+from tieredkv.runtimes.gguf.locating import is_gguf
 from tieredkv.runtimes.hf import adapters
 from tieredkv.runtimes.hf.adapter_folders import tokenizer_of
 from tieredkv.runtimes.hf.attaching import lend_calibration
@@ -31,6 +33,10 @@ class TieredLM(HFLM):
     """Takes the arguments of the harness's `hf`, and `memory`. No text is cut to fit, unless `max_length` is given."""
 
     def __init__(self, pretrained: Any, memory: str | None = None, **options: Any) -> None:
+        if isinstance(pretrained, str) and is_gguf(pretrained):
+            raise UnsupportedError(
+                f"{pretrained} is a GGUF model, and the harness needs the transformers model that it was made from"
+            )
         if isinstance(pretrained, str) and (adapter := Path(pretrained, tuned.ADAPTER_CONFIG)).is_file():
             options["peft"], pretrained = pretrained, json.loads(adapter.read_bytes())["base_model_name_or_path"]
         folder = options.get("peft") or pretrained
@@ -107,4 +113,7 @@ class TieredLM(HFLM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except TieredKVError as error:
+        sys.exit(f"tieredkv: error: {error}")

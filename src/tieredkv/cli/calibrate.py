@@ -68,10 +68,11 @@ def calibrate(
     tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
-    if not fit and calibrations.inherited_scorer(model.fingerprint) is None:
-        budgets = runtime.new_cache(spec.DEFAULT).memory.budgets
-        if not (budgets and budgets.scorer):
-            tell(calibrations.HINT)
+    has_scorer = calibrations.inherited_scorer(model.fingerprint) is not None or any(
+        path.is_file() for path in calibrations.scorer_paths(model.checkpoint)
+    )
+    if not has_scorer and cache.memory.budgets and getattr(policy, "heads", None) == "calibrated":  # it would use one
+        tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.plot import draw_heads
 

@@ -30,14 +30,18 @@ def load_runtime(
 def load_model(
     name: str | None, device: str | None = None, dtype: str | None = None, trained_length: int | None = None
 ) -> tuple[Any, Any]:
-    """A transformers model and its tokenizer, for `evaluate` and `train`. A CPU's default is float32."""
+    """A transformers model and its tokenizer, for `train`. A CPU's default is float32."""
+    require_transformers(name)
+    from tieredkv.runtimes.hf import loading
+
+    return loading.load_model(name or DEFAULT_MODEL, device, dtype, trained_length)
+
+
+def require_transformers(name: str | None) -> None:
     from tieredkv.runtimes.gguf.locating import is_gguf
 
     if name and is_gguf(name):
         raise UnsupportedError(f"{name} is a GGUF model, and this needs the transformers model that it was made from")
-    from tieredkv.runtimes.hf import loading
-
-    return loading.load_model(name or DEFAULT_MODEL, device, dtype, trained_length)
 
 
 def tuned_memory(model: str | None) -> str | None:

@@ -10,7 +10,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Model = Annotated[
     str | None,
     typer.Option(
-        "--model", metavar="NAME", help=f"A name on the Hugging Face hub, or a folder.  [default: {DEFAULT_MODEL}]"
+        "--model",
+        metavar="NAME",
+        help="A name on the Hugging Face hub, a folder, or a GGUF model: FILE.gguf, OWNER/REPO:Q4_K_M or a name in "
+        f"Ollama.  [default: {DEFAULT_MODEL}]",
     ),
 ]
 Memory = Annotated[
@@ -27,15 +30,17 @@ Device = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="cpu, cuda:1, mps... or auto, to spread it.  [default: cuda if there is one, else cpu]",
+        help="cpu, cuda:1, mps... or auto, to spread it. A GGUF model runs on the CPU.  "
+        "[default: cuda if there is one, else cpu]",
     ),
 ]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     typer.Option(
         "--dtype",
-        help="The type of the weights and the memory.  [default: float32 on a CPU, though run, chat and serve take "
-        "bfloat16 where that is faster; else the model's]",
+        help="The type of the weights and the memory; for a GGUF model, of the memory alone.  [default: float16 for "
+        "a GGUF model; else float32 on a CPU, though run, chat and serve take bfloat16 where that is faster; else "
+        "the model's]",
     ),
 ]
 TrainedLength = Annotated[
@@ -47,7 +52,9 @@ TrainedLength = Annotated[
 Compile = Annotated[
     bool,
     typer.Option(
-        "--compile", help="Generate with a compiled step: much faster, after minutes of compiling the first time."
+        "--compile",
+        help="Generate with a compiled step: much faster, after minutes of compiling the first time. "
+        "A GGUF model needs none.",
     ),
 ]
 Archive = Annotated[

@@ -82,6 +82,7 @@ def serve(
             runner = Runner(runtime, store, max_batch)
             if compile:
                 runtime.compile()
+            if runtime.compiles:
                 tell("compiling the step; the first time for a model this takes minutes")
             runner.start()
 

@@ -67,9 +67,10 @@ def set_archive(stream: "Stream", size: str | None, resumed: Path | None, state:
 
 
 def warm_up(stream: "Stream") -> None:
-    tell("compiling the step; the first time for a model this takes minutes")
-    with compile_notice():
-        stream.warm_up()
+    if stream.compiles:  # a GGUF model has nothing to compile
+        tell("compiling the step; the first time for a model this takes minutes")
+        with compile_notice():
+            stream.warm_up()
 
 
 def seed(given: int | None) -> None:

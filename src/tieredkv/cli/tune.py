@@ -8,7 +8,7 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.inputs import Encoding, read_documents
-from tieredkv.cli.loading import chosen_memory, load_model
+from tieredkv.cli.loading import chosen_memory, load_model, require_transformers
 from tieredkv.cli.progress import compile_notice, tell
 
 
@@ -18,7 +18,13 @@ def tune(
         typer.Argument(metavar="FILE", help="Texts, documents or folders to learn from; - is standard input."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
-    model: options.Model = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"A name on the Hugging Face hub, or a folder. Not a GGUF model.  [default: {options.DEFAULT_MODEL}]",
+        ),
+    ] = None,
     memory: options.Memory = None,
     steps: Annotated[int, typer.Option(metavar="N", help="Updates of the weights.")] = 60,
     loss: Annotated[
@@ -50,6 +56,7 @@ def tune(
     \b
       accelerate launch -m tieredkv tune book.txt --out tuned
     """
+    require_transformers(model)
     texts = read_documents(files, encoding)
     memory = chosen_memory(memory, model)
 
