@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 
 import tieredkv
+from tests.gguf import files
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
 ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "hf", "stream"]
 ORDER += ["fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
+OPEN = ("runtimes.base", "runtimes.loading")  # the interface, and what picks a runtime
 
 
-def imports(files="**/*.py"):
-    for path in ROOT.glob(files):
+def imports(pattern="**/*.py"):
+    for path in ROOT.glob(pattern):
         importer = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -41,9 +43,9 @@ def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface()
     for path in (path for package in ("stream", "server", "cli") for path in (ROOT / package).rglob("*.py")):
         for _, name in imports(file := path.relative_to(ROOT).as_posix()):
             assert name[0] not in ("transformers", "huggingface_hub", "peft") and name[:2] != ["llguidance", "hf"], file
-            if name[:2] in (["tieredkv", "runtimes"], ["tieredkv", "hf"]) and name[1:3] != ["runtimes", "base"]:
+            if name[:2] in (["tieredkv", "runtimes"], ["tieredkv", "hf"]) and ".".join(name[1:3]) not in OPEN:
                 knowing.add(file)
-    assert knowing == {"cli/loading.py"}  # which picks the runtime
+    assert knowing == {"cli/loading.py"}  # which also loads a transformers model for `tune`
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,22 @@ def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface()
     ],
 )
 def test_what_needs_no_model_loads_no_library_for_one(arguments, unwanted):
+    assert not imported_by(*arguments) & unwanted
+
+
+def test_a_gguf_model_needs_no_transformers(tmp_path):
+    model = ["--model", files.build("llama", tmp_path).path, "--memory", "sink:4,60"]
+    for command in (
+        ["run", "--prompt", "Hello", "--max-new-tokens", "2"],
+        ["compare", __file__, "--length", "16"],
+    ):
+        imported = imported_by("-m", "tieredkv", *command, *model)
+        assert "tieredkv.runtimes.gguf.runtime" in imported and not imported & {"transformers", "huggingface_hub"}
+
+
+def imported_by(*arguments):
     line = [sys.executable, "-X", "importtime", *arguments]
     done = subprocess.run(line, capture_output=True, text=True, check=True, cwd=Path(__file__).parent)
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
-    assert "tieredkv" in imported and not imported & unwanted
+    assert "tieredkv" in imported
+    return imported
