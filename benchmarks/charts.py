@@ -103,7 +103,7 @@ def gguf_speed(records):
     _by_position(panel, record["run"], "ms a token")
     arguments = record["run"]["arguments"]
     figure.suptitle(setting(part) + f"; transformers in {arguments['dtype']}" * bool(arguments["others"]))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
     return figure
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import weakref
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,13 +32,17 @@ class Settings(NamedTuple):
         return f"keys {self.keys}, values {self.values}, flash attention {'on' if self.flash else 'off'}"
 
 
-@cache
-def model_of(file):
-    options = api.llama_model_default_params()
-    options.n_gpu_layers = 0
-    if not (model := api.llama_model_load_from_file(os.fsencode(file), options)):
-        raise RuntimeError(f"llama.cpp cannot load {file}")
-    return model
+class Model:
+    def __init__(self, file):
+        options = api.llama_model_default_params()
+        options.n_gpu_layers = 0
+        self.handle = api.llama_model_load_from_file(os.fsencode(file), options)
+        if not self.handle:
+            raise RuntimeError(f"llama.cpp cannot load {file}")
+        weakref.finalize(self, api.llama_model_free, self.handle).atexit = False
+
+
+model_of = lru_cache(1)(Model)  # a file that lost its trial must not stay in the peak memory
 
 
 def quickest(choices, trial):
@@ -64,12 +68,13 @@ class Session:
         options.n_seq_max, options.kv_unified = 1 + is_filled, True  # `fill` brings entries in through sequence 1
         options.type_k, options.type_v = TYPES[settings.keys], TYPES[settings.values]
         options.flash_attn_type = int(settings.flash)
-        self.context = api.llama_init_from_model(model, options)
+        self.context = api.llama_init_from_model(model.handle, options)
         if not self.context:
             raise RuntimeError(f"llama.cpp cannot start with {settings}")
-        weakref.finalize(self, api.llama_free, self.context).atexit = False
+        # The model is an argument so as to outlive its context.
+        weakref.finalize(self, lambda context, _: api.llama_free(context), self.context, model).atexit = False
         self.memory = api.llama_get_memory(self.context)
-        self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.handle))
 
     @property
     def length(self):
@@ -132,7 +137,7 @@ class Llama16(Contender):
 
     def warm_up(self):
         build = api.llama_print_system_info().decode().strip(" |")
-        return {"weight_bytes": api.llama_model_size(model_of(self.setup.gguf[0])), "build": build}
+        return {"weight_bytes": api.llama_model_size(model_of(self.setup.gguf[0]).handle), "build": build}
 
     def state_of(self, settings):
         if (settings := settings._replace(batch=PIECE)) not in self.states:
