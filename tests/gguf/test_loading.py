@@ -4,6 +4,7 @@ import random
 import struct
 
 import pytest
+import tokenizers
 import torch
 
 import tieredkv
@@ -128,8 +129,8 @@ def test_torch_gives_up_its_threads_unless_they_are_ggmls_too(tiny, monkeypatch,
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     monkeypatch.setattr(loading, "_given_up", 0)
-    monkeypatch.setattr(loading, "_openmp_of_torch", lambda: 7)
-    monkeypatch.setattr(library, "openmp_address", lambda: 7 if shared else 8)
+    assert not library.shares_threads_with(tokenizers.tokenizers.__file__)  # which has no OpenMP
+    monkeypatch.setattr(library, "shares_threads_with", lambda path: shared)
     assert [load_runtime(str(tiny("llama").path)).stepper.threads for _ in range(2)] == [2, 2]
     assert counts[-1] == (2 if shared else 1)
 

@@ -100,8 +100,7 @@ class Archive:
         end = self._open
         if not end or (end.source, end.page, end.skimmed) != (source, page, skimmed):
             self._end_passage()
-            last = next((each for each in reversed(self._waiting) if each.source == source), None)
-            last = last or self.index.last_of(source, self.ids)
+            last = self._last_of(source)
             end = last.following("") if last and not last.speaker else Passage("", source)
             self._open = end._replace(page=page, skimmed=skimmed)
             if last and last.following("") == self._open and _is_one_word(last.text[-1:] + text[:1]):
@@ -110,14 +109,20 @@ class Archive:
                 self._open = last
         self._extend(text)
 
-    def add_message(self, text: str, speaker: str, embed: bool = True) -> None:
-        """A message of the user begins a turn."""
-        self.close()
-        last = self.index.last_of(CONVERSATION, self.ids)
+    def add_message(self, text: str, speaker: str, embed: bool = True, defer: bool = False) -> None:
+        """A message of the user begins a turn. With `defer` it is indexed only when needed, and no answer waits."""
+        self._end_passage()
+        last = self._last_of(CONVERSATION)
         turn = ((last and last.turn) or 0) + (speaker == USER)
         self._open = Passage("", CONVERSATION, speaker=speaker, turn=max(turn, 1), skimmed=not embed)
         self._extend(text)
-        self.close()
+        self._end_passage()
+        if not defer:
+            self.store()
+
+    def _last_of(self, source: str) -> Passage | None:
+        waiting = (each for each in reversed(self._waiting) if each.source == source)
+        return next(waiting, None) or self.index.last_of(source, self.ids)
 
     def close(self) -> None:
         """End the open passage, so that all the text can be found."""

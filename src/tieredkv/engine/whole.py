@@ -17,11 +17,10 @@ from tieredkv.policies.learned import Learned
 from tieredkv.policies.novelty import Novelty
 
 _CPU = torch.device("cpu")
-_STEP, _SPAN = len(STEP.names or ()), len(SPAN.names or ())
-_ARENA, _RULES = (SPAN.fields[name][1] // 8 for name in ("arena", "score_rules"))
-_ROWS, _FINISHED, _FAILED, _HEADS = (
-    STEP.fields[name][1] // 8 for name in ("rows", "finished", "failed", "layer_heads")
-)
+_OF_STEP, _OF_SPAN = STEP.names or (), SPAN.names or ()  # every field is one word
+_STEP, _SPAN = len(_OF_STEP), len(_OF_SPAN)
+_ARENA, _RULES = map(_OF_SPAN.index, ("arena", "score_rules"))
+_ROWS, _FINISHED, _FAILED, _HEADS = map(_OF_STEP.index, ("rows", "finished", "failed", "layer_heads"))
 
 
 class Arrival(NamedTuple):
@@ -107,5 +106,5 @@ def _scores(plan: Plan) -> bool:
 
 def _score_rule(plan: Plan, layer: int, head: int) -> Any:
     """None for a policy that scores in PyTorch alone, as a user's own does."""
-    policy = plan.policy
+    policy: Any = plan.policy
     return policy.score_rule(layer, head, plan.shape.width) if type(policy) in (Novelty, Learned) else None

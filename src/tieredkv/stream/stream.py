@@ -191,7 +191,7 @@ class Stream(ArchivingStream):
             return
         self.keep_answer()
         if self.archive:
-            self.archive.add_message(turn.question, USER)
+            self.archive.add_message(turn.question, USER, defer=True)
         writer = turn.begin(framing(self))
         if turn.is_on_a_fork:
             writer.stream.archive = None

@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from tieredkv.folders import cache_folder
@@ -76,7 +77,9 @@ class _Cache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            # Numba would first import all that it can compile, and SciPy, which takes longer than all the loading.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # a damaged file raises whatever its parser does
             with suppress(OSError):
                 self.flush()

@@ -70,7 +70,7 @@ def rotate_by_ages(job: Job, keys: Floats, ages: Floats, ahead: int, direction: 
 
 @inner
 def decode_and_rotate(job: Job, first: int, keys: Floats, ages: Floats, ahead: int) -> bool:
-    """The bank's keys from `first` on, rotated by their ages in the same pass. False if their format has no such path."""
+    """The bank's keys from `first` on, rotated by their ages in one pass. False if their format has no such path."""
     (stored, ranges), pairs, width, oldest = banked(job, 0), job.pairs, job.width, job.max_age
     if stored.format != INT8 or job.interleaved or 2 * pairs != width or pairs % LANES:
         return False

@@ -62,7 +62,7 @@ class Hook:
     def in_python(self, attend: Callable[[Node], bool]) -> None:
         """The graph pauses at each attention, for `attend` to fill the node. False ends the batch there."""
         self._python = _Callback(lambda node, *_: attend(Node.from_address(node)))
-        self._changing[:] = ctypes.cast(self._python, ctypes.c_void_p).value, 0, 0, 0, 0, self._layers
+        self._changing[:] = ctypes.cast(self._python, ctypes.c_void_p).value or 0, 0, 0, 0, 0, self._layers
 
 
 def _rewire(address: int, ask: int, state_at: int, _: int) -> int:

@@ -29,10 +29,18 @@ class Node(ctypes.Structure):
 
 
 Node._fields_ = [
-    *[("type", c_int), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4), ("op", c_int)],
-    *[("op_params", c_int32 * 16), ("flags", c_int32), ("src", POINTER(Node) * 10), ("view_src", c_void_p)],
-    *[("view_offs", c_size_t), ("data", c_void_p), ("name", ctypes.c_char * 64), ("extra", c_void_p)],
-    ("padding", ctypes.c_char * 8),
+    ("type", c_int),
+    ("buffer", c_void_p),
+    ("ne", c_int64 * 4),  # sizes, fastest first
+    ("nb", c_size_t * 4),  # strides in bytes
+    ("op", c_int),
+    ("op_params", c_int32 * 16),
+    ("flags", c_int32),
+    ("src", POINTER(Node) * 10),
+    ("view_src", c_void_p),
+    ("view_offs", c_size_t),
+    ("data", c_void_p),
+    ("name", ctypes.c_char * 64),
 ]
 
 
@@ -66,9 +74,10 @@ def op_named(name: str) -> int:
     return next(op for op in range(256) if name_of(op) == name.encode())
 
 
-def openmp_address() -> int | None:
-    """The same for two libraries that share one pool of threads. None for a build without OpenMP."""
-    return ctypes.cast(getattr(_LIBRARIES[-1], "omp_get_max_threads", None), c_void_p).value
+def shares_threads_with(path: str) -> bool:
+    """Whether ggml and the library at `path` link one and the same OpenMP."""
+    functions = [getattr(each, "omp_get_max_threads", None) for each in (_LIBRARIES[-1], ctypes.CDLL(path))]
+    return all(functions) and len({bytes(each) for each in functions if each}) == 1
 
 
 def silence_log() -> None:

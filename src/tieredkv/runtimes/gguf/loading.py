@@ -1,6 +1,5 @@
 """Opening a GGUF model. A file is examined, and held to stock llama.cpp, the first time that it is seen."""
 
-import ctypes
 import hashlib
 import json
 from collections.abc import Sequence
@@ -68,15 +67,10 @@ def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) ->
 def _threads() -> int:
     """torch's count. Unless the two share one pool, torch keeps a single thread: its idle ones spin on ggml's cores."""
     global _given_up
-    threads, of_torch = torch.get_num_threads(), _openmp_of_torch()
-    if threads > 1 and (not of_torch or of_torch != library.openmp_address()):
+    if (threads := torch.get_num_threads()) > 1 and not library.shares_threads_with(torch._C.__file__):
         torch.set_num_threads(1)
         _given_up = threads
     return max(threads, _given_up)
-
-
-def _openmp_of_torch() -> int | None:
-    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "omp_get_max_threads", None), ctypes.c_void_p).value
 
 
 def _kept_at(parts: Sequence[Path]) -> Path:

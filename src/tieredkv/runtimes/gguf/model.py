@@ -80,7 +80,7 @@ class Context:
             return np.empty((0, self.model.vocab_size), np.float32)
         address = ctypes.addressof(api.llama_get_logits(self.handle).contents)
         numbers = (ctypes.c_float * (len(places) * self.model.vocab_size)).from_address(address)
-        return np.frombuffer(numbers, np.float32).reshape(len(places), -1)
+        return np.frombuffer(memoryview(numbers), np.float32).reshape(len(places), -1)
 
 
 def _free(handle: int, model: Model) -> None:

@@ -1,6 +1,7 @@
 """A GGUF model, as a Runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tieredkv.errors import InputError
 from tieredkv.runtimes import retrieval, sizing
 from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.runtimes.gguf.model import Model
-from tieredkv.runtimes.gguf.stepping import Stepper, ends_of
+from tieredkv.runtimes.gguf.stepping import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
@@ -80,7 +81,7 @@ class GgufRuntime(Runtime):
 
     def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
         if logits:
-            return self.predict(rows, ends_of(rows))
+            return self.predict(rows, [end - 1 for end in accumulate(len(ids) for _, ids in rows)])
         self.predict(rows, [])
         return torch.empty((len(rows), 0))
 

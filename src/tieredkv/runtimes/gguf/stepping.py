@@ -4,7 +4,6 @@ import ctypes
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -101,10 +100,6 @@ def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
                 pieces, room = [], most
     if pieces:
         yield pieces
-
-
-def ends_of(rows: Rows) -> list[int]:
-    return [end - 1 for end in accumulate(len(ids) for _, ids in rows)]
 
 
 def _tensor(node: Node) -> Tensor:

@@ -49,7 +49,7 @@ class Survey:
 
 def surveyed(parts: Sequence[Path], threads: int) -> Survey:
     # -P: a file in the working folder must not stand in for a module.
-    command = [sys.executable, "-P", "-m", __name__, str(threads), *parts]
+    command = [sys.executable, "-P", "-m", __name__, str(threads), *map(str, parts)]
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
     if not done.returncode:
