@@ -14,6 +14,7 @@ from tieredkv.engine.program import kernels_for
 from tieredkv.engine.row import Row
 from tieredkv.errors import UnsupportedError
 from tieredkv.kernels.convention import Projections, Span
+from tieredkv.state.history import Ids
 from tieredkv.state.layout import LayerShape
 from tieredkv.state.tiers import Tiers
 
@@ -27,7 +28,7 @@ class Batch:
         self,
         shapes: tuple[LayerShape, ...],
         rows: list[Row],
-        ids: Sequence[Tensor],
+        ids: Sequence[Ids],
         real: Sequence[Tensor] | None = None,
         use_kernels: bool = True,
         watcher: Callable[[int, Projections], None] | None = None,

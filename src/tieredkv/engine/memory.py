@@ -13,6 +13,7 @@ from tieredkv.kernels.convention import Projections
 from tieredkv.policies.base import Policy
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import keeping
+from tieredkv.state.history import Ids
 from tieredkv.state.layout import EVENTS, UNLIMITED, LayerShape
 
 
@@ -65,7 +66,7 @@ class Memory:
         for row in self.rows:
             row.require_whole()
 
-    def begin(self, ids: Sequence[Tensor], real: Sequence[Tensor] | None = None) -> Batch:
+    def begin(self, ids: Sequence[Ids], real: Sequence[Tensor] | None = None) -> Batch:
         """A step in which each row takes its `ids` [columns]. `real` is false at padding."""
         self.require_whole()
         if len(ids) != len(self.rows):

@@ -49,8 +49,8 @@ class WholeStep:
     @property
     def is_done(self) -> bool:
         """Layers run in order, so the last one tells."""
-        last = self.words[-1]
-        return bool(last[_FINISHED] == last[_ROWS] * last[_HEADS]) and not self.words[:, _FAILED].any()
+        last = self.words[-1, :_STEP].tolist()
+        return last[_FINISHED] == last[_ROWS] * last[_HEADS] and not any(self.words[:, _FAILED].tolist())
 
 
 def whole_step(batch: Batch, arrivals: tuple[Arrival, ...]) -> WholeStep | None:

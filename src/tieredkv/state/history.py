@@ -3,11 +3,13 @@
 import zlib
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 OPENING = 32  # tokens by which a history is recognised even if its later part differs
 LOOSE_END = 8  # tokens at the end of a text that may be cut differently once more text follows
 EMBEDDING = -1  # stands for the id of a column that was read as an embedding
+Ids = Tensor | np.ndarray  # on the CPU
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,9 @@ class History:
     embedded: int = 0  # the columns up to the last embedding, if there was one...
     since: int = 0  # ...and the checksum of those after it
 
-    def extended(self, ids: Tensor, real: Tensor | None, columns_before: int = 0) -> "History":
+    def extended(self, ids: Ids, real: Tensor | None, columns_before: int = 0) -> "History":
         """`real` is false where `ids` [columns] are padding."""
-        columns = ids.numpy().astype("<i8")
+        columns = np.asarray(ids, "<i8")
         data = columns if real is None else columns[real.numpy()]
         opened = data[: max(0, OPENING - self.length)]
         first = (*self.first, *opened.tolist()) if len(self.first) == self.length else self.first

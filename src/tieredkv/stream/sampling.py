@@ -90,10 +90,15 @@ class Sampler:
 
     def sample(self, logits: Tensor, recent: Sequence[int], step: int) -> int:
         """`logits` is [vocabulary]; `recent` is what the penalties look back over; `step` counts from 0."""
-        scores = logits.to(torch.float32, copy=True)
-        if not scores.max().isfinite():
+        scores = logits if logits.dtype == torch.float32 else logits.float()
+        # NumPy takes a tenth of the time, and wakes no thread. Both find a NaN first.
+        found = scores.numpy() if scores.is_cpu and not scores.requires_grad else scores
+        if not math.isfinite(found[best := int(found.argmax())]):
             raise StateError("the model's predictions are not finite; if it runs in float16, try bfloat16 or float32")
         banned = self._suppressed + (self.stops if step < self._fewest else [])
+        if not (self._samples or self._penalties or best in banned):
+            return best
+        scores = scores.clone()
         if banned := [token for token in banned if token < len(scores)]:
             scores[banned] = -math.inf
         if self._penalties:

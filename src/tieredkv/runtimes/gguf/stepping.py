@@ -49,7 +49,7 @@ class Stepper:
         memory = pieces[0].memory
         if len(pieces) > 1:
             memory = memory.with_rows([piece.memory.only_row() for piece in pieces])
-        batch = memory.begin([torch.from_numpy(np.array(piece.ids, np.int64)) for piece in pieces])
+        batch = memory.begin([np.array(piece.ids, np.int64) for piece in pieces])
         self._context.clear()
         if (step := whole_step(batch, self._arrivals)) is None:
             return self._decode_in_python(batch, ids, places)
