@@ -134,6 +134,14 @@ def test_ctrl_c_stops_a_long_prompt_and_the_stream_can_go_on(tiny, monkeypatch):
     assert "".join(stream.generate(8)) == "".join(whole.generate(8))
 
 
+def test_ctrl_c_waits_for_the_end_of_a_batch_that_runs_in_python(runtime):
+    cache = runtime.new_cache("exact")
+    cache.memory.watcher = lambda layer, inputs: layer or signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        runtime.step([(cache, random_ids(runtime.model.batch + 9))])
+    assert cache.fork().tokens_seen == runtime.model.batch
+
+
 def test_an_error_in_a_policy_comes_through_llama_cpp(runtime, monkeypatch):
     monkeypatch.setattr(registry, "_POLICIES", dict(registry._POLICIES))
     register_policies()

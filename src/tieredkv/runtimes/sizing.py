@@ -36,7 +36,7 @@ def kept_or_measured(model: Architecture, measure: Callable[[], Scores]) -> Scor
     if scores := calibrations.find(*key):
         return scores
     scores = measure()
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not scorer_of(model):
         print(calibrations.HINT, file=sys.stderr)
     if meanwhile := calibrations.find(*key):  # another process's, perhaps from the user's own text
         return meanwhile

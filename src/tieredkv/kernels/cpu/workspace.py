@@ -16,7 +16,8 @@ Workspace = int  # the address of one thread's
 LINE = 64  # bytes in a cache line, which no vector load should straddle
 SIZE, USED, YIELD = range(3)  # the words that a workspace begins with
 BOARD, HEADER = LINE, 2 * LINE  # where it keeps the words that other threads look at; where the rest begins
-SPINS = 2000  # before a thread gives way, to one that it may be waiting for
+# Before a thread gives way, to one that it may be waiting for. On a busy machine that costs it a whole time slice.
+SPINS = 200_000
 _YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
 
 

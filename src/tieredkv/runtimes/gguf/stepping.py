@@ -1,9 +1,11 @@
 """Rows of tokens through llama.cpp's weights and the memory. To llama.cpp they are all one sequence."""
 
 import ctypes
+import signal
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +54,8 @@ class Stepper:
         batch = memory.begin([np.array(piece.ids, np.int64) for piece in pieces])
         self._context.clear()
         if (step := whole_step(batch, self._arrivals)) is None:
-            return self._decode_in_python(batch, ids, places)
+            with _interrupts_put_off():
+                return self._decode_in_python(batch, ids, places)
         self._hook.natively(step.words, step.workspace_bytes, self.threads)
         try:
             logits = self._context.decode(ids, places)
@@ -84,6 +87,22 @@ class Stepper:
             raise failures[0]
         batch.finish()
         return logits
+
+
+@contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """Ctrl-C would be raised as llama.cpp calls back, where ctypes prints it and drops it."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
