@@ -61,9 +61,9 @@ def scorer_path(checkpoint: str) -> Path:
     return cache_folder() / "scorers" / f"{checkpoint}.v{FORMAT_VERSION}.safetensors"
 
 
-def scorer_paths(checkpoint: str) -> list[Path]:
-    """The user's own, and then ours. For a GGUF file, `checkpoint` is the digest of its norms."""
-    return [scorer_path(checkpoint), *SHIPPED.glob(f"*.{checkpoint}.*")]
+def scorer_paths(*digests: str) -> list[Path]:
+    """For each digest of a checkpoint or of its norms: the user's own, and then ours."""
+    return [path for each in filter(None, digests) for path in (scorer_path(each), *SHIPPED.glob(f"*.{each}.*"))]
 
 
 def require_room_for_scorer(checkpoint: str) -> None:

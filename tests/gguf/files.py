@@ -66,10 +66,16 @@ ROTARY = {
     "granite": ("granite", "gpt-2", _GRANITE),
     "smollm3": ("smollm3", "gpt-2", {"num_hidden_layers": 4}),  # the fourth has no RoPE
 }
+_GEMMA_4 = _GROUPED | {"head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 0, "num_hidden_layers": 4}
+_GEMMA_4 |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_EXPERTS = {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 OTHERS = {
+    "gemma4": ("gemma4_text", "pieces-unmarked", _GEMMA_4),
+    "qwen3-moe": ("qwen3_moe", "qwen2", _GROUPED | _EXPERTS),
     "gpt2": ("gpt2", "gpt-2", {"n_positions": TRAINED, "n_ctx": TRAINED}),
     "bloom": ("bloom", "gpt-2", {}),
     "mamba": ("mamba", "gpt-2", {}),
+    "gemma4-shared": ("gemma4_text", "pieces-unmarked", _GEMMA_4 | {"num_kv_shared_layers": 2}),
     "bert": ("bert", "gpt-2", {"intermediate_size": 192}),
 }
 _QWEN_2 = (

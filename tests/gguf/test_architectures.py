@@ -27,7 +27,7 @@ def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_mem
     for mine, its in zip(ours.architecture.shapes, theirs.architecture.shapes, strict=True):
         assert (mine.heads, mine.group, mine.width, mine.window) == (its.heads, its.group, its.width, its.window)
         torch.testing.assert_close(mine.rotary.frequencies, its.rotary.frequencies, rtol=1e-4, atol=0)
-    assert ours.architecture.checkpoint == source.norms != digest_of_norms([])
+    assert runtime.norms == source.norms != digest_of_norms([])
     assert runtime.trained_length == (512 if name == "phi3-longrope" else files.TRAINED)
 
     # A window makes no choices, so the two runtimes stay close.
@@ -36,12 +36,23 @@ def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_mem
     assert divergence(expected, logits_of(runtime, window, ids, 64)) < 1e-3 < divergence(expected, exact) / 10
 
 
+@pytest.mark.parametrize("name", ["gemma4", "qwen3-moe"])
+def test_an_architecture_that_only_llama_cpp_runs_for_us_passes_the_check_when_quantised(tiny, opened, name):
+    runtime, ids = opened(name), random_ids(200)
+    stock = Stock(runtime.model, 200, 1).predict(ids, range(200))
+    assert (logits_of(runtime, runtime.new_cache("exact"), ids, 70) - stock).abs().mean() < 0.02 * stock.std()
+    assert runtime.step([(runtime.new_cache("adaptive:budget=128"), random_ids(600))]).isfinite().all()
+    quantised = load_runtime(str(files.quantised(tiny(name).path, "Q4_0")))
+    assert loading.error_of(quantised, quantised._survey.trial) < loading.MOST_ERROR / 2
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
         ("gpt2", "gpt2 is not supported: with the memory it differs from stock llama.cpp"),
         ("bloom", "bloom is not supported: it has ALiBi"),
         ("mamba", "mamba is not supported: it is recurrent"),
+        ("gemma4-shared", "gemma4 is not supported: it has layers that attend only for the last tokens"),
         ("bert", "bert is not supported: it is an encoder"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import subprocess
 
 import pytest
 import tokenizers
@@ -40,6 +41,10 @@ DAMAGE = {
     "cut in the weights": (lambda data: data[:-5000], "is cut short: it has"),
     "NaN in the weights": (lambda data: data[:-4000] + b"\xff" * 4000, "llama.cpp cannot load"),
     "more layers than weights": (lambda data: with_number(data, "llama.block_count", 3), "blk.2"),
+    "an image encoder too": (
+        lambda data: data.replace(b"blk.1.ffn_up.weight", b"v.blk.1.ffn.weight1"),
+        "image or audio",
+    ),
     "an assertion fails": (lambda data: with_number(data, "llama.block_count", 0), "it stopped with"),
     "an unknown architecture": (
         lambda data: data.replace(b"llama", b"llame", 1),
@@ -78,6 +83,11 @@ def test_a_file_is_examined_once_and_again_when_it_changes(copy, capfd, monkeypa
     assert "it stopped with" in refusal(copy, capfd)
 
 
+def test_a_file_that_is_too_large_is_not_called_damaged(copy, capfd, monkeypatch):
+    monkeypatch.setattr(survey.subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], -9, b"", b""))
+    assert "too little memory" in refusal(copy, capfd)
+
+
 def test_it_opens_where_nothing_can_be_kept(copy, monkeypatch):
     monkeypatch.setattr(calibrations, "cache_folder", lambda: copy / "no folder")
     assert load_runtime(str(copy)).vocab_size == files.VOCABULARY
@@ -89,14 +99,18 @@ def test_a_tokenizer_that_differs_from_llama_cpps_is_refused(copy, capfd, monkey
 
 
 def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
-    library._require_version()
-    for target, name, value in (
-        (library.llama_cpp, "__version__", "0.4.0"),
-        (library.api, "llama_version", lambda: b"2"),
+    def no_driver(name):
+        raise RuntimeError("libcuda.so.1: cannot open shared object file")
+
+    assert library._bindings() is library.api
+    for target, name, value, words in (
+        (library, "version", lambda name: "0.2.90", "llama-cpp-python 0.2.90 is not"),
+        (library.api, "llama_version", lambda: b"2", "llama.cpp 2 is not"),
+        (library, "import_module", no_driver, "cannot be loaded .libcuda"),
     ):
-        with monkeypatch.context() as patch, pytest.raises(tieredkv.UnsupportedError, match="llama-cpp-python==0.3.38"):
+        with monkeypatch.context() as patch, pytest.raises(tieredkv.UnsupportedError, match=f"{words}.*==0.3.38"):
             patch.setattr(target, name, value)
-            library._require_version()
+            library._bindings()
 
     library._require_layout()
     fields = library.Node._fields_

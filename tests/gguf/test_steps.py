@@ -1,7 +1,9 @@
 """Steps through llama.cpp: batches, states, Ctrl-C, and the kernels against Python."""
 
+import gc
 import signal
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,6 +135,13 @@ def test_ctrl_c_stops_a_long_prompt_and_the_stream_can_go_on(tiny, monkeypatch):
     assert stream.cache.tokens_seen <= 96 < stream.tokens == whole.tokens
     assert "".join(stream.generate(8)) == "".join(whole.generate(8))
 
+    calls.clear()
+    with pytest.raises(KeyboardInterrupt):
+        list(stream.generate(8, eos_token_id=None))
+    monkeypatch.undo()
+    list(whole.generate(3, eos_token_id=None))
+    assert stream.tokens == whole.tokens and list(stream.generate(4))[1:] == list(whole.generate(4))[1:]
+
 
 def test_ctrl_c_waits_for_the_end_of_a_batch_that_runs_in_python(runtime):
     cache = runtime.new_cache("exact")
@@ -153,6 +162,15 @@ def test_an_error_in_a_policy_comes_through_llama_cpp(runtime, monkeypatch):
     assert runtime.step([(runtime.new_cache("sink"), [9])]).isfinite().all()
 
 
+def test_a_batch_that_ran_in_python_is_not_kept_alive(runtime):
+    runtime.step([(cache := runtime.new_cache("exact"), [9])])
+    cache.memory.watcher, arena = lambda layer, inputs: None, weakref.ref(cache.memory.rows[0].arenas[0])
+    runtime.step([(cache, [9])])
+    del cache
+    gc.collect()
+    assert arena() is None
+
+
 def test_calibration_through_llama_cpp_finds_what_transformers_finds(runtime, tiny):
     source = load_runtime(str(tiny("llama").folder), dtype="float32")
     torch.testing.assert_close(runtime.calibrate(None), source.calibrate(None), rtol=0.02, atol=0)
@@ -170,3 +188,7 @@ def test_every_quantisation_finds_the_scorer_of_its_source(tiny, opened, tmp_pat
     assert (cache := runtime.new_cache(SPEC)).memory.budgets.learned
     assert runtime.step([(cache, random_ids(400))]).isfinite().all()
     assert not opened("qwen2").new_cache(SPEC).memory.budgets.scorer
+
+    fit_scorer(opened("llama"), seed=1)  # which changes that file's alone
+    scorers = [each.new_cache(SPEC).memory.budgets.scorer for each in (runtime, opened("llama"))]
+    assert scorers[0] == cache.memory.budgets.scorer != scorers[1]

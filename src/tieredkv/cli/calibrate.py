@@ -69,7 +69,7 @@ def calibrate(
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
     has_scorer = calibrations.inherited_scorer(model.fingerprint) is not None or any(
-        path.is_file() for path in calibrations.scorer_paths(model.checkpoint)
+        path.is_file() for path in calibrations.scorer_paths(model.checkpoint, model.norms)
     )
     if not has_scorer and cache.memory.budgets and getattr(policy, "heads", None) == "calibrated":  # it would use one
         tell(calibrations.HINT)

@@ -22,6 +22,7 @@ class Architecture:
     weights: str = ""  # like `fingerprint` and `adapters`, a digest that the runtime makes
     adapters: str = ""
     checkpoint: str = ""  # like `weights`, but the same in every dtype
+    norms: str = ""  # for a GGUF file, what it has in common with the model that it was made from
 
     @property
     def dtype(self) -> str:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -52,6 +53,10 @@ class Runtime(ABC):
     def norms(self) -> str:
         """The digest by which a GGUF file that was made from this model finds its scorer, if one can."""
         return ""
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Where Ctrl-C cannot stop a step anyway, this puts it off until the step's logits have been used."""
+        return nullcontext()
 
     @abstractmethod
     def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:

@@ -46,11 +46,12 @@ def kept_or_measured(model: Architecture, measure: Callable[[], Scores]) -> Scor
 
 
 def scorer_of(model: Architecture) -> bytes | None:
-    """The one that it inherited, or the user's own for this checkpoint, or else ours."""
+    """The one that it inherited, or the user's own for this checkpoint, or ours; or else one of the same norms."""
     inherited = calibrations.inherited_scorer(model.fingerprint)
     if inherited is not None:
         return inherited or None
-    return next(filter(None, (read_scorer(model, path) for path in calibrations.scorer_paths(model.checkpoint))), None)
+    paths = calibrations.scorer_paths(model.checkpoint, model.norms)
+    return next(filter(None, (read_scorer(model, path) for path in paths)), None)
 
 
 def read_scorer(model: Architecture, path: Path) -> bytes | None:

@@ -190,9 +190,9 @@ class Stream(ArchivingStream):
         if forgettings != self._forgettings:  # its passages may be gone
             return
         self.keep_answer()
-        if self.archive:
-            self.archive.add_message(turn.question, USER, defer=True)
         writer = turn.begin(framing(self))
+        if self.archive:  # not before: a fork would index it
+            self.archive.add_message(turn.question, USER, defer=True)
         if turn.is_on_a_fork:
             writer.stream.archive = None
         pieces, before = writer.generate(max_new_tokens, **options), writer.stream.tokens

@@ -193,9 +193,10 @@ class TextStream:
             self._pending += self._encoder.finish()
             while len(self._pending) > CHUNK:
                 self._step(CHUNK)
-            token = sampler.sample(self._step(len(self._pending), logits=True)[0], self._recent, step)
-            self._pending.append(token)
-            self._encoder.follow(token)
+            with self.runtime.uninterrupted():
+                token = sampler.sample(self._step(len(self._pending), logits=True)[0], self._recent, step)
+                self._pending.append(token)
+                self._encoder.follow(token)
             if token in sampler.stops:
                 self._decoder.reset()
                 return

@@ -6,7 +6,9 @@ llama.cpp's own cache is emptied before each batch, and so holds that batch's ke
 """
 
 import ctypes
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numba import carray
@@ -21,7 +23,7 @@ from tieredkv.state.codecs import FLOAT16, FLOAT32
 _OPS = {"flash": "FLASH_ATTN_EXT", "rope": "ROPE", "custom": "CUSTOM", "none": "NONE"}
 _FUNCTIONS = "attend", "step_layer", "in_python"
 _STATE = np.dtype(
-    [(name, "i8") for name in (*_OPS, *_FUNCTIONS, "steps", "step_bytes", "workspaces", "layer", "layers")]
+    [(name, "i8") for name in (*_OPS, *_FUNCTIONS, "steps", "step_bytes", "workspaces", "layer", "layers", "tokens")]
 )
 # The parts of a Node that are used here. A custom op's parameters begin as its function, threads and argument.
 _FIELDS = {"ne": ("i8", 4), "nb": ("i8", 4), "op": "i4", "op_params": ("i4", 16), "src": ("i8", 10), "data": "i8"}
@@ -41,7 +43,7 @@ _Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 class Hook:
-    """Give a context `callback` and `argument`, and before each batch call `natively` or `in_python`."""
+    """Give a context `callback` and `argument`, and before each batch call `natively` or enter `in_python`."""
 
     def __init__(self, layers: int) -> None:
         self._state = np.zeros(1, _STATE)
@@ -51,18 +53,19 @@ class Hook:
         self.callback, self.argument, self._layers = address_of(_rewire), self._state.ctypes.data, layers
         self._changing = self._state.view(np.int64)[len(_OPS) + 2 :]
         self._workspaces = Workspaces(0, 0)
-        self._python = _Callback()
 
-    def natively(self, steps: np.ndarray, workspace_bytes: int, threads: int) -> None:
+    def natively(self, steps: np.ndarray, workspace_bytes: int, tokens: int, threads: int) -> None:
         """`steps` are int64 [layers, words]: each a STEP, whose tensors are filled in here, and its SPANs."""
         if threads > self._workspaces.threads or workspace_bytes > self._workspaces.nbytes:
             self._workspaces = Workspaces(threads, max(workspace_bytes, self._workspaces.nbytes))
-        self._changing[:] = 0, steps.ctypes.data, steps.strides[0], self._workspaces.address, 0, self._layers
+        self._changing[:] = 0, steps.ctypes.data, steps.strides[0], self._workspaces.address, 0, self._layers, tokens
 
-    def in_python(self, attend: Callable[[Node], bool]) -> None:
+    @contextmanager
+    def in_python(self, attend: Callable[[Node], bool]) -> Iterator[None]:
         """The graph pauses at each attention, for `attend` to fill the node. False ends the batch there."""
-        self._python = _Callback(lambda node, *_: attend(Node.from_address(node)))
-        self._changing[:] = ctypes.cast(self._python, ctypes.c_void_p).value or 0, 0, 0, 0, 0, self._layers
+        callback = _Callback(lambda node, *_: attend(Node.from_address(node)))
+        self._changing[:] = int.from_bytes(bytes(callback), sys.byteorder), 0, 0, 0, 0, 0, 0
+        yield
 
 
 def _rewire(address: int, ask: int, state_at: int, _: int) -> int:
@@ -86,7 +89,8 @@ def _rewire(address: int, ask: int, state_at: int, _: int) -> int:
         state_at,
         0,
     )
-    if state.in_python or state.layer == state.layers:
+    # The kernels trust their sizes. A layer that is left out leaves the step undone.
+    if state.layer == state.layers or node.ne[2] != state.tokens:
         return state.in_python != 0
     words[_STEP] = state.steps + state.layer * state.step_bytes
     state.layer += 1

@@ -5,23 +5,34 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
 from tieredkv.errors import UnsupportedError, require_extra
 
-require_extra("gguf", "llama_cpp")
-
-import llama_cpp  # noqa: E402
-from llama_cpp import llama_cpp as _bindings  # noqa: E402
-from llama_cpp._ctypes_extensions import load_shared_library  # noqa: E402
-
 BINDINGS, LLAMA = "0.3.38", "1.0.0-dev"  # the hook rewrites ggml's nodes, so any other version needs a new look
 F32, F16, I32 = 0, 1, 26  # ggml's types
 
-api: Any = _bindings
+
+def _bindings() -> Any:
+    require_extra("gguf", "llama_cpp")
+    remedy = f"run pip install --force-reinstall --no-cache-dir llama-cpp-python=={BINDINGS}"
+    if (found := version("llama-cpp-python")) != BINDINGS:
+        raise UnsupportedError(f"llama-cpp-python {found} is not supported: {remedy}")
+    try:
+        bindings = import_module("llama_cpp.llama_cpp")
+    except (AttributeError, OSError, RuntimeError) as error:  # such as a build for a GPU that this machine lacks
+        raise UnsupportedError(f"llama.cpp cannot be loaded ({error}): {remedy}") from None
+    if (built := bindings.llama_version().decode()) != LLAMA:
+        raise UnsupportedError(f"llama.cpp {built} is not supported: {remedy}")
+    return bindings
+
+
+api = _bindings()
 # Only on Windows does a library hide the symbols of those that it links. Elsewhere, ggml by name is a second copy.
 _NAMES = ("ggml-base", "ggml-cpu") if sys.platform == "win32" else ()
-_LIBRARIES = [api._lib, *(load_shared_library(name, api._base_path) for name in _NAMES)]
+_LIBRARIES = [api._lib, *(api.load_shared_library(name, api._base_path) for name in _NAMES)]
 
 
 class Node(ctypes.Structure):
@@ -85,17 +96,6 @@ def silence_log() -> None:
     api.llama_log_set(ctypes.cast(api.llama_time_us, api.llama_log_callback), None)
 
 
-def _require_version() -> None:
-    found = llama_cpp.__version__
-    if found == BINDINGS:
-        if (built := api.llama_version().decode()) == LLAMA:
-            return
-        found += f" with llama.cpp {built}"
-    raise UnsupportedError(
-        f"llama-cpp-python {found} is not supported: run pip install --force-reinstall llama-cpp-python=={BINDINGS}"
-    )
-
-
 def _require_layout() -> None:
     """Have ggml fill in a custom op, and find each thing where the hook will look for it."""
     make = ggml("ggml_custom_4d", POINTER(Node), c_void_p, c_int, *[c_int64] * 4, c_void_p, c_int, *_CUSTOM)
@@ -111,7 +111,6 @@ def _require_layout() -> None:
 
 
 _CUSTOM = c_void_p, c_int, c_void_p  # a custom op's function, its number of threads, and its argument
-_require_version()
 _require_layout()
 silence_log()
 api.llama_backend_init()

@@ -31,7 +31,7 @@ def load_runtime(name: str, device: str | None, dtype: str | None, trained_lengt
     if device not in (None, "cpu", "auto"):
         raise InputError(f"a GGUF model runs on the CPU, not on {device}")
     checked_length(trained_length)
-    (name, parts), threads = locate(name), _threads()
+    (name, parts), threads = locate(name), max(torch.get_num_threads(), _given_up)
     kept = _kept_at(parts)
     known = _read(kept)
     survey = known or surveyed(parts, threads)
@@ -42,6 +42,7 @@ def load_runtime(name: str, device: str | None, dtype: str | None, trained_lengt
         with suppress(OSError):  # it is then examined each time
             kept.parent.mkdir(parents=True, exist_ok=True)
             replace_file(kept, json.dumps(asdict(survey)).encode())
+    _leave_cores_to_ggml()
     runtime.trained_length = trained_length or runtime.trained_length
     return runtime
 
@@ -52,7 +53,8 @@ def error_of(runtime: GgufRuntime, trial: Trial) -> float:
     runtime.predict([(cache, first)], [])
     logits = runtime.predict([(cache, second)], range(len(second) - len(trial.logits), len(second)))
     errors = logits.gather(1, torch.tensor(trial.likeliest)) - torch.tensor(trial.logits)
-    return float(errors.std(1).mean()) / trial.spread
+    # The median, since rounding can send a token to another expert.
+    return float(errors.std(1).median()) / trial.spread
 
 
 def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) -> None:
@@ -64,13 +66,12 @@ def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) ->
         )
 
 
-def _threads() -> int:
-    """torch's count. Unless the two share one pool, torch keeps a single thread: its idle ones spin on ggml's cores."""
+def _leave_cores_to_ggml() -> None:
+    """Unless the two share one pool, torch keeps a single thread: its idle ones would spin on ggml's cores."""
     global _given_up
-    if (threads := torch.get_num_threads()) > 1 and not library.shares_threads_with(torch._C.__file__):
+    if torch.get_num_threads() > 1 and not library.shares_threads_with(torch._C.__file__):
+        _given_up = torch.get_num_threads()
         torch.set_num_threads(1)
-        _given_up = threads
-    return max(threads, _given_up)
 
 
 def _kept_at(parts: Sequence[Path]) -> Path:

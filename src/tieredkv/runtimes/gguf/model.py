@@ -53,7 +53,7 @@ class Context:
         self.model, self.threads, self._callback = model, threads, callback
         self.handle = api.llama_init_from_model(model.handle, options)
         if not self.handle:
-            raise InputError(f"llama.cpp cannot make a context of {room:,} tokens for this model")
+            raise InputError(f"llama.cpp cannot make a context of {options.n_ctx:,} tokens for this model")
         weakref.finalize(self, _free, self.handle, model).atexit = False
         self.memory = api.llama_get_memory(self.handle)
         self._ids, self._wanted = np.zeros(model.batch, np.int32), np.zeros(model.batch, np.int8)

@@ -52,6 +52,8 @@ class Probe:
         window, context = api.llama_model_n_swa(self._model.handle), self.context
         context.clear()
         context.decode([0, 0, 0], [2])
+        if any(node.ne[2] != 3 for node, *_ in self._nodes):
+            raise UnsupportedError("it has layers that attend only for the last tokens, by another layer's keys")
         if window > 3:
             if not api.llama_memory_can_shift(context.memory):
                 raise UnsupportedError("its sliding window cannot be examined")

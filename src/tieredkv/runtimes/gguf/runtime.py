@@ -1,13 +1,14 @@
 """A GGUF model, as a Runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tieredkv import calibrations
+from tieredkv import calibrations, interrupts
 from tieredkv import spec as specs
 from tieredkv.calibrations import Scores
 from tieredkv.engine import saving
@@ -46,8 +47,9 @@ class GgufRuntime(Runtime):
         self._survey, self._template = survey, ChatTemplate(values)
         self._bos = values.get("tokenizer.ggml.bos_token_id")
         stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-        # Converters write 0 or less for an option that is off.
-        self._sampling = {name: value for name, value in stated.items() if isinstance(value, int | float) and value > 0}
+        # 0 or less turns an option off. Only top_k is on by default.
+        given = {name: max(0, value) for name, value in stated.items() if isinstance(value, int | float)}
+        self._sampling = {name: value for name, value in given.items() if value or name == "top_k"}
 
     @property
     def has_chat_template(self) -> bool:
@@ -60,6 +62,13 @@ class GgufRuntime(Runtime):
     @property
     def end_tokens(self) -> list[int]:
         return list(self._survey.end_tokens)
+
+    @property
+    def norms(self) -> str:
+        return self._survey.source
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return interrupts.put_off()
 
     def render_chat(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
         return self._template.render(messages, tools)
@@ -117,5 +126,5 @@ class GgufRuntime(Runtime):
             )
             for each in survey.layers
         )
-        checkpoint = survey.source or survey.weights
-        return Architecture(self.name, survey.weights, shapes, False, weights=survey.weights, checkpoint=checkpoint)
+        digests: dict[str, Any] = {"weights": survey.weights, "checkpoint": survey.weights, "norms": survey.source}
+        return Architecture(self.name, survey.weights, shapes, False, **digests)

@@ -1,20 +1,20 @@
 """Rows of tokens through llama.cpp's weights and the memory. To llama.cpp they are all one sequence."""
 
 import ctypes
-import signal
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tieredkv import interrupts
 from tieredkv.engine.batch import Batch
 from tieredkv.engine.memory import Memory
 from tieredkv.engine.whole import Arrival, whole_step
+from tieredkv.errors import StateError
 from tieredkv.kernels.convention import Projections
 from tieredkv.runtimes.gguf.hook import Hook
 from tieredkv.runtimes.gguf.library import F32, Node
@@ -54,16 +54,16 @@ class Stepper:
         batch = memory.begin([np.array(piece.ids, np.int64) for piece in pieces])
         self._context.clear()
         if (step := whole_step(batch, self._arrivals)) is None:
-            with _interrupts_put_off():
+            with interrupts.put_off():  # in a callback, ctypes would print Ctrl-C and drop it
                 return self._decode_in_python(batch, ids, places)
-        self._hook.natively(step.words, step.workspace_bytes, self.threads)
+        self._hook.natively(step.words, step.workspace_bytes, len(ids), self.threads)
         try:
             logits = self._context.decode(ids, places)
         finally:  # Ctrl-C is raised as llama.cpp returns, and need not cost the rows
             if step.is_done:
                 batch.finish(natively=True)
         if batch.rows[0].is_stepping:
-            raise MemoryError("a kernel ran out of its workspace")
+            raise StateError("a layer's attention did not run, or ran out of its workspace")
         return logits
 
     def _decode_in_python(self, batch: Batch, ids: list[int], places: list[int]) -> np.ndarray:
@@ -80,29 +80,12 @@ class Stepper:
                 failures.append(error)
             return not failures
 
-        self._hook.in_python(attend)
-        with torch.no_grad():
+        with self._hook.in_python(attend), torch.no_grad():
             logits = self._context.decode(ids, places)
         if failures:
             raise failures[0]
         batch.finish()
         return logits
-
-
-@contextmanager
-def _interrupts_put_off() -> Iterator[None]:
-    """Ctrl-C would be raised as llama.cpp calls back, where ctypes prints it and drops it."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    caught: list[int] = []
-    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
 
 
 def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:

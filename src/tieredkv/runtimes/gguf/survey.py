@@ -22,6 +22,7 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 PREDICTED, LIKELIEST = 8, 32  # the last tokens of the trial text, and the logits that are kept of each
 _ERRORS = {kind.__name__: kind for kind in (InputError, UnsupportedError)}
+_OTHER_MEDIA = "v.", "a.", "mm."  # how the names of such weights begin
 _LOGGED_ERROR = 4  # ggml's level
 
 
@@ -58,6 +59,12 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
     kind, _, message = last.partition(": ")
     if kind in _ERRORS:
         raise _ERRORS[kind](message)
+    if -done.returncode == getattr(signal, "SIGKILL", None):
+        raise InputError(
+            f"opening {parts[0]} was killed, most likely because this machine has too little memory for it"
+        )
+    if done.returncode == 1:  # an exception in Python
+        raise InputError(f"{parts[0]} could not be examined: {last}")
     # An assertion begins with its place in llama.cpp's source.
     cause = re.sub(r"^\S+:\d+: ", "", last) or signal.strsignal(abs(done.returncode))
     raise InputError(f"{parts[0]} is damaged, or not a model that llama.cpp can run: it stopped with {cause}")
@@ -65,7 +72,8 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
 
 def _survey(parts: Sequence[Path], threads: int) -> Survey:
     headers = [metadata.read(part) for part in parts]
-    model, name = _load(parts), headers[0].values["general.architecture"]
+    values, names = headers[0].values, [weight.name for header in headers for weight in header.weights]
+    model, name = _load(parts, any(each.startswith(_OTHER_MEDIA) for each in names)), values["general.architecture"]
     try:
         probe = Probe(model, threads)
         layers = probe.layers()
@@ -84,12 +92,14 @@ def _survey(parts: Sequence[Path], threads: int) -> Survey:
     trial = Trial(ids, pieces, likeliest.tolist(), kept, float(logits.std(1).mean()))
 
     trained = max(layer.longest for layer in layers) or api.llama_model_n_ctx_train(model.handle)
+    if values.get(f"{name}.attention.temperature_scale"):  # past this length it scales queries by their position
+        trained = min(trained, values.get(f"{name}.rope.scaling.original_context_length", trained))
     ends = [token for token in range(model.vocab_size) if api.llama_vocab_is_eog(model.vocab, token)]
     digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
     return Survey(name, layers, trained, ends, *digests, trial)
 
 
-def _load(parts: Sequence[Path]) -> Model:
+def _load(parts: Sequence[Path], has_other_media: bool) -> Model:
     """As `Model`, with llama.cpp's own reason for a failure."""
     errors: list[str] = []
 
@@ -102,6 +112,9 @@ def _load(parts: Sequence[Path]) -> Model:
     try:
         return Model(parts, check_weights=True)
     except InputError as error:
+        if has_other_media:
+            reason = "it holds image or audio weights too, as some of Ollama's do; use a text model's GGUF from the hub"
+            raise InputError(f"{error}: {reason}") from None
         raise InputError(f"{error}: {errors[0].partition(': ')[2] if errors else 'it gives no reason'}") from None
     finally:
         silence_log()

@@ -77,7 +77,7 @@ def of_checkpoint(decoder: Any, samples: Samples) -> str:
 def of_norms(decoder: Any) -> str:
     """Of its norms' weights as llama.cpp's converter writes them, which is with Gemma's offset added."""
     weights = [each for name, each in decoder.named_parameters() if name.endswith("norm.weight")]
-    offset = decoder.config.model_type.startswith("gemma")
+    offset = decoder.config.model_type in ("gemma", "gemma2", "gemma3_text")
     return digest_of_norms((each.detach().float().cpu() + offset).numpy() for each in weights if not each.is_meta)
 
 
