@@ -11,6 +11,7 @@ import torch
 import tieredkv
 from tests.gguf import files
 from tieredkv import calibrations
+from tieredkv.archive import semantic
 from tieredkv.runtimes.gguf import library, loading, metadata, survey
 from tieredkv.runtimes.loading import load_runtime
 
@@ -159,3 +160,12 @@ def test_a_stream_is_opened_and_resumed_by_name(tiny, tmp_path):
         assert "".join(resumed.ask("Where?", 6)) == "".join(stream.ask("Where?", 6)) != ""
     with pytest.raises(tieredkv.SpecError):
         tieredkv.Stream.from_pretrained("missing.gguf", "nothing")
+
+
+def test_a_first_token_does_not_wait_for_its_question_to_be_embedded(tiny, monkeypatch):
+    embedded = []
+    monkeypatch.setattr(semantic, "embedded", lambda texts: embedded.extend(texts) or [b""] * len(texts))
+    stream = tieredkv.Stream.from_pretrained(tiny("llama").path, "sink:4,252", archive="1MiB")
+    answer = stream.ask("Name a colour.", 8, min_new_tokens=8)
+    assert next(answer) and not embedded
+    assert list(answer) and "Name a colour." in embedded
