@@ -274,6 +274,43 @@ NO_OBJECT = {"type": "function", "function": {"name": "a", "parameters": {"type"
 UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}
 
 
+def allowing(mode, name):
+    tools = [{"type": "function", "function": {"name": name}}]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_narrow_what_is_called(server):
+    for name, is_call in (("time", True), ("weather", False)):
+        say(server, "<tool_call>\n" + CALL)
+        message = (
+            server.chat("Time?", tools=TOOLS, tool_choice=allowing("auto", name), max_tokens=99).choices[0].message
+        )
+        assert (bool(message.tool_calls), bool(message.content)) == (is_call, not is_call)
+    for name in ("time", "weather"):
+        reply = server.chat("Time?", tools=TOOLS, tool_choice=allowing("required", name), max_tokens=99)
+        assert [call.function.name for call in reply.choices[0].message.tool_calls] == [name]
+
+
+def test_options_that_change_no_answer_are_taken(server):
+    idle = {"store": True, "service_tier": "flex", "verbosity": "low", "prompt_cache_retention": "24h", "stop": ""}
+    chunks = server.chat("Hello", stream=True, stream_options={"include_obfuscation": True}, **idle)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text_of(server.chat("Hello"))
+    say(server, text := PROSE[:200])
+    reply = server.client.completions.create(
+        model="tiny", prompt="Hello", max_tokens=-1, temperature=0, stop="<|im_end|>"
+    )
+    assert reply.choices[0].text == text and reply.usage.completion_tokens > 16
+
+
+def test_a_history_of_functions_is_read_as_one_of_tools(server):
+    function = {"name": "time", "arguments": '{"city": "Oslo"}'}
+    new = [{"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}]
+    new.append({"role": "tool", "tool_call_id": "a", "content": "noon"})
+    old = [{"role": "assistant", "function_call": function}, {"role": "function", "name": "time", "content": "noon"}]
+    first, second = (server.chat("Time?", *each, tools=TOOLS) for each in (new, old))
+    assert cached(second) == first.usage.prompt_tokens - 1 == second.usage.prompt_tokens - 1
+
+
 def test_what_cannot_be_honoured_is_refused_by_name(server):
     usual = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     idle = {"logprobs": False, "user": "me", "store": False, "stop": None, "audio": None}
@@ -283,7 +320,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(server):
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"stop": ""}, "stop[0]"),
+        ({"stop": [""]}, "stop[0]"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"tools": TOOLS[:1], "tool_choice": allowing("auto", "time")}, "tool_choice"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"messages": []}, "messages"),
         ({"messages": IMAGE}, "messages[0].content"),

@@ -28,6 +28,7 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
         assert server.url.startswith("http://127.0.0.1:")
         with _idle_connection_stays_open(server):
             _keys_are_checked(server)
+            assert not _origins_allowed(server)
             _plain_and_streamed_agree(server)
             for stream in (False, True):
                 _tool_loop(server, stream)
@@ -38,14 +39,46 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
     (states / ".0123.tieredkv-draft").write_bytes(b"half a state")
     (states / "notes.txt").write_text("mine")
 
-    with process(folder, "--state-dir", states, "--archive", "off") as server:
+    names = "--alias", "gpt-4o", "--alias", "local", "--allow-origin", "https://App.example:443/"
+    with process(folder, "--state-dir", states, "--archive", "off", *names) as server:
         again = server.chat(PROSE[:3000], "Yes.", "Hello")
         assert not hasattr(again, "sources")
         assert text_of(again) == text_of(first) and cached(again) == first.usage.prompt_tokens - 1
+        _aliases_name_the_model(server)
+        assert _origins_allowed(server) == {"https://app.example"}
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(30)
         assert "Traceback" not in server.process.stderr.read()
     assert [path.name for path in states.iterdir() if path.suffix != ".tkv"] == ["notes.txt"]
+
+
+def _aliases_name_the_model(server):
+    assert [model.id for model in server.client.models.list()] == ["gpt-4o", "local"]
+    assert server.client.models.retrieve("local").id == "local"
+    assert server.client.completions.create(model="local", prompt="Hello", max_tokens=1).model == "gpt-4o"
+    with pytest.raises(openai.NotFoundError, match="only gpt-4o, local"):
+        server.client.completions.create(model="other", prompt="Hello")
+
+
+def _origins_allowed(server):
+    """What a browser is told, before a request and with its answer. The origins are only ever sent as headers."""
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    allowed = set()
+    for origin in ("https://app.example", "https://other.example"):
+        before = server.http.options("/v1/chat/completions", headers=asking | {"origin": origin})
+        replies = before, server.http.get("/v1/models", headers={"origin": origin})
+        (told,) = {reply.headers.get("access-control-allow-origin") for reply in replies}
+        assert (before.status_code == 200) == bool(told)
+        allowed.add(told)
+    return allowed - {None}
+
+
+@pytest.mark.parametrize(
+    "option", [("--alias", " "), ("--allow-origin", "localhost:3000"), ("--allow-origin", "http://a/b")]
+)
+def test_a_name_or_an_origin_that_could_never_match_is_refused(command, option):
+    done = command("serve", *option)
+    assert done.code == 1 and option[0] in done.err
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import gc
 import ipaddress
 import logging
+import re
 import socket
 import sys
 import tempfile
@@ -53,11 +54,22 @@ def serve(
         ),
     ] = ARCHIVE,
     trained_length: options.TrainedLength = None,
+    aliases: Annotated[
+        list[str] | None, typer.Option("--alias", metavar="NAME", help="A name for clients to use; repeat for more.")
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-origin", metavar="URL", help="Let web pages from here call it; * is any. Repeat for more."
+        ),
+    ] = None,
 ) -> None:
     """Serve the model with OpenAI's API. A conversation never fills, and only its new part is prefilled."""
     if api_key == "":
         raise InputError("--api-key is empty")
-    archive_size = _archive_size(archive)
+    if not all(map(str.strip, aliases or [])):
+        raise InputError("--alias is empty")
+    archive_size, origins = _archive_size(archive), [*map(_origin, origins or [])]
     if state_dir:
         _make_folder(state_dir)
     with _bound(host, port) as listener:
@@ -78,7 +90,7 @@ def serve(
         threading.stack_size(grammar_check.STACK_BYTES)
         with compile_notice():
             store = Store(runtime, memory, max_states, state_dir, max_disk * MIB)
-            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size)
+            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size, aliases or ())
             runner = Runner(runtime, store, max_batch)
             if compile:
                 runtime.compile()
@@ -86,7 +98,7 @@ def serve(
                 tell("compiling the step; the first time for a model this takes minutes")
             runner.start()
 
-        application = app.create(service, runner, app.Limits(max_queue, max_request * MIB, api_key))
+        application = app.create(service, runner, app.Limits(max_queue, max_request * MIB, api_key), origins)
         config = uvicorn.Config(
             application, log_level="warning", timeout_keep_alive=IDLE_SECONDS, timeout_graceful_shutdown=LAST_SECONDS
         )
@@ -97,6 +109,8 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             tell(f"anyone who can reach {address} can use the model: consider --api-key")
+        if "*" in origins and not api_key:
+            tell("any web page that is opened on this machine can use the model: consider --api-key")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         tell(f"serving {service.name} with {memory} at {url}")
         uvicorn.Server(config).run([listener])
@@ -106,6 +120,13 @@ def _archive_size(given: str) -> int | None:
     from tieredkv.archive.archive import parse_size
 
     return None if given.strip().lower() == "off" else parse_size(given)
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it, since the two are compared letter by letter."""
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/?#@*\s]+", origin := given.lower().removesuffix("/")):
+        raise InputError(f"--allow-origin takes * or a scheme and a host, such as http://localhost:3000, not {given}")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _make_folder(folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tieredkv.server import metrics
 from tieredkv.server.draining import Draining
@@ -19,8 +20,8 @@ from tieredkv.server.schema import ApiError, ChatRequest, CompletionRequest
 from tieredkv.server.service import Service
 
 
-def create(service: Service, runner: Runner, limits: Limits) -> FastAPI:
-    """The runner must have been started, and is stopped with the application."""
+def create(service: Service, runner: Runner, limits: Limits, origins: Sequence[str] = ()) -> FastAPI:
+    """The runner must have been started, and is stopped with the application. Pages from `origins` may call it."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -34,7 +35,7 @@ def create(service: Service, runner: Runner, limits: Limits) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     guarded, handler = APIRouter(dependencies=[Depends(authorise)]), RequestHandler(service.name, runner, limits)
-    model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "tieredkv"}
+    model = {"object": "model", "created": int(time.time()), "owned_by": "tieredkv"}
 
     @app.get("/health")
     async def health() -> Any:
@@ -48,12 +49,12 @@ def create(service: Service, runner: Runner, limits: Limits) -> FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> Any:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [{"id": name} | model for name in service.names]}
 
     @guarded.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Any:
         service.require_model(name)
-        return model
+        return {"id": name} | model
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -65,6 +66,9 @@ def create(service: Service, runner: Runner, limits: Limits) -> FastAPI:
 
     app.include_router(guarded)
     app.add_middleware(Draining, seconds=BODY_SECONDS)
+    if origins:
+        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "allow_origins": origins}
+        app.add_middleware(CORSMiddleware, **allowed, expose_headers=["retry-after"])
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, lambda request, error: refusal(error))
     return app

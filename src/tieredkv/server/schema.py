@@ -14,6 +14,7 @@ CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: no full cont
 MOST_TOOLS = 1024
 MOST_SCHEMA_VALUES = 200_000  # a template may indent each by its depth
 _LONGEST_MESSAGE = 1000  # of an error, which may quote the request
+_OLD_CALL = "function0"  # Mistral's templates want 9 letters and digits
 _IN_JSON_WORDS = {"model_type": "an object", "dict_type": "an object", "list_type": "an array"}
 
 # Only the first error is shown, and each takes a kilobyte. So every list stops at its first.
@@ -51,14 +52,15 @@ class _Strict(BaseModel):
 
 class StreamOptions(_Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding against eavesdroppers, which clients do not read
 
 
 class Generation(_Strict):
     """What both endpoints take."""
 
     # Options that change no answer, and those that are taken only at the values at which they ask for nothing.
-    _IGNORED: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    _IGNORED: ClassVar = ["user", "metadata", "safety_identifier", "store", "service_tier", "verbosity"]
+    _IGNORED += ["prompt_cache_key", "prompt_cache_retention"]
     _NEUTRAL: ClassVar[dict[str, list[Any]]] = {}
 
     model: str | None = None
@@ -121,7 +123,13 @@ class Generation(_Strict):
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
+
+    @field_validator("max_tokens", "max_completion_tokens", mode="before", check_fields=False)
+    @classmethod
+    def _with_a_limit(cls, most: Any) -> Any:
+        """To clients of llama.cpp, -1 means none."""
+        return CHAT_TOKENS if _same(most, -1) else most
 
 
 class CompletionRequest(Generation):
@@ -154,6 +162,16 @@ class Message(BaseModel):
     name: str | None = None
     tool_calls: _List[Called] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_tools(cls, given: Any) -> Any:
+        """A history can hold the calls and results of the API that came before tools. Those have no ids."""
+        if isinstance(given, dict) and given.get("role") == "function":
+            return given | {"role": "tool", "tool_call_id": _OLD_CALL, "content": given.get("content") or ""}
+        if isinstance(given, dict) and given.get("function_call") and not given.get("tool_calls"):
+            return given | {"tool_calls": [{"id": _OLD_CALL, "function": given["function_call"]}]}
+        return given
 
     @field_validator("content", mode="before")
     @classmethod
@@ -191,6 +209,16 @@ class Tool(_Strict):
     function: Function
 
 
+class Allowed(_Strict):
+    mode: Literal["auto", "required"]
+    tools: _List[Tool] = Field(max_length=MOST_TOOLS)
+
+
+class AllowedTools(_Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
 class Schema(_Strict):
     name: str = ""
     description: str = ""
@@ -207,23 +235,29 @@ class ChatRequest(Generation):
     _NEUTRAL: ClassVar = {
         "logprobs": [False],
         "top_logprobs": [0],
-        "store": [False],
         "functions": [[]],
         "function_call": ["none"],
         "modalities": [["text"]],
-        "service_tier": ["auto", "default"],
     }
 
     messages: _List[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     response_format: ResponseFormat = ResponseFormat()
     tools: _List[Tool] = Field([], max_length=MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
 
     @property
     def forces_a_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        choice = self.tool_choice
+        return (choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice) not in ("none", "auto")
+
+    @property
+    def callable_names(self) -> set[str]:
+        """The model is still shown every tool, so that a change of choice leaves the prefix as it is."""
+        choice = self.tool_choice
+        chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else self.tools
+        return {tool.function.name for tool in ([choice] if isinstance(choice, Tool) else chosen)}
 
     @field_validator("messages")
     @classmethod

@@ -33,9 +33,20 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, name: str, runtime: Runtime, store: Store, archive: str | int | None = None) -> None:
-        """`archive` is the size of each conversation's archive. Without one, nothing is added to a prompt."""
-        self.name, self._vocabulary, self._store, self._capacity = name, runtime.vocabulary, store, Capacity(store)
+    def __init__(
+        self, name: str, runtime: Runtime, store: Store, archive: str | int | None = None, aliases: Sequence[str] = ()
+    ) -> None:
+        """`archive` is the size of each conversation's archive. Without one, nothing is added to a prompt.
+
+        Clients are shown the `aliases` in place of `name`, which they can still use.
+        """
+        self.names, self._own_name = list(dict.fromkeys(aliases or [name])), name
+        self.name, self._vocabulary, self._store, self._capacity = (
+            self.names[0],
+            runtime.vocabulary,
+            store,
+            Capacity(store),
+        )
         self._archives = None if archive is None else Archives(archive)
         self._encoder, self._size = Encoder(self._vocabulary), runtime.vocab_size
         self._ends, self._specials = runtime.end_tokens, runtime.special_tokens
@@ -53,8 +64,9 @@ class Service:
                 warm_up(self._archives)
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(f"the model {name} is not served here, only {self.name}", "model", 404, "model_not_found")
+        if name not in (None, self._own_name, *self.names):
+            served = ", ".join(self.names)
+            raise ApiError(f"the model {name} is not served here, only {served}", "model", 404, "model_not_found")
 
     def completion(self, request: CompletionRequest) -> list[Job]:
         self._check(request)
@@ -134,12 +146,10 @@ class Service:
         return Prompt(self._encoder, [text]).count()
 
     def _calling(self, request: ChatRequest, template: Template) -> ToolOptions | None:
-        choice, syntax = request.tool_choice, self._syntax
-        functions = [tool.function for tool in request.tools]
-        if isinstance(choice, schema.Tool):
-            functions = [function for function in functions if function.name == choice.function.name]
+        choice, syntax, names = request.tool_choice, self._syntax, request.callable_names
+        functions = [tool.function for tool in request.tools if tool.function.name in names]
         is_forced = request.forces_a_call
-        if is_forced and not functions:
+        if (is_forced and not functions) or names - {function.name for function in functions}:
             raise ApiError("tool_choice asks for a tool that is not among the tools", "tool_choice")
         if choice == "none" or not functions:
             return None
@@ -154,7 +164,6 @@ class Service:
                 grammar = self._grammars.of_call(described, syntax.arguments, "" if is_forced else r"/[ \n\[]{0,3}/")
         markers = {index: name for index, name in template.specials.items() if name in syntax.trigger}
         thinks = template.before_answer.rstrip().endswith(THINK)
-        names = {function.name for function in functions}
         return ToolOptions(syntax, names, markers, is_forced, not request.parallel_tool_calls, grammar, thinks)
 
     def _format(self, request: ChatRequest) -> Grammar | None:
