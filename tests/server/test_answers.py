@@ -316,7 +316,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(server):
     idle = {"logprobs": False, "user": "me", "store": False, "stop": None, "audio": None}
     assert server.http.post("/v1/chat/completions", json=usual | idle).status_code == 200
     for change, param in [
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logprobs": True, "max_tokens": 20_000, "n": 2}, "max_tokens"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tieredkv.server.calls import ToolCall, ToolOptions, begun_call, next_call
 from tieredkv.server.grammar import Grammar
+from tieredkv.server.logprobs import Chosen, Logprobs
 from tieredkv.server.sampling import RequestSampler
 from tieredkv.server.tools import NAME_FIELD
 from tieredkv.stream.decoder import Decoder
@@ -28,6 +29,8 @@ class Answer:
     finish_reason: str | None = None
     stand_ins: Mapping[int, str] = field(default_factory=dict, kw_only=True)  # see Stops
     drops_space: bool = field(default=False, kw_only=True)  # one that opens the answer belongs to the markup
+    logprobs: Logprobs | None = field(default=None, kw_only=True)
+    _released: int = 0  # characters that have left `_held` as text
     _held: str = ""  # may yet turn out to be a stop string or a call
     _sent: str = ""  # just enough to tell whether the model is thinking
     _in_call: bool = False
@@ -40,10 +43,12 @@ class Answer:
         if self.calling and self.calling.is_forced:
             self._in_call, self.grammar = True, self.calling.grammar
 
-    def advance(self, logits: Tensor) -> tuple[int, list[str | ToolCall]]:
+    def advance(self, logits: Tensor) -> tuple[int, list[Chosen | str | ToolCall]]:
         """Sample the next token. Returns it, and what can now be sent."""
         token = self.sampler.sample(logits, self.grammar)
         self.tokens += 1
+        if self.logprobs and not self._calls:
+            self.logprobs.note(logits, token, self._released + len(self._held))
         if not (is_end := token in self.end_tokens):
             if self.grammar:
                 self.grammar.take(token)
@@ -64,7 +69,7 @@ class Answer:
             self.finish_reason = "tool_calls"
         if self.finish_reason:
             self.grammar = self.calling = None  # they can be large, and other choices may go on for long
-        return token, [each for each in ready if each]
+        return token, [*(self.logprobs.before(self._released) if self.logprobs else ()), *filter(None, ready)]
 
     def _text_of(self, token: int) -> str:
         text = self.decoder.push(token) + (self.calling.markers.get(token, "") if self.calling else "")
@@ -86,6 +91,7 @@ class Answer:
                 self.grammar = grammar
 
     def _release(self, characters: int) -> str:
+        self._released += characters
         text, self._held = self._held[:characters].translate(self._unseen), self._held[characters:]
         sent = self._sent + text
         self._sent = THINK * _is_thinking(sent) + sent[1 - len(END_OF_THINKING) :]

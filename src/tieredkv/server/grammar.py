@@ -70,6 +70,10 @@ class Grammars:
         plain.no_truncation()
         self._vocabulary = LLTokenizer(plain.to_str(), max(size, plain.get_vocab_size()), stops or None)
 
+    def spelling(self, token: int) -> bytes:
+        """Unlike its text, this tells the parts of a character apart."""
+        return self._vocabulary.decode_bytes([token])
+
     def of_schema(self, schema: dict[str, Any], strict: bool) -> Grammar:
         """Unless `strict`, a keyword that cannot be enforced is passed over."""
         return Grammar(self._vocabulary, f"start: {_rule(schema, lenient=not strict)}")

@@ -9,6 +9,7 @@ from tieredkv.archive.passage import Passage
 from tieredkv.engine.cache import Cache
 from tieredkv.server.answer import Answer
 from tieredkv.server.calls import ToolCall
+from tieredkv.server.logprobs import Chosen
 from tieredkv.server.prompt import Prompt, Suffix, TokenSequence
 
 
@@ -19,7 +20,7 @@ class End(NamedTuple):
     completion_tokens: int
 
 
-Event = str | ToolCall | End | Exception
+Event = Chosen | str | ToolCall | End | Exception
 
 
 @dataclass(eq=False)

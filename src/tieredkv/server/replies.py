@@ -11,6 +11,7 @@ from tieredkv.archive.passage import Passage
 from tieredkv.errors import InputError, TieredKVError
 from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End, Event
+from tieredkv.server.logprobs import Chosen, of_chat, of_completion
 from tieredkv.server.schema import ApiError, ChatRequest, Generation
 
 Events = AsyncIterator[tuple[int, Event]]  # each with the index of its choice
@@ -26,6 +27,7 @@ class Reply:
         self._head = {"id": identity, "created": int(time.time()), "model": model}
         self._sources = {} if passages is None else {"sources": list(map(_source, passages))}
         self._ends: dict[int, End] = {}
+        self._chosen: list[list[Chosen]] = [[] for _ in range(choices)]  # they come just before their text
 
     async def whole(self, events: Events) -> dict[str, Any]:
         texts = [StringIO(newline="") for _ in range(self._choices)]
@@ -35,6 +37,8 @@ class Reply:
                 raise _public(event)
             if isinstance(event, End):
                 self._ends[index] = event
+            elif isinstance(event, Chosen):
+                self._chosen[index].append(event)
             elif isinstance(event, ToolCall):
                 called[index].append(event)
             else:
@@ -45,17 +49,20 @@ class Reply:
             is_call = calls or (isinstance(self._request, ChatRequest) and self._request.forces_a_call)
             message = {"role": "assistant", "content": (text or None) if is_call else text, "refusal": None}
             message |= {"tool_calls": calls} if calls else {}  # type: ignore[dict-item]
-            choices.append(_choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
+            choices.append(self._choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._sources
 
     async def stream(self, events: Events) -> AsyncIterator[str]:
         for index in range(self._choices if self._is_chat else 0):
-            yield self._chunk([_choice(index, {"delta": {"role": "assistant", "content": ""}})])
+            yield self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}})])
         async for index, event in events:
             if isinstance(event, Exception):
                 yield _data(_public(event).body)
                 return
+            if isinstance(event, Chosen):
+                self._chosen[index].append(event)
+                continue
             text, delta, reason = "", {}, None
             if isinstance(event, End):
                 self._ends[index], reason = event, event.reason
@@ -63,10 +70,15 @@ class Reply:
                 delta = {"tool_calls": [{"index": event.number} | _call(event)]}
             else:
                 text, delta = event, {"content": event}  # type: ignore[dict-item]
-            yield self._chunk([_choice(index, {"delta": delta} if self._is_chat else {"text": text}, reason)])
+            yield self._chunk([self._choice(index, {"delta": delta} if self._is_chat else {"text": text}, reason)])
         if self._request.stream_options.include_usage:
             yield self._chunk([], self._usage())
         yield "data: [DONE]\n\n"
+
+    def _choice(self, index: int, body: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
+        chosen, self._chosen[index] = self._chosen[index], []
+        figures = None if self._request.likeliest is None else (of_chat if self._is_chat else of_completion)(chosen)
+        return {"index": index, **body, "logprobs": figures, "finish_reason": reason}
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
         body = {"object": "chat.completion.chunk" if self._is_chat else "text_completion", "choices": choices}
@@ -82,10 +94,6 @@ class Reply:
         details = {"cached_tokens": sum(end.cached_tokens for end in firsts)}
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return counts | {"prompt_tokens_details": details}
-
-
-def _choice(index: int, body: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
-    return {"index": index, **body, "logprobs": None, "finish_reason": reason}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

@@ -3,7 +3,16 @@
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from tieredkv.server import sizing
@@ -12,6 +21,8 @@ MOST_CHOICES = 16
 MOST_NEW_TOKENS = 1 << 20
 CHAT_TOKENS, COMPLETION_TOKENS = 2048, 16  # unless a request says: no full context ends a model that loops
 MOST_TOOLS = 1024
+MOST_LIKELIEST = 20
+MOST_LOGPROBS = MOST_CHOICES * CHAT_TOKENS  # tokens in a request: each takes kilobytes until it is sent
 MOST_SCHEMA_VALUES = 200_000  # a template may indent each by its depth
 _LONGEST_MESSAGE = 1000  # of an error, which may quote the request
 _OLD_CALL = "function0"  # Mistral's templates want 9 letters and digits
@@ -80,6 +91,11 @@ class Generation(_Strict):
     min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, ge=0.01, le=100)
 
+    @property
+    def likeliest(self) -> int | None:
+        """How many other tokens' log probabilities come with each token's own. None if those are not wanted either."""
+        raise NotImplementedError
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         if sizing.is_too_dense([body], most := sizing.most_objects(len(body))):
@@ -136,6 +152,11 @@ class CompletionRequest(Generation):
     _NEUTRAL: ClassVar = {"echo": [False], "best_of": [1], "suffix": [""], "logprobs": [False]}
 
     prompt: _List[str] | _List[_List[Annotated[int, Field(ge=0, strict=True)]]] = Field(min_length=1)
+    logprobs: int | None = Field(None, ge=0, le=MOST_LIKELIEST)
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.logprobs
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -233,8 +254,6 @@ class ResponseFormat(_Strict):
 
 class ChatRequest(Generation):
     _NEUTRAL: ClassVar = {
-        "logprobs": [False],
-        "top_logprobs": [0],
         "functions": [[]],
         "function_call": ["none"],
         "modalities": [["text"]],
@@ -246,6 +265,12 @@ class ChatRequest(Generation):
     tools: _List[Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LIKELIEST)
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @property
     def forces_a_call(self) -> bool:
@@ -258,6 +283,13 @@ class ChatRequest(Generation):
         choice = self.tool_choice
         chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else self.tools
         return {tool.function.name for tool in ([choice] if isinstance(choice, Tool) else chosen)}
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _with_logprobs(cls, count: int, others: ValidationInfo) -> int:
+        if count and not others.data.get("logprobs"):
+            raise ValueError("it needs logprobs to be true")
+        return count
 
     @field_validator("messages")
     @classmethod

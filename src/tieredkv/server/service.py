@@ -4,6 +4,7 @@ import logging
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from tieredkv.archive import recall
@@ -17,6 +18,7 @@ from tieredkv.server.calls import ToolOptions
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.grammar import Grammar, Grammars
 from tieredkv.server.job import Job
+from tieredkv.server.logprobs import Logprobs
 from tieredkv.server.prompt import Prompt, Suffix
 from tieredkv.server.rendering import Renderer, opens_with_a_space
 from tieredkv.server.retrieval import retrieve, warm_up
@@ -62,6 +64,11 @@ class Service:
             self._grammars = Grammars(self._vocabulary, self._size, template.stops)
             if self._archives:
                 warm_up(self._archives)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        """With no chat template, only `logprobs` needs them."""
+        return Grammars(self._vocabulary, self._size, self._ends)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self._own_name, *self.names):
@@ -121,6 +128,13 @@ class Service:
             RequestSampler(request, index),
             Decoder(self._vocabulary),
         )
+        if request.likeliest is not None:
+            if most * request.n * len(getattr(request, "prompt", [""])) > schema.MOST_LOGPROBS:
+                limit = (
+                    f"with logprobs a request can have at most {schema.MOST_LOGPROBS:,} tokens, over all its choices"
+                )
+                raise ApiError(f"max_tokens is too large: {limit}", "max_tokens")
+            rest["logprobs"] = Logprobs(request.likeliest, self._grammars.spelling)
         return Answer(sampler, decoder, [*ends, *stops.tokens], stops.strings, most, stand_ins=stops.stand_ins, **rest)
 
     def _retrieve(
