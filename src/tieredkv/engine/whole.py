@@ -12,7 +12,6 @@ from tieredkv.kernels.cpu import score
 from tieredkv.kernels.cpu.jit import address_of
 from tieredkv.kernels.cpu.job import SPAN, STEP
 from tieredkv.kernels.cpu.launch import step_words
-from tieredkv.policies.base import Plan
 from tieredkv.policies.learned import Learned
 from tieredkv.policies.novelty import Novelty
 
@@ -60,8 +59,9 @@ def whole_step(batch: Batch, arrivals: tuple[Arrival, ...]) -> WholeStep | None:
     for row, (start, _, count) in zip(batch.rows, batch.places, strict=True):
         row.is_stepping = True
         row.make_room(start + count, _CPU)
-        for layer in row.shards if start == row.shards[0].program.repack_at else ():
-            row.repack(layer)
+        if start == row.shards[0].program.repack_at:
+            for layer in row.shards:
+                row.repack(layer)
     programs = {shard.program for row in batch.rows for shard in row.shards.values()}
     return WholeStep(batch, arrivals) if all(map(_is_served, programs)) else None
 
@@ -69,10 +69,8 @@ def whole_step(batch: Batch, arrivals: tuple[Arrival, ...]) -> WholeStep | None:
 @lru_cache(maxsize=256)
 def _is_served(program: Program) -> bool:
     """Whether the CPU's kernels do all that its rules ask, scoring included."""
-    plans = [(layer, plan) for layer in program.layers for plan in program.groups[layer].values()]
-    return program.runs_on("cpu") and all(
-        _score_rule(plan, layer, plan.heads[0]) for layer, plan in plans if _scores(plan)
-    )
+    kinds = {type(plan.policy) for layer in program.layers for plan in _scoring(program, layer)}
+    return program.runs_on("cpu") and kinds <= {Novelty, Learned}  # a user's own scores in PyTorch alone
 
 
 class _Spans:
@@ -81,9 +79,12 @@ class _Spans:
     def __init__(self, program: Program) -> None:
         self.words, self._kept = np.zeros((len(program.layers), _SPAN), np.int64), []
         for words, layer in zip(self.words, program.layers, strict=True):
-            heads, plans = program.prepared(layer, "cpu"), program.groups[layer].values()
-            rules = {head: _score_rule(plan, layer, head) for plan in plans if _scores(plan) for head in plan.heads}
-            packed = {head: score.packed(rule) for head, rule in rules.items()}
+            heads = program.prepared(layer, "cpu")
+            packed = {
+                head: score.packed(plan.policy.score_rule(layer, head, plan.shape.width))
+                for plan in _scoring(program, layer)
+                for head in plan.heads
+            }
             addresses = np.zeros(1 + max(packed, default=0), np.int64)
             addresses[list(packed)] = [each.ctypes.data for each in packed.values()]
             words[: len(heads.addresses)] = heads.addresses
@@ -100,11 +101,6 @@ def _steps(arrivals: tuple[Arrival, ...]) -> np.ndarray:
     return np.array([step_words(0, each.heads, [0] * 16, *each[1:]) for each in arrivals], np.int64)
 
 
-def _scores(plan: Plan) -> bool:
-    return "score" in plan.layout.stats
-
-
-def _score_rule(plan: Plan, layer: int, head: int) -> Any:
-    """None for a policy that scores in PyTorch alone, as a user's own does."""
-    policy: Any = plan.policy
-    return policy.score_rule(layer, head, plan.shape.width) if type(policy) in (Novelty, Learned) else None
+def _scoring(program: Program, layer: int) -> list[Any]:
+    """The layer's plans that select by a score."""
+    return [plan for plan in program.groups[layer].values() if "score" in plan.layout.stats]

@@ -82,10 +82,11 @@ class GgufRuntime(Runtime):
 
     def load_cache(self, source: files.Source, architecture: Architecture | None = None) -> Cache:
         header, arenas = files.read(source)
-        # A state goes on with the trained length that it began with.
-        is_by_hand = self.trained_length != self._survey.trained_length
-        is_kept = not is_by_hand and header.trained_length in TRAINED_LENGTHS
-        model = architecture or self._described(header.trained_length or 0 if is_kept else self.trained_length)
+        length, saved = self.trained_length, header.trained_length or 0
+        # Unless one is given by hand, a state goes on with the trained length that it began with.
+        if length == self._survey.trained_length and saved in TRAINED_LENGTHS:
+            length = saved
+        model = architecture or self._described(length)
         return Cache(model, saving.restored(model, source, header, arenas, _CPU))
 
     def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
