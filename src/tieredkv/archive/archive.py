@@ -1,8 +1,10 @@
 """The text that a stream has met, up to a size."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
+from functools import reduce
+from operator import or_
 from typing import Any, Self
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -153,6 +155,9 @@ class Archive:
         self.close()
         ids = self.index.of_source(source)
         return Spans.of(ids[self.ids.holds(ids)])
+
+    def of_sources(self, sources: Iterable[str]) -> Spans:
+        return reduce(or_, map(self.of_source, sources), Spans())
 
     def fit(self) -> None:
         """Drop the oldest passages if there are too many."""

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from tieredkv.archive import words
@@ -9,6 +10,9 @@ from tieredkv.archive.archive import Archive
 from tieredkv.archive.index import Column
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, UNNAMED, Passage
 from tieredkv.archive.spans import Spans
+from tieredkv.errors import InputError
+
+Report = Callable[[Passage], object]  # is called with each text that is forgotten
 
 QUOTATION = 4  # words in a row
 _REDACTED = "[forgotten]"
@@ -28,6 +32,26 @@ class Wanted:
 
     def is_in(self, other: str) -> bool:
         return bool(self.pattern.search(_normal(other)))
+
+
+def drop_text(archive: Archive, wanted: Wanted, report: Report) -> int:
+    """Removes what holds the text, and the answers drawn from it. Returns how many passages that touched."""
+    return _drop(archive, having(archive, wanted), report)
+
+
+def drop_sources(archive: Archive, sources: Sequence[str], report: Report) -> int:
+    """As `drop_text`, for whole sources."""
+    if unknown := set(sources) - set(archive.sources):
+        raise InputError(f"the archive has no source named {min(unknown)}")
+    return _drop(archive, archive.of_sources(sources), report)
+
+
+def _drop(archive: Archive, ids: Spans, report: Report) -> int:
+    ids |= drawn_from(archive, ids)
+    for _, (passage, _) in archive.index.entries(ids):
+        report(passage)
+    archive.remove(ids)
+    return len(ids)
 
 
 def having(archive: Archive, wanted: Wanted) -> Spans:

@@ -31,6 +31,8 @@ class Runtime(ABC):
     vocab_size: int  # the model's, which can differ from the tokenizer's
     trained_length: int
     compiles = False
+    # What the model's publisher opens every chat with. A system message here gives way to the caller's own.
+    default_messages: Sequence[Message] = ()
 
     @property
     @abstractmethod

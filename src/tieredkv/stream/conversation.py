@@ -59,10 +59,10 @@ class Conversation:
         self._step_to(asked)
         return True
 
-    def forget(self, *, source: str | None = None, text: str | None = None) -> int:
+    def forget(self, **what: Any) -> int:
         """As `Stream.forget`. The steps before it hold the text, so they can no longer be undone."""
         stream = self.chat.stream.fork()
-        count = stream.forget(source=source, text=text)
+        count = stream.forget(**what)
         self.chat = Chat(stream)
         self._earlier.clear()
         return count

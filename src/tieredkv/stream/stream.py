@@ -1,13 +1,14 @@
 """A model that reads and writes text of any length, and looks up what its memory has lost."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Self
 
 from tieredkv import container
 from tieredkv.archive import forgetting, recall, storage
 from tieredkv.archive.archive import Archive, parse_size
+from tieredkv.archive.forgetting import Report
 from tieredkv.archive.passage import USER
 from tieredkv.errors import InputError, StateError
 from tieredkv.runtimes.loading import load_runtime, resumed_name
@@ -114,26 +115,35 @@ class Stream(ArchivingStream):
         others = [*archive.sources, *self.reminders, self.system or "", self._pinned_text, self.recent_text]
         return any(map(wanted.is_in, others)) or bool(forgetting.having(archive, wanted))
 
-    def forget(self, *, source: str | None = None, text: str | None = None) -> int:
-        """Drop a source, or every passage that has `text`, with the answers drawn from them. Returns how many.
+    def forget(
+        self, *, source: str | Sequence[str] | None = None, text: str | None = None, report: Report | None = None
+    ) -> int:
+        """Drop sources, or what holds `text`, with the answers drawn from them. Returns how many passages that touched.
 
-        A memory cannot unlearn, so it is built again from the recent part of what is left.
+        `report` is called with each text that goes. A memory cannot unlearn, so it is built again from what is left.
         """
         archive = self._require_archive("forgetting")
-        if (source is None) == (text is None) or not _is_text(source or text):
+        sources = [source] if isinstance(source, str) else list(source or ())
+        if bool(sources) == (text is not None) or not all(map(_is_text, sources or [text])):
             raise InputError("forget takes either a source or a text, as a string that is not empty")
         self.keep_answer()
-        wanted = forgetting.Wanted(text) if text else None
-        ids = forgetting.having(archive, wanted) if wanted else archive.of_source(source or "")
-        if source and not ids:
-            raise InputError(f"the archive has no source named {source}")
+        wanted, report = forgetting.Wanted(text) if text else None, report or (lambda passage: None)
+        if wanted:
+            count = forgetting.drop_text(archive, wanted, report)
+        else:
+            count = forgetting.drop_sources(archive, sources, report)
         self._forgettings += 1
-        ids |= forgetting.drawn_from(archive, ids)
-        archive.remove(ids)
         is_elsewhere = wanted and self._forget_elsewhere(archive, wanted)
-        if ids or is_elsewhere or self.archive_lacks_text:
+        if count or is_elsewhere or self.archive_lacks_text:
             self._rebuild_memory(archive)
-        return len(ids)
+        return count
+
+    def discard(self, sources: Iterable[str]) -> None:
+        """Take sources out of the archive, as `replace` does. The memory keeps what it has read of them."""
+        archive = self._require_archive("discarding")
+        if ids := archive.of_sources(sources):
+            archive.remove(ids)
+            self._archive_lacks_text = True
 
     def save(self, path: str | os.PathLike[str], notes: dict[str, str] | None = None) -> None:
         """Write the memory, the waiting text and the archive to one file, atomically. The stream does not change."""
