@@ -11,10 +11,9 @@ import tokenize
 from pathlib import Path
 
 import tieredkv
-from tieredkv.cli.answers import show
+from tieredkv.cli.console import compile_notice, show
 from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.cli.progress import compile_notice
 from tieredkv.sizes import readable
 
 TOKENS = 1_000_000

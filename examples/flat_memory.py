@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 import torch
 
 import tieredkv
+from tieredkv.cli.console import printable
 from tieredkv.cli.loading import load_model
-from tieredkv.cli.progress import printable
 from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.report import WIDTH, format_bytes
 from tieredkv.evaluate.tokens import first_tokens

@@ -51,7 +51,7 @@ def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface()
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["-c", "import tieredkv.server.app, tieredkv.cli.terminal, tieredkv.cli.session"], {"transformers"}),
+        (["-c", "import tieredkv.server.app, tieredkv.cli.terminal, tieredkv.cli.job"], {"transformers"}),
         (["-m", "tieredkv", "--help"], {"torch", "transformers"}),
         (["-m", "tieredkv", "search", "fixtures/format-3-archive.tkv", "the"], {"torch", "transformers"}),
     ],

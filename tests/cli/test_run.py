@@ -32,7 +32,7 @@ def loads(monkeypatch):
             hook(runtime.model)
         return runtime
 
-    monkeypatch.setattr(sys.modules["tieredkv.cli.starting"], "load_runtime", load)
+    monkeypatch.setattr(sys.modules["tieredkv.cli.startup"], "load_runtime", load)
     return hooks
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.server.test_thinking import FORMS, GPT_OSS, QWEN3, QWEN3_5, THOUGHT
 from tests.stream.vocabularies import model_for, record, script, template_of, tokenizer_of
 from tieredkv import Stream
-from tieredkv.cli.session import Session
+from tieredkv.cli.job import Job
 from tieredkv.stream.thinking import KNOWN, Splitter, start_of_unfinished
 
 
@@ -72,5 +72,5 @@ def test_a_cut_answer_is_given_no_thought_that_the_model_did_not_have():
 
 
 def test_the_command_prints_the_answer_alone_and_tells_the_thoughts(capsys):
-    Session(stream_that_says(QWEN3, "<think>\nA zebra?\n</think>\n\nAn okapi."), {}).write("Which?", 99, {})
+    Job(stream_that_says(QWEN3, "<think>\nA zebra?\n</think>\n\nAn okapi."), {}).write("Which?", 99, {})
     assert capsys.readouterr() == ("An okapi.\n", "tieredkv: the model thinks:\nA zebra?\n\n")

@@ -8,8 +8,8 @@ import typer
 from tieredkv.cli.calibrate import calibrate
 from tieredkv.cli.chat import chat
 from tieredkv.cli.compare import compare
+from tieredkv.cli.console import tell, telling_warnings, use_utf8
 from tieredkv.cli.inspect import inspect
-from tieredkv.cli.progress import tell, telling_warnings
 from tieredkv.cli.run import run
 from tieredkv.cli.search import search
 from tieredkv.cli.serve import serve
@@ -44,6 +44,7 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Always ends in SystemExit. typer itself turns Ctrl-C into 130 and a closed pipe into 1."""
+    use_utf8()
     try:
         with telling_warnings():
             app(arguments, prog_name="tieredkv")

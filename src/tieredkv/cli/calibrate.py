@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
+from tieredkv.cli.console import compile_notice, printable, tell
 from tieredkv.cli.inputs import Encoding, Opening, read_documents
 from tieredkv.cli.loading import chosen_memory, load_runtime
 from tieredkv.cli.plots import check_plot, save_plot
-from tieredkv.cli.progress import compile_notice, printable, tell
 from tieredkv.errors import InputError
 
 

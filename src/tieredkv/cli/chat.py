@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tieredkv.cli import options, starting
+from tieredkv.cli import options, startup
 from tieredkv.cli.inputs import Encoding
-from tieredkv.cli.locking import holding
 from tieredkv.documents import check_encoding
 from tieredkv.errors import InputError
 
@@ -37,14 +36,14 @@ def chat(
 
     Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the commands. With --state each turn is saved.
     """
-    sampling = starting.sampling(temperature, top_p)
-    starting.check_text("--system", system)
-    starting.check_archive(archive)
+    sampling = startup.sampling(temperature, top_p)
+    startup.check_text("--system", system)
+    startup.check_archive(archive)
     check_encoding(encoding)
-    with holding(state):
-        resumed = starting.state_to_resume(source, state)
-        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
-        starting.set_archive(stream, archive, resumed, state)
+    with startup.holding(state):
+        resumed = startup.state_to_resume(source, state)
+        stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
+        startup.set_archive(stream, archive, resumed, state)
         stream.think = think
 
         from tieredkv.cli.terminal import Terminal
@@ -52,7 +51,7 @@ def chat(
         if system and stream.tokens and system != stream.system:
             raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
         stream.system = system or stream.system
-        starting.seed(seed)
+        startup.seed(seed)
         if compile:
-            starting.warm_up(stream)
+            startup.warm_up(stream)
         Terminal(stream, notes, state, max_new_tokens, sampling, encoding).run()

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tieredkv.cli import options
+from tieredkv.cli.console import compile_notice, printable, tell
 from tieredkv.cli.inputs import Encoding, Opening, name_of
 from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.policies import short_spec
-from tieredkv.cli.progress import compile_notice, printable, tell
 from tieredkv.errors import InputError
 from tieredkv.progress import progress_bar
 

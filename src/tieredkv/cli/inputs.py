@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tieredkv.cli.progress import tell
+from tieredkv.cli.console import tell
 from tieredkv.documents import STANDARD_INPUT, Document, UnreadableError, find, name_of
 from tieredkv.errors import InputError
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tieredkv.cli.console import printable
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.policies import short_spec
-from tieredkv.cli.progress import printable
 
 
 def inspect(

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tieredkv.cli.progress import tell
+from tieredkv.cli.console import tell
 from tieredkv.errors import InputError, UnsupportedError
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

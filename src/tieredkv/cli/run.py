@@ -9,10 +9,9 @@ from typing import Annotated
 
 import typer
 
-from tieredkv.cli import options, starting
+from tieredkv.cli import options, startup
+from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.inputs import STANDARD_INPUT, Encoding
-from tieredkv.cli.locking import holding
-from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.documents import Document, find
 from tieredkv.errors import InputError
 
@@ -64,16 +63,16 @@ def run(
       tieredkv run book.pdf --state book.tkv
       tieredkv run --from book.tkv --prompt "What is it about?"
     """
-    sampling = starting.sampling(temperature, top_p)
+    sampling = startup.sampling(temperature, top_p)
     if max_new_tokens is not None and max_new_tokens < 0:
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
-    starting.check_text("--prompt", prompt)
-    starting.check_text("--pin", pin)
-    starting.check_archive(archive)
-    if skim and (archive == starting.OFF or not (state or prompt)):
+    startup.check_text("--prompt", prompt)
+    startup.check_text("--pin", pin)
+    startup.check_archive(archive)
+    if skim and (archive == startup.OFF or not (state or prompt)):
         raise InputError("--skim puts files in the archive alone, so it needs one, and --prompt or --state")
-    with holding(state):
-        resumed = starting.state_to_resume(source, state)
+    with startup.holding(state):
+        resumed = startup.state_to_resume(source, state)
         if resumed and pin:
             raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
         paths = _paths(files or [], prompted=prompt is not None, resuming=resumed is not None)
@@ -82,24 +81,24 @@ def run(
             # A continuation would be saved as if it were part of the document.
             max_new_tokens = 0 if state and paths and not prompt else DEFAULT_NEW_TOKENS
 
-        stream, notes = starting.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
-        starting.set_archive(stream, archive, resumed, state)
+        stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
+        startup.set_archive(stream, archive, resumed, state)
         stream.think = think
         if skim and not stream.archive:
             raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive SIZE")
 
-        from tieredkv.cli.session import Session
+        from tieredkv.cli.job import Job
 
-        session = Session(stream, notes)
-        starting.seed(seed)
+        job = Job(stream, notes)
+        startup.seed(seed)
         if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
-            starting.warm_up(stream)
+            startup.warm_up(stream)
         with compile_notice():
-            session.read(pin, documents, skim, raw)
-            session.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, starting.OFF))
+            job.read(pin, documents, skim, raw)
+            job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
         if state:
-            session.save(state)
-    tell(session.summary() + (f"; saved to {state}" if state else ""))
+            job.save(state)
+    tell(job.summary() + (f"; saved to {state}" if state else ""))
 
 
 def _documents(paths: list[str], raw: bool, encoding: str | None) -> Iterator[Document]:

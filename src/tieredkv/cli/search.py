@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from tieredkv.archive.passage import Passage
-from tieredkv.cli import starting
-from tieredkv.cli.answers import write
-from tieredkv.cli.progress import printable, tell
+from tieredkv.cli import startup
+from tieredkv.cli.console import printable, tell, write
 from tieredkv.errors import StateError
 
 
@@ -23,7 +22,7 @@ def search(
     from tieredkv import container
     from tieredkv.archive import ranking, storage
 
-    starting.check_text("the query", query)
+    startup.check_text("the query", query)
     with container.opened(state) as file:
         if not file:
             from tieredkv.state.files import read_header

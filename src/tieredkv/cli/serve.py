@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
+from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
-from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 
 MIB = 1 << 20

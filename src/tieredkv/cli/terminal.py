@@ -1,21 +1,19 @@
 """What `tieredkv chat` does once it has a model: prompt, answer and save."""
 
 import os
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tieredkv import interrupts
 from tieredkv.archive.forgetting import Wanted
 from tieredkv.archive.passage import CONVERSATION
-from tieredkv.cli.answers import show, tell_sources
-from tieredkv.cli.lines import HISTORY_NOTE, History, read_message
-from tieredkv.cli.progress import compile_notice, tell
-from tieredkv.cli.reading import Reader
+from tieredkv.cli.console import compile_notice, show, tell, tell_sources
+from tieredkv.cli.keyboard import HISTORY_NOTE, History, read_message
+from tieredkv.cli.reader import Reader
 from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT, find
@@ -120,7 +118,7 @@ class Terminal:
         except KeyboardInterrupt:
             tell("stopped")
         finally:
-            with _uninterrupted():
+            with interrupts.ignored():
                 if self._conversation.keep():
                     self._save()
 
@@ -162,7 +160,7 @@ class Terminal:
         except KeyboardInterrupt:
             tell("stopped; nothing was forgotten")
             return
-        with _uninterrupted():
+        with interrupts.ignored():
             # A search for a source's words gives them away too.
             names, commands = [Wanted(what), Wanted(source or what)], ("/search",) if count else ()
             self._history.drop(
@@ -193,7 +191,7 @@ class Terminal:
         tell("pinned: no notes")
 
     def _undo(self, _: str) -> None:
-        with _uninterrupted():
+        with interrupts.ignored():
             self._conversation.undo()
             self._save()
         tell(f"taken back; {self._stream.tokens:,} tokens remain")
@@ -215,20 +213,10 @@ class Terminal:
     def _save(self) -> None:
         self._unsaved = bool(self._state)
         if self._state:
-            with _uninterrupted():
+            with interrupts.ignored():
                 self._stream.save(self._state, self._notes | {HISTORY_NOTE: str(self._history)})
             self._unsaved = False
 
 
 def _unquoted(name: str) -> str:
     return name[1:-1] if len(name) > 1 and name[0] == name[-1] in "'\"" else name
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not lose the turn that the first one kept."""
-    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from tieredkv.cli import options
+from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.inputs import Encoding, read_documents
 from tieredkv.cli.loading import chosen_memory, load_model, require_transformers
-from tieredkv.cli.progress import compile_notice, tell
 
 
 def tune(

@@ -1,12 +1,18 @@
-"""How `run` and `chat` get their stream, new or from a state file."""
+"""How `run` and `chat` start: they check their options, lock the state file, and open a new or saved stream."""
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from filelock import FileLock, Timeout
+
+from tieredkv.atomic import hidden_beside
+from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.cli.policies import short_spec
-from tieredkv.cli.progress import compile_notice, tell
 from tieredkv.errors import InputError, StateError
 from tieredkv.sizes import readable
 
@@ -150,3 +156,29 @@ def state_to_resume(source: Path | None, state: Path | None) -> Path | None:
         if exists:
             return state
     return source
+
+
+@contextmanager
+def holding(state: Path | None) -> Iterator[None]:
+    """Refuses at once a state that another command may save, or that cannot be saved, before work that would be lost.
+
+    The lock is the system's, so it ends with the process.
+    """
+    if state is None:
+        yield
+        return
+    path = hidden_beside(state, "tieredkv-lock")
+    lock = FileLock(path, blocking=False)
+    try:
+        os.listdir(path.parent)  # noqa: PTH208 (filelock would make the folder)
+        lock.acquire()
+    except Timeout:
+        raise StateError(f"{state} is in use by another command: wait for it, or read it with --from") from None
+    except OSError as error:
+        raise StateError(f"cannot save {state} in {state.parent}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        lock.release()

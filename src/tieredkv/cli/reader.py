@@ -6,7 +6,7 @@ from itertools import groupby
 from rich.progress import Progress
 
 from tieredkv.archive.recall import heading
-from tieredkv.cli.progress import printable, tell
+from tieredkv.cli.console import printable, tell
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import Document, Part, UnreadableError
 from tieredkv.progress import progress_bar

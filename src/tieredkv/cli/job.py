@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tieredkv.archive.words import told_and_asked
-from tieredkv.cli.answers import show, tell_sources
-from tieredkv.cli.progress import tell
-from tieredkv.cli.reading import Reader
+from tieredkv.cli.console import show, tell, tell_sources
+from tieredkv.cli.reader import Reader
 from tieredkv.documents import Document
 from tieredkv.stream import Stream
 from tieredkv.stream.chat import Prose, framing
 from tieredkv.stream.thinking import Thought
 
 
-class Session:
+class Job:
     """With a chat template, the files and then the prompt make one user message, which stays open until a prompt."""
 
     def __init__(self, stream: Stream, notes: dict[str, str]) -> None:

@@ -1,0 +1,109 @@
+"""What the command prints: answers on standard output, and notes on standard error."""
+
+import io
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TextIO
+
+from tieredkv.errors import ArchiveFullWarning, UntestedVersionWarning
+
+if TYPE_CHECKING:
+    from tieredkv.stream.answer import Answer
+    from tieredkv.stream.thinking import Thought
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def use_utf8() -> None:
+    """Make redirected output UTF-8. Python would use the locale's code page, which on Windows lacks most scripts."""
+    for file in (sys.stdout, sys.stderr):
+        if isinstance(file, io.TextIOWrapper) and not file.isatty():
+            file.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 file" or "2,500 files"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that would drive a terminal spelled out. Tabs and newlines stay."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def tell(message: str) -> None:
+    """Write one line to standard error."""
+    print("tieredkv:", printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def show(pieces: Iterable["Thought | str"]) -> None:
+    """Print text as it comes, and end its line. Thoughts go to standard error, so that piped output is the answer."""
+    for is_answer, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        file, text = sys.stdout if is_answer else sys.stderr, ""
+        if not is_answer:
+            tell("the model thinks:")
+        try:
+            for piece in run:
+                write(text := piece if isinstance(piece, str) else piece.text, file)
+        finally:
+            if text and not text.endswith("\n"):
+                write("\n", file)
+            if not is_answer:
+                write("\n", file)
+
+
+def write(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    shown, encoding = printable(text) if file.isatty() else text, file.encoding or "utf-8"
+    print(shown.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
+
+
+def tell_sources(answer: "Answer") -> None:
+    if answer.passages:
+        tell("sources: " + "; ".join(dict.fromkeys(passage.place for passage in answer.passages)))
+    elif answer.was_searched:
+        tell("this answer has no source: nothing in the archive matches the question")
+
+
+@contextmanager
+def telling_warnings() -> Iterator[None]:
+    """Our own warnings are one line each, like every other note."""
+    usual = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is ArchiveFullWarning:
+            tell(f"{message}; --archive SIZE gives it more room")
+        elif category is UntestedVersionWarning:
+            tell(str(message))
+        else:
+            usual(message, category, *place, **more)
+
+    warnings.showwarning = show_warning
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+
+
+@contextmanager
+def compile_notice() -> Iterator[None]:
+    """Explains the pause if Numba has to compile, which it does only when its cache lacks a kernel."""
+    from numba.core import event
+
+    class Notice(event.Listener):
+        told = False
+
+        def on_start(self, _: event.Event) -> None:
+            if not self.told:
+                self.told = True
+                tell("compiling the CPU kernels; later runs reuse them")
+
+        def on_end(self, _: event.Event) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Notice()):
+        yield
