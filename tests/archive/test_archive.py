@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.stream.vocabularies import PROSE
 from tieredkv import ArchiveFullWarning, InputError
 from tieredkv.archive import records
-from tieredkv.archive.archive import Archive
+from tieredkv.archive.archive import UNLIMITED, Archive
 from tieredkv.archive.cutting import LONGEST
 from tieredkv.archive.forgetting import Wanted, drawn_from, having
 from tieredkv.archive.passage import ASSISTANT, USER
@@ -135,3 +135,8 @@ def test_answers_that_give_a_source_away_go_with_it():
         archive.add_message(answer, ASSISTANT)
     drawn = [passage.text for _, (passage, _) in archive.index.entries(drawn_from(archive, archive.of_source("a")))]
     assert drawn == [answer for answer, is_drawn in answers.items() if is_drawn]
+
+
+def test_an_archive_has_no_limit_unless_it_is_given_one():
+    assert Archive().limit == Archive(" Unlimited").limit == Archive(Archive().limit).limit == UNLIMITED < 2**53
+    assert holding("One.", size="unlimited").summary == "an archive of 1 passage in 37 bytes"

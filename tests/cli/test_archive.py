@@ -46,7 +46,9 @@ def test_a_folder_is_read_by_name_and_answers_name_their_sources(call, read):
     assert "walrus" not in read() and stat.S_IMODE(Path("s").stat().st_mode) == 0o600
 
     done = call("run", "--from", "s", *QUESTION)
-    assert "sources: papers/lease.txt, line 3\n" in done.err and "of at most 64 MiB" in done.err
+    assert (
+        "sources: papers/lease.txt, line 3\n" in done.err and "an archive of" in done.err and "at most" not in done.err
+    )
     assert "Odalys" in read()
     assert "has no source" in call("run", "--from", "s", "--prompt", "Do walruses swim?", *SHORT).err
     assert "source" not in call("run", "--from", "s", *QUESTION, "--archive", "off").err and "Odalys" not in read()

@@ -17,7 +17,8 @@ from tieredkv.container import Log
 from tieredkv.errors import ArchiveFullWarning, InputError
 from tieredkv.sizes import Size, readable
 
-DEFAULT_SIZE = "64MiB"
+DEFAULT_SIZE = "unlimited"
+UNLIMITED = 1 << 52  # bytes. No disk holds as many, and JSON keeps the number exact
 SMALLEST, LARGEST = Size(1 << 10), Size(16 << 30)
 LONGEST_NAME = 4096  # bytes
 _STEP = 1 << 18  # characters that are cut at a time
@@ -27,9 +28,19 @@ _VIEWS: "WeakKeyDictionary[Index, WeakSet[Archive]]" = WeakKeyDictionary()
 
 
 def parse_size(size: str | int) -> int:
-    parsed = Size.parse(size.strip().lower()) if isinstance(size, str) else Size(size) if type(size) is int else None
+    """The bytes that `size` stands for: a number of them, a size such as "64MiB", or "unlimited"."""
+    parsed = None
+    if isinstance(size, str):
+        name = size.strip().lower()
+        parsed = Size(UNLIMITED) if name == "unlimited" else Size.parse(name)
+    elif type(size) is int:
+        parsed = Size(size)
+    if parsed == Size(UNLIMITED):
+        return UNLIMITED
     if not parsed or not SMALLEST.nbytes <= parsed.nbytes <= LARGEST.nbytes:
-        raise InputError(f"an archive's size is from {SMALLEST} to {LARGEST}, such as {DEFAULT_SIZE}, not {size!r}")
+        raise InputError(
+            f"an archive's size is from {SMALLEST} to {LARGEST}, such as 64MiB, or unlimited, not {size!r}"
+        )
     return parsed.nbytes
 
 
@@ -75,14 +86,19 @@ class Archive:
         return self.fork()
 
     def __repr__(self) -> str:
-        return f"Archive({len(self.ids):,} passages, {readable(self.nbytes)} of {readable(self.limit)})"
+        return f"Archive({len(self.ids):,} passages, {self._size})"
+
+    @property
+    def _size(self) -> str:
+        if self.limit == UNLIMITED:
+            return readable(self.nbytes)
+        return f"{readable(self.nbytes)} of at most {readable(self.limit)}"
 
     @property
     def summary(self) -> str:
         self.close()
         dropped = f", having dropped its oldest {self.dropped:,}" if self.dropped else ""
-        size = f"{readable(self.nbytes)} of at most {readable(self.limit)}"
-        return f"an archive of {len(self.ids):,} passage{'s' * (len(self.ids) != 1)} in {size}{dropped}"
+        return f"an archive of {len(self.ids):,} passage{'s' * (len(self.ids) != 1)} in {self._size}{dropped}"
 
     @property
     def sources(self) -> list[str]:

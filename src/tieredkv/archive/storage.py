@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tieredkv import container
 from tieredkv.archive import records
-from tieredkv.archive.archive import LARGEST, Archive
+from tieredkv.archive.archive import UNLIMITED, Archive
 from tieredkv.archive.spans import Spans
 from tieredkv.container import Container, FilePath
 from tieredkv.errors import StateError
@@ -24,7 +24,7 @@ def save(archive: Archive, path: FilePath, memory: bytes) -> None:
     archive.saved = archive.ids, log or container.write(path, _encoded(archive, archive.ids), memory)
 
 
-def load(file: Container, limit: int = LARGEST.nbytes) -> Archive:
+def load(file: Container, limit: int = UNLIMITED) -> Archive:
     if file.log.nbytes > limit:
         raise StateError(f"{file.path} is damaged: its archive is larger than its limit")
     archive = Archive(limit)

@@ -7,7 +7,7 @@ import torch
 
 from tieredkv import container, spec
 from tieredkv.archive import storage
-from tieredkv.archive.archive import LARGEST
+from tieredkv.archive.archive import UNLIMITED
 from tieredkv.evaluate.inspection import Inspection
 from tieredkv.state.files import FilePath, read_header
 from tieredkv.stream.notes import Record
@@ -37,7 +37,7 @@ def archive_of(path: FilePath) -> str:
         archive = storage.load(file)
         with suppress(ValueError):
             record = Record.of(read_header(file).notes)
-            archive.limit, archive.dropped = record.archive_limit or LARGEST.nbytes, record.dropped
+            archive.limit, archive.dropped = record.archive_limit or UNLIMITED, record.dropped
     sources = archive.sources
     lines = [f"{len(archive.of_source(name)):9,}  {name}" for name in sources[:MOST_SOURCES]]
     more = [f"and {len(sources) - MOST_SOURCES:,} more sources"] * (len(sources) > MOST_SOURCES)
