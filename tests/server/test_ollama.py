@@ -154,7 +154,7 @@ def test_options_are_passed_on_or_taken(server):
         for think, changes in [(True, {"seed": -1, "repeat_last_n": 0}), ("low", {"num_predict": -1})]:
             emit(server, End("stop", 1, 0, 1))
             lines(server, "generate", prompt="Hello", options=options | changes, think=think, format="", images=[])
-    assert (seen[0].stop, seen[0].top_k, seen[0].min_p, seen[0].temperature) == (["x"], 5, 0.1, 0.8)
+    assert (seen[0].stop, seen[0].top_k, seen[0].min_p) == (["x"], 5, 0.1)
     assert [(x.reasoning_effort, x.seed, x.repetition_penalty, x.max_tokens) for x in seen] == [
         ("none", 3, 1.5, 1),
         ("medium", None, 1, 1),

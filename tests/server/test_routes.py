@@ -11,7 +11,7 @@ import pytest
 from anthropic.types import ErrorResponse
 from openai.types import ErrorObject
 
-from tests.server.harness import conforming, emit, in_thread, until
+from tests.server.harness import conforming, emit, in_thread, translated, until
 from tieredkv.errors import InputError
 from tieredkv.server import handler
 from tieredkv.server.job import End
@@ -96,6 +96,15 @@ def test_a_request_that_is_wrong_is_refused(server, path, monkeypatch):
     monkeypatch.setattr(handler, "BODY_SECONDS", 0.05)
     before = timeouts()
     refused(server.http.post(path, content=stalling()), 408)
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_only_the_sampling_options_that_a_client_gives_are_set(server, path):
+    sampling = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
+    with translated(server) as seen:
+        for given in ({}, {"temperature": None}, {"top_p": 1}):
+            post(server, path, **{"options": SHORT["options"] | given} if path.startswith("/api/") else given)
+    assert [request.model_fields_set & sampling for request in seen] == [set(), set(), {"top_p"}]
 
 
 def test_every_protocol_takes_its_place_in_one_queue(server, monkeypatch):

@@ -34,7 +34,7 @@ def served_name(service: Service, given: str) -> str:
 
 
 class Options(Strict):
-    """The defaults are Ollama's."""
+    """A sampling option that the client does not give stays unset, so that the model's own default applies."""
 
     # How to load a model and cut its context, and samplers that Ollama itself no longer has.
     _IGNORED: ClassVar = ["num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"]
@@ -45,20 +45,20 @@ class Options(Strict):
     num_predict: int = -1
     seed: int = -1
     stop: Array[str] = []
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.9
-    min_p: float = 0
-    repeat_penalty: float = 1
-    repeat_last_n: int = 64
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
     def as_generation(self, usual_tokens: int | None = None) -> Json:
         return self.model_dump(exclude={"num_predict", "repeat_penalty", "repeat_last_n"}) | {
             "max_tokens": self.num_predict if self.num_predict > 0 else usual_tokens,
             "seed": self.seed if self.seed >= 0 else None,
-            "repetition_penalty": self.repeat_penalty if self.repeat_last_n else 1,
+            "repetition_penalty": 1 if self.repeat_last_n == 0 else self.repeat_penalty,
         }
 
 

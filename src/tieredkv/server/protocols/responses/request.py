@@ -100,8 +100,8 @@ class ResponseRequest(Strict):
     store: bool = True
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=1)
-    temperature: float = 1
-    top_p: float = 1
+    temperature: float | None = None
+    top_p: float | None = None
     top_logprobs: int = 0
     include: Array[str] = []
     tools: _Tools = []
