@@ -6,9 +6,10 @@ from typing import Any
 from tieredkv.errors import SpecError
 from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.base import Policy
+from tieredkv.policies.options import AUTO
 from tieredkv.policies.registry import find_policy
 
-DEFAULT = "adaptive:budget=1024"
+DEFAULT = "adaptive:budget=auto"
 
 
 def parse(spec: str) -> Policy:
@@ -16,7 +17,8 @@ def parse(spec: str) -> Policy:
     if not isinstance(spec, str):
         raise SpecError(f"a memory spec is a string such as {DEFAULT!r}, not {spec!r}")
     name, _, rest = (part.strip() for part in spec.lower().partition(":"))
-    if "=" in name or (name[:1].isdigit() and not rest):  # options or a budget alone belong to the default policy
+    is_budget = (name[:1].isdigit() or name == AUTO) and not rest
+    if "=" in name or is_budget:  # options or a budget alone belong to the default policy
         name, rest = Adaptive.name, name if "=" in name else f"budget={name}"
     policy = find_policy(name)
     options = {option.name: option for option in fields(policy)}

@@ -30,7 +30,7 @@ Memory = Annotated[
         "--memory",
         metavar="SPEC",
         help="Such as adaptive:budget=64MiB, sink:4,252 or a policy's FILE.py.  "
-        "[default: a tuned model's, else adaptive:budget=1024]",
+        "[default: a tuned model's, else adaptive:budget=auto]",
     ),
 ]
 Device = Annotated[

@@ -10,7 +10,7 @@ from tieredkv.engine.batch import Batch
 from tieredkv.engine.row import Row
 from tieredkv.errors import InputError
 from tieredkv.kernels.convention import Projections
-from tieredkv.policies.base import Policy
+from tieredkv.policies.base import Policy, in_stages
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import keeping
 from tieredkv.state.history import Ids
@@ -19,16 +19,30 @@ from tieredkv.state.layout import EVENTS, UNLIMITED, LayerShape
 
 class Memory:
     def __init__(
-        self, policy: Policy, shapes: tuple[LayerShape, ...], budgets: HeadBudgets | None = None, kept: int = 0
+        self,
+        policy: Policy,
+        shapes: tuple[LayerShape, ...],
+        budgets: HeadBudgets | None = None,
+        kept: int = 0,
+        auto: bool = False,
     ) -> None:
-        """Without `budgets` it treats all heads alike. `kept` pinned tokens outlast the model's own window."""
-        self.policy, self.shapes, self.kept = policy, shapes, kept
+        """Without `budgets` it treats all heads alike. `kept` pinned tokens outlast the model's own window.
+
+        `auto` says that the policy's budget was chosen for the user. Rows then begin small and grow to it.
+        """
+        self.policy, self.shapes, self.kept, self.auto = policy, shapes, kept, auto
         planner, seen_as = keeping(policy, shapes, kept)
         self.budgets = budgets or planner.head_budgets(seen_as, None)
         self.plans = planner.plan(seen_as, self.budgets)
+        if auto:
+            self.plans = in_stages(self.plans, self.pins)
         self.rows: list[Row] = []
         self.use_kernels = True
         self.watcher: Callable[[int, Projections], None] | None = None  # is shown each layer's inputs
+
+    @property
+    def pins(self) -> int:
+        return getattr(self.policy, "pins", self.kept)
 
     @property
     def columns_seen(self) -> int:
@@ -40,20 +54,21 @@ class Memory:
 
     @property
     def row_bytes(self) -> int:
-        """The most that a row's arenas can come to hold, unless the memory grows."""
+        """The most that a row's arenas can come to hold, unless the memory grows without end."""
         plans = [plan for layer in self.plans for plan in layer]
-        return max(
-            sum(plan.after(at * (not plan.grows)).layout.nbytes(plan.shape) for plan in plans) for at in (0, UNLIMITED)
-        )
+        opening = sum(plan.layout.nbytes(plan.shape) for plan in plans)
+        return max(opening, sum((plan.packed or plan).layout.nbytes(plan.shape) for plan in plans))
 
     @cached_property
     def exact_tokens(self) -> int:
-        """How many tokens a row holds before it is full, and must lose something."""
-        plans = [plan for layer in self.plans for plan in layer]
-        bounded = [plan.layout for plan in plans if plan.layout.recent < plan.shape.window and not plan.grows]
-        return min(
-            [layout.pins + layout.recent + layout.bank for layout in bounded] + [plan.repack_at for plan in plans]
-        )
+        """How many tokens a row holds before it is full or caps their ages, and so loses something."""
+        limits = [UNLIMITED]
+        for plan in (plan for layer in self.plans for plan in layer):
+            if plan.layout.recent < plan.shape.window and not plan.grows:
+                limits += [plan.layout.capacity, plan.repack_at]
+            if plan.layout.bank:
+                limits.append(plan.shape.trained_length)
+        return min(limits)
 
     @property
     def counts(self) -> dict[str, int]:

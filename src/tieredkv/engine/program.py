@@ -11,7 +11,6 @@ import numpy as np
 from tieredkv.engine.scoring import ScoredHeads
 from tieredkv.kernels.convention import head_records, is_safe
 from tieredkv.policies.base import Plan, Plans, runs_on_kernels
-from tieredkv.state.layout import UNLIMITED
 from tieredkv.state.table import HeadGroup, Table
 
 
@@ -29,7 +28,8 @@ class Program:
         for index, (layer, plan) in enumerate(placed):
             self.groups[layer][index] = plan
         self.repack_at = min(plan.repack_at for _, plan in placed)
-        self.room = min((plan.layout.recent for _, plan in placed if plan.grows), default=UNLIMITED)
+        self.room = min(plan.room for _, plan in placed)
+        self.grows = any(plan.grows for _, plan in placed)
         self.scored = ScoredHeads.all_of(self.table, [plan for _, plan in placed])
         self._prepared: dict[tuple[int, str], Any] = {}
 

@@ -9,7 +9,7 @@ import torch
 from tieredkv.engine.program import Program, program_of
 from tieredkv.engine.repack import repack
 from tieredkv.errors import StateError
-from tieredkv.policies.base import Plans
+from tieredkv.policies.base import Plan, Plans
 from tieredkv.state.arena import Arena
 from tieredkv.state.history import History
 from tieredkv.state.layout import UNLIMITED
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
 
 @dataclass(eq=False)
 class Row:
-    """It has one shard, unless its layers are on several devices, or it grows and is copied a layer at a time."""
+    """It has one shard, unless its layers are on several devices, or it is `exact`, which grows a layer at a time."""
 
     plans: Plans
     history: History = History()
@@ -82,8 +82,9 @@ class Row:
         for layer in self.shards:
             program, arena = self.shards[layer]
             if program.room < tokens:
-                for each in program.layers:
-                    self.hold(self.gathered(range(each, each + 1), arena.data.device, tokens))
+                runs = [range(each, each + 1) for each in program.layers] if program.grows else [program.layers]
+                for layers in runs:
+                    self.hold(self.gathered(layers, arena.data.device, tokens))
 
     def move(self, layer: int, device: torch.device, device_map: Sequence[Any]) -> None:
         """Take a layer to its device. Those that follow go along, unless `device_map` labels them otherwise."""
@@ -111,7 +112,7 @@ class Row:
     def gathered(self, layers: range, device: torch.device, tokens: int = 0) -> Shard:
         """A copy of these layers in one arena. If they grow, it has room for `tokens`."""
         groups = [self.shards[layer].program.groups[layer] for layer in layers]
-        plans = tuple(tuple(plan.after(tokens * plan.grows) for plan in each.values()) for each in groups)
+        plans = tuple(self._with_room(layer, tokens) for layer in layers)
         new = Shard.empty(layers.start, plans, device)
         for layer, old in zip(layers, groups, strict=True):
             for source, target in zip(old, new.program.groups[layer], strict=True):
@@ -119,6 +120,11 @@ class Row:
                     if tensor.numel():
                         new.arena.field(target, name)[:, : tensor.shape[1]] = tensor
         return new
+
+    def _with_room(self, layer: int, tokens: int) -> tuple[Plan, ...]:
+        """The plans that the layer has now, but larger where they have no room for `tokens`."""
+        pairs = zip(self.shards[layer].program.groups[layer].values(), self.plans[layer], strict=True)
+        return tuple(now if tokens <= now.room else full.with_room(tokens) for now, full in pairs)
 
     def hold(self, shard: Shard) -> None:
         self.shards.update(dict.fromkeys(shard.program.layers, shard))

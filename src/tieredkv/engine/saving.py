@@ -11,6 +11,8 @@ from tieredkv.engine.memory import Memory
 from tieredkv.engine.program import program_of
 from tieredkv.engine.row import Row, Shard
 from tieredkv.errors import SpecError, StateError
+from tieredkv.policies.adaptive import Adaptive
+from tieredkv.policies.auto import is_auto
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import all_slide
 from tieredkv.policies.scorer import opened
@@ -36,6 +38,7 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     histories, budgets = [vars(row.history) for row in rows], memory.budgets.layers if memory.budgets else None
     identity = model.shapes[0].trained_length, model.weights, model.adapters
     header = files.Header(*described, histories, notes, budgets, *identity, memory.kept, options=model.options)
+    header = replace(header, auto=memory.auto)
     if model.mixers:
         header = replace(header, recurrent=tuple(dict(row.recurrent) for row in rows))
     if memory.budgets:
@@ -52,8 +55,10 @@ def restored(
         policy, shapes = spec.parse(header.spec), model.shapes
         if header.kept and not (all_slide(shapes) and header.kept <= getattr(policy, "pins", header.kept)):
             raise ValueError(f"it cannot have kept {header.kept} pinned tokens")
+        if is_auto(policy) or (header.auto and not isinstance(policy, Adaptive)):
+            raise ValueError(f"no cache has the memory {policy}")
         budgets = _budgets(model, header)
-        memory = Memory(policy, shapes, budgets, header.kept)
+        memory = Memory(policy, shapes, budgets, header.kept, header.auto)
         require_room(device, memory)
         if budgets:  # until the repack no arena bears them out
             even = Memory(policy, shapes, kept=header.kept)

@@ -9,11 +9,13 @@ from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.head_budgets import MERGES, Calibration, HeadBudgets
 from tieredkv.policies.learned import Learned
 from tieredkv.policies.novelty import Novelty
-from tieredkv.policies.options import choice, formats
+from tieredkv.policies.options import AUTO, LEAST_BUDGET, choice, formats, tokens_or_size
 from tieredkv.policies.sharing import Sharing, best_heads
 from tieredkv.policies.sink import own_window
+from tieredkv.sizes import Size
 from tieredkv.state.layout import LayerShape, Layout
 
+EXACT_TOKENS = 4096  # under `budget=auto`, after the pinned ones. It is Ollama's default context
 PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is shorter than in a plain layout
 
 
@@ -25,8 +27,24 @@ class Adaptive(BudgetedPolicy):
 
     name = "adaptive"
 
+    budget: int | Size | str = tokens_or_size(AUTO)
     bits: str = formats("8/4")
     heads: str = choice("calibrated", "retrieval", "uniform")
+
+    def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
+        """A cache's policy has a number for `auto`, from `auto.resolve`. Until then it goes by the layers alone."""
+        if self.budget == AUTO:
+            return self.budget_for(shapes, min(EXACT_TOKENS, shapes[0].trained_length))
+        return super().tokens(shapes)
+
+    def budget_for(self, shapes: tuple[LayerShape, ...], exact_tokens: int) -> int:
+        """A budget that holds so many tokens exactly after the pinned ones, whichever rules the heads are given."""
+        slots, budget = max(1, exact_tokens - PACKED_BLOCK), LEAST_BUDGET  # the ring holds at least a block
+        for shape in set(shapes):
+            for rule in self._rules(HeadBudgets(())).values():
+                nbytes = _unquantised(self._packed(shape, rule, slots)).nbytes(shape)
+                budget = max(budget, -(-nbytes // shape.token_bytes))
+        return budget
 
     def head_budgets(self, shapes: tuple[LayerShape, ...], calibration: Calibration | None) -> HeadBudgets | None:
         if not (sharing := self.sharing(shapes)):

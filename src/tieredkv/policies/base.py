@@ -1,6 +1,7 @@
 """What every policy is."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import ClassVar
 
 from torch import Tensor
@@ -25,17 +26,49 @@ class Plan:
     heads: tuple[int, ...]
     packed: "Plan | None" = None  # takes over, just before the token at `repack_at` comes in
     repack_at: int = UNLIMITED
-    grows: bool = False  # its ring is made longer before it would wrap round
+    grows: bool = False  # without end: its ring is made longer before it would wrap round
+    rooms: tuple[int, ...] = ()  # a row begins smaller, with room for each of these numbers of tokens in turn
+    room: int = UNLIMITED  # the most tokens that a row can have before it needs a larger plan
     origin: tuple[int, int] = (0, 0)  # in a part of a model, the model's numbers for its layer 0 and its head 0
 
     def after(self, tokens: int) -> "Plan":
         """The plan of a row that has this many tokens."""
-        if self.grows and tokens > self.layout.recent:
-            return replace(self, layout=replace(self.layout, ring=-(-tokens // GROWTH) * GROWTH - 1))
-        return self.packed if self.packed and tokens > self.repack_at else self
+        return self.packed if self.packed and tokens > self.repack_at else self.with_room(tokens)
+
+    def with_room(self, tokens: int) -> "Plan":
+        """The smallest form of this plan that has room for so many tokens."""
+        if self.grows and tokens > self.room:
+            return self._resized(-(-tokens // GROWTH) * GROWTH)
+        return next((stage for stage in self._stages if tokens <= stage.room), self)
+
+    @cached_property
+    def _stages(self) -> tuple["Plan", ...]:
+        """They are made once, so that all rows share what is compiled for them."""
+        return tuple(self._resized(room) for room in self.rooms if room + self.layout.block < self.layout.capacity)
+
+    def _resized(self, room: int) -> "Plan":
+        """A bank or a ring fills from its start, so until it is full its size changes no result."""
+        layout, slots = self.layout, room - self.layout.pins
+        if layout.bank:
+            layout = replace(layout, bank=slots - layout.ring)
+        else:
+            layout = replace(layout, ring=slots - layout.block)
+        return replace(self, layout=layout, room=room, rooms=())
 
 
 Plans = tuple[tuple[Plan, ...], ...]  # of each layer, in the order of their first heads
+
+
+def in_stages(plans: Plans, pins: int) -> Plans:
+    """`plans`, for rows that begin small, and double their room after the `pins` until they have their full size."""
+    every = [plan for layer in plans for plan in layer]
+    full = min(max(plan.layout.capacity for plan in every), *(plan.repack_at for plan in every))
+    rooms, size = [], GROWTH
+    while size <= 3 / 4 * (full - pins):  # a last step any smaller would not be worth its copy
+        rooms.append(pins + size)
+        size *= 2
+    staged = {plan: replace(plan, rooms=tuple(rooms)) for plan in every}
+    return tuple(tuple(staged[plan] for plan in layer) for layer in plans)
 
 
 @dataclass(frozen=True)

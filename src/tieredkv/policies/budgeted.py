@@ -1,7 +1,6 @@
 """Policies that fill a budget of bytes and make room a block at a time."""
 
 import math
-from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from tieredkv.policies.base import Plan, Policy
 from tieredkv.policies.options import MOST_SLOTS, number, tokens_or_size
 from tieredkv.policies.sink import own_window
 from tieredkv.sizes import Size
-from tieredkv.state.layout import LayerShape, Layout, whole_age
+from tieredkv.state.layout import LayerShape, Layout, tokens_in, whole_age
 from tieredkv.state.slots import Slots
 from tieredkv.state.tiers import Tiers
 
@@ -47,7 +46,7 @@ class BudgetedPolicy(Policy):
     protected_share: ClassVar[float] = 0.0  # of the bank: so many of the newest slots stay, whatever their scores
     score_life: ClassVar[float] = math.inf  # a score falls by 1 while this many times the bank's capacity comes in
 
-    budget: int | Size = tokens_or_size(1024, least=80, most_bytes=256 << 30)
+    budget: int | Size | str = tokens_or_size(1024)
     pins: int = number(4, 0, MOST_SLOTS)
 
     def score(self, slots: Slots, layer: int) -> Tensor:
@@ -74,13 +73,9 @@ class BudgetedPolicy(Policy):
 
     def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
         """The budget in tokens of the ordinary cache, whose sliding layers stop at their window."""
-        if isinstance(self.budget, int):
-            return self.budget
-
-        def cost(tokens: int) -> int:
-            return sum(min(tokens, shape.window) * shape.token_bytes for shape in shapes)
-
-        return bisect_right(range(1, MOST_SLOTS + 1), self.budget.nbytes, key=cost)
+        if isinstance(self.budget, Size):
+            return tokens_in(shapes, self.budget.nbytes, MOST_SLOTS)
+        return int(self.budget)
 
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
         tokens = self.tokens(shapes)

@@ -15,7 +15,7 @@ class Exact(Policy):
     name = "exact"
 
     def plan_layer(self, shape: LayerShape, shapes: tuple[LayerShape, ...]) -> Plan:
-        growing = replace(self.planned(shape, Layout(0, ring=GROWTH - 1)), grows=True)
+        growing = replace(self.planned(shape, Layout(0, ring=GROWTH - 1)), grows=True, room=GROWTH)
         return own_window(shape) if shape.window < UNLIMITED else growing
 
     def kernel_rule(self, shape: LayerShape, layout: Layout) -> WindowRule:

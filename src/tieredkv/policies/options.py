@@ -8,6 +8,8 @@ from tieredkv.sizes import Size
 from tieredkv.state.codecs import CODECS
 
 MOST_SLOTS = 1 << 20
+LEAST_BUDGET, MOST_BUDGET_BYTES = 80, 256 << 30
+AUTO = "auto"
 
 
 def number(default: float, low: float, high: float = math.inf) -> Any:
@@ -32,12 +34,21 @@ def formats(default: str) -> Any:
     return field(default=default, metadata={"valid": valid, "accepts": accepts})
 
 
-def tokens_or_size(default: int, least: int, most_bytes: int) -> Any:
-    def accepts(value: int | Size) -> bool:
-        return 0 < value.nbytes <= most_bytes if isinstance(value, Size) else least <= value <= MOST_SLOTS
+def tokens_or_size(default: int | str) -> Any:
+    """A budget. It can be AUTO only where that is its default."""
+    takes_auto = default == AUTO
 
-    def read(text: str) -> int | Size:
-        return Size.parse(text) or int(text)
+    def accepts(value: int | Size | str) -> bool:
+        if isinstance(value, str):
+            return takes_auto and value == AUTO
+        if isinstance(value, Size):
+            return 0 < value.nbytes <= MOST_BUDGET_BYTES
+        return LEAST_BUDGET <= value <= MOST_SLOTS
 
-    valid = f"{least} to {MOST_SLOTS:,} tokens, or a size such as 64MiB, up to {Size(most_bytes)}"
+    def read(text: str) -> int | Size | str:
+        return AUTO if text == AUTO else Size.parse(text) or int(text)
+
+    valid = f"{LEAST_BUDGET} to {MOST_SLOTS:,} tokens, or a size such as 64MiB, up to {Size(MOST_BUDGET_BYTES)}"
+    if takes_auto:
+        valid += f", or {AUTO}"
     return field(default=default, metadata={"valid": valid, "accepts": accepts, "read": read})

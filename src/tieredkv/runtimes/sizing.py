@@ -1,34 +1,58 @@
-"""A new memory for a model, with its heads sized by the model's scorer, or else by its retrieval scores."""
+"""A new memory for a model: its budget, and its heads sized by the model's scorer or else by its retrieval scores."""
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
+
+import torch
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
 from tieredkv.engine.architecture import Architecture
 from tieredkv.engine.cache import Cache
 from tieredkv.engine.memory import Memory
+from tieredkv.engine.saving import require_room
 from tieredkv.errors import StateError
+from tieredkv.policies import auto
+from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.base import Policy
-from tieredkv.policies.head_budgets import Calibration
+from tieredkv.policies.head_budgets import Calibration, HeadBudgets
 from tieredkv.policies.pinning import SINKS
 from tieredkv.policies.scorer import opened
+from tieredkv.runtimes import free_memory
 
 Kind = TypeVar("Kind", bound=Cache)
 
 
 def new_cache(
-    kind: type[Kind], model: Architecture, policy: Policy, scores: Callable[[], Scores], scorer: bytes | None
+    kind: type[Kind],
+    model: Architecture,
+    policy: Policy,
+    scores: Callable[[], Scores],
+    scorer: bytes | None,
+    weight_bytes: int,
+    devices: Sequence[torch.device],
 ) -> Kind:
+    """`devices` hold the model's layers. A bad budget is refused before `scores` is called, which may calibrate."""
+    shapes, pins, is_auto, free = model.shapes, getattr(policy, "pins", 0), auto.is_auto(policy), None
+    if is_auto:  # a spec's pins go on top, as those of `pin` do
+        free = free_memory.free_bytes(devices)
+        policy = auto.resolve(replace(cast(Adaptive, policy), pins=min(pins, SINKS)), shapes, weight_bytes, free)
+
+    def made(budgets: HeadBudgets | None) -> Kind:
+        cache = kind(model, Memory(policy, shapes, budgets, auto=is_auto))
+        cache.free_bytes = free
+        if pins > SINKS:
+            cache.pin(pins)
+        return cache
+
+    require_room(devices[0], made(None).memory)
     offered = Calibration(scores, scorer, calibrations.has_two_sizes(model.fingerprint))
-    cache = kind(model, Memory(policy, model.shapes, policy.head_budgets(model.shapes, offered)))
-    if (pins := getattr(policy, "pins", 0)) > SINKS:
-        cache.pin(pins)
-    return cache
+    return made(policy.head_budgets(shapes, offered))
 
 
 def kept_or_measured(model: Architecture, measure: Callable[[], Scores]) -> Scores:

@@ -25,8 +25,8 @@ from tieredkv.state import migrations, recurrent, validity
 from tieredkv.state.arena import Arena
 from tieredkv.state.table import HeadGroup, Table
 
-FORMAT_VERSION = container.VERSION
-_MEMORY_VERSION = 3
+_MEMORY_VERSION, _AUTO_VERSION = 3, 4  # a release that reads only 3 would take an arena that grows for damage
+FORMAT_VERSION = max(container.VERSION, _AUTO_VERSION)
 FilePath = str | os.PathLike[str]
 Source = FilePath | Container
 
@@ -51,6 +51,7 @@ class Header:
     allotment: dict[str, Any] | None = None  # a state with no tables has this for `budgets`
     unpinned: tuple[Count, ...] = ()  # each head's slots before `pin` took from them
     options: dict[str, str] = field(default_factory=dict)  # of the model's config, beside those in `weights`
+    auto: bool = False  # the spec's budget was chosen by `budget=auto`, so the arenas may not have their full size yet
     scorer: bytes = b""  # of the learned heads. It is stored as a tensor, so only `read` gives it
     recurrent: tuple[dict[str, Any], ...] = ()  # of each row of a hybrid. These too are stored as tensors
 
@@ -62,7 +63,8 @@ def serialised(header: Header, arenas: list[Arena]) -> bytes:
         tensors["scorer"] = torch.frombuffer(bytearray(scorer), dtype=torch.uint8)
     tensors |= recurrent.stored(described.pop("recurrent"))
     text = json.dumps(described, default=vars)
-    metadata = {"tieredkv": str(_MEMORY_VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    version = _AUTO_VERSION if header.auto else _MEMORY_VERSION
+    metadata = {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors)}
     return safetensors.torch.save(tensors, metadata)
 
 

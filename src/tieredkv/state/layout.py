@@ -1,5 +1,6 @@
 """The shape of a model's layer, and how one head's memory is divided."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
@@ -41,6 +42,16 @@ class LayerShape:
         return torch.promote_types(self.dtype, torch.float32)
 
 
+def cache_bytes(shapes: tuple[LayerShape, ...], tokens: int) -> int:
+    """What so many tokens take in the ordinary cache, whose sliding layers stop at their window."""
+    return sum(min(tokens, shape.window) * shape.token_bytes for shape in shapes)
+
+
+def tokens_in(shapes: tuple[LayerShape, ...], nbytes: float, most: int) -> int:
+    """How many tokens the ordinary cache holds in `nbytes`, up to `most`."""
+    return bisect_right(range(1, most + 1), nbytes, key=lambda tokens: cache_bytes(shapes, tokens))
+
+
 def whole_age(age: torch.Tensor) -> torch.Tensor:
     return (age + AGE_ROUNDING).floor()
 
@@ -68,6 +79,11 @@ class Layout:
     def recent(self) -> int:
         """The ring and the open block, which share one circular buffer."""
         return self.ring + self.block
+
+    @property
+    def capacity(self) -> int:
+        """All its slots."""
+        return self.pins + self.recent + self.bank
 
     @property
     def quantised(self) -> bool:

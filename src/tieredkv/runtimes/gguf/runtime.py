@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,7 @@ from tieredkv.engine.memory import Memory
 from tieredkv.errors import InputError
 from tieredkv.runtimes import retrieval, sizing
 from tieredkv.runtimes.base import Message, Runtime
+from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.stepping import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
@@ -75,10 +77,9 @@ class GgufRuntime(Runtime):
 
     def new_cache(self, spec: str) -> Cache:
         policy, model = specs.parse(spec), self._described(self.trained_length)
-        saving.require_room(_CPU, Memory(policy, model.shapes))  # a bad budget is refused before calibrating
-        return sizing.new_cache(
-            Cache, model, policy, lambda: sizing.kept_or_measured(model, self._measure), sizing.scorer_of(model)
-        )
+        scores = partial(sizing.kept_or_measured, model, self._measure)
+        weight_bytes = api.llama_model_size(self.model.handle)
+        return sizing.new_cache(Cache, model, policy, scores, sizing.scorer_of(model), weight_bytes, [_CPU])
 
     def load_cache(self, source: files.Source, architecture: Architecture | None = None) -> Cache:
         header, arenas = files.read(source)

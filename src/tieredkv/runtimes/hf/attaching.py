@@ -10,7 +10,6 @@ from tieredkv import calibrations, tuned
 from tieredkv import spec as specs
 from tieredkv.engine import saving
 from tieredkv.engine.architecture import TRAINED_LENGTHS, Architecture
-from tieredkv.engine.memory import Memory
 from tieredkv.errors import UnsupportedError
 from tieredkv.runtimes import sizing
 from tieredkv.runtimes.hf import calibration, forward, mixers, routing
@@ -34,14 +33,18 @@ def attach_calibrated(
     """As `attach`, with `scores` for the model's own retrieval scores."""
     policy = specs.parse(spec)
     architecture = _described(model)
-    saving.require_room(model.device, Memory(policy, architecture.shapes))  # a bad budget comes before calibrating
-    _install(model, architecture)
 
     def measured() -> calibrations.Scores:
+        _install(model, architecture)
         return scores or sizing.kept_or_measured(architecture, lambda: calibration.measure(model, architecture))
 
     scorer = sizing.scorer_of(architecture) if use_scorer else None
-    return sizing.new_cache(TieredCache, architecture, policy, measured, scorer)
+    weights = list(model.parameters())
+    devices = list({each.device for each in weights if not (each.is_cpu or each.is_meta)}) or [model.device]
+    weight_bytes = sum(each.nbytes for each in weights)
+    cache = sizing.new_cache(TieredCache, architecture, policy, measured, scorer, weight_bytes, devices)
+    _install(model, architecture)  # not earlier, so that a refused spec leaves the model as it was
+    return cache
 
 
 def lend_calibration(model: Any, folder: str | Path) -> None:

@@ -42,4 +42,4 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str) -> Blue
         raise UnsupportedError(f"{cache.architecture.limit_reason}, which does not work under vLLM")
     if any(plan.grows for layer in cache.memory.plans for plan in layer):
         raise SpecError(f"{spec} grows, and a request's page has a fixed size")
-    return Blueprint(spec, cache.memory.shapes, cache.memory.budgets, cache.memory.kept)
+    return Blueprint(cache.spec, cache.memory.shapes, cache.memory.budgets, cache.memory.kept)
