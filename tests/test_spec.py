@@ -14,7 +14,8 @@ from tieredkv.spec import in_full, parse
 @pytest.mark.parametrize(
     ("written", "canonical"),
     [
-        ("adaptive", "adaptive:budget=1024"),
+        ("adaptive", "adaptive:budget=auto"),
+        ("Auto", "adaptive:budget=auto"),
         ("Adaptive: budget = 256", "adaptive:budget=256"),
         ("adaptive:budget=64mib", "adaptive:budget=64MiB"),
         ("adaptive:budget=1.5 GiB, pins=0,", "adaptive:budget=1536MiB,pins=0"),
@@ -49,7 +50,7 @@ def test_a_spec_is_read_as_people_write_it(written, canonical):
         ("adaptive:budget=1TiB", "up to 256GiB"),
         ("adaptive:budget=12 parsecs", "a size such as 64MiB"),
         ("adaptive:budget=", "budget must be"),
-        ("adaptive:256", "the form is adaptive:budget=1024"),
+        ("adaptive:256", "the form is adaptive:budget=auto"),
         ("adaptive:buget=256", "no option 'buget'"),
         ("adaptive:pins=1,pins=2", "given twice"),
         ("kmeans:m=1.5", "m must be a whole number"),
