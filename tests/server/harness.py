@@ -92,7 +92,6 @@ def in_thread(
     application = app.create(service, runner, app.Limits(queue, request_bytes, key))
     running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
     with _bound("127.0.0.1", 0) as listener:
-        listener.listen()
         server = clients(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny", key or "none")
         vars(server).update(model=model, tokenizer=tokenizer, runtime=runtime)
         vars(server).update(runner=runner, store=store, service=service)

@@ -40,12 +40,15 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
     (states / "notes.txt").write_text("mine")
 
     names = "--alias", "gpt-4o", "--alias", "local", "--allow-origin", "https://App.example:443/"
+    names += "--allow-host", "LLM.example"
     with process(folder, "--state-dir", states, "--archive", "off", *names) as server:
         again = server.chat(PROSE[:3000], "Yes.", "Hello")
         assert not hasattr(again, "sources")
         assert text_of(again) == text_of(first) and cached(again) == first.usage.prompt_tokens - 1
         _aliases_name_the_model(server)
         assert _origins_allowed(server) == {"https://app.example"}
+        hosts = "llm.example:8443", "other.example"
+        assert [server.http.get("/health", headers={"host": host}).status_code for host in hosts] == [200, 403]
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(30)
         assert "Traceback" not in server.process.stderr.read()
@@ -74,7 +77,8 @@ def _origins_allowed(server):
 
 
 @pytest.mark.parametrize(
-    "option", [("--alias", " "), ("--allow-origin", "localhost:3000"), ("--allow-origin", "http://a/b")]
+    "option",
+    [("--alias", " "), ("--allow-origin", "localhost:3000"), ("--allow-origin", "http://a/b"), ("--allow-host", "a:1")],
 )
 def test_a_name_or_an_origin_that_could_never_match_is_refused(command, option):
     done = command("serve", *option)
@@ -146,6 +150,7 @@ def test_what_would_stop_a_server_is_found_before_the_model_loads(command, tmp_p
             (["--port", taken.getsockname()[1]], "in use"),
             (["--state-dir", "file"], "cannot keep states"),
             (["--api-key", ""], "is empty"),
+            (["--api-key", "sesame", "--no-key"], "contradicts"),
             (["--archive", "plenty"], "an archive's size"),
         ]:
             done = command("serve", "--model", "not a model", *options)

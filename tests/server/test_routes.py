@@ -30,6 +30,7 @@ POSTS = {
 }
 GENERATING = [path for path in POSTS if not path.endswith(("_tokens", "show"))]
 ANTHROPIC_TYPES = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error"}
+ANTHROPIC_TYPES |= {403: "permission_error"}
 ANTHROPIC_TYPES |= {405: "invalid_request_error", 408: "timeout_error", 429: "rate_limit_error", 500: "api_error"}
 
 

@@ -8,6 +8,8 @@ import socket
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +21,6 @@ from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.errors import InputError, StateError
 
 MIB = 1 << 20
-ARCHIVE = "64MiB"
 LAST_SECONDS = 5  # that open requests get when the server is stopped
 # Clients must give up an idle connection first, or a request can meet its closing. httpx and uvicorn both wait 5.
 IDLE_SECONDS = 120
@@ -34,6 +35,9 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", envvar="TIEREDKV_API_KEY", help="Require it as a bearer token or x-api-key."),
     ] = None,
+    no_key: Annotated[
+        bool, typer.Option("--no-key", help="Serve other machines without a key. Anyone who reaches it can use it.")
+    ] = False,
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep more states here. They outlast a restart.")
     ] = None,
@@ -54,7 +58,7 @@ def serve(
             metavar="SIZE|off",
             help="Keep each conversation's text too, and show the model what bears on a question.",
         ),
-    ] = ARCHIVE,
+    ] = "unlimited",
     trained_length: options.TrainedLength = None,
     aliases: Annotated[
         list[str] | None, typer.Option("--alias", metavar="NAME", help="A name for clients to use; repeat for more.")
@@ -65,6 +69,12 @@ def serve(
             "--allow-origin", metavar="URL", help="Let web pages from here call it; * is any. Repeat for more."
         ),
     ] = None,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-host", metavar="NAME", help="Answer to this host name too, as behind a proxy. Repeat for more."
+        ),
+    ] = None,
 ) -> None:
     """Serve the model to OpenAI's, Anthropic's and Ollama's clients.
 
@@ -73,9 +83,17 @@ def serve(
     """
     if api_key == "":
         raise InputError("--api-key is empty")
+    if api_key and no_key:
+        raise InputError("--no-key contradicts the key in --api-key or TIEREDKV_API_KEY")
     if not all(map(str.strip, aliases or [])):
         raise InputError("--alias is empty")
     archive_size, origins = _archive_size(archive), [*map(_origin, origins or [])]
+    hosts = [*map(_host_name, hosts or []), host.lower()]
+    is_public = not _is_loopback(host, port)
+    if is_public and not (api_key or no_key):
+        raise InputError(f"other machines can reach {host}: give --api-key, or --no-key to let anyone use the model")
+    if is_public and api_key:
+        hosts.append("*")  # clients may know the machine by any name, and the key keeps web pages out
     if state_dir:
         _make_folder(state_dir)
     with _bound(host, port) as listener:
@@ -104,17 +122,15 @@ def serve(
                 tell("compiling the step; the first time for a model this takes minutes")
             runner.start()
 
-        application = app.create(service, runner, app.Limits(max_queue, max_request * MIB, api_key), origins)
+        limits = app.Limits(max_queue, max_request * MIB, api_key)
+        application = app.create(service, runner, limits, origins, hosts)
         config = uvicorn.Config(
             application, log_level="warning", timeout_keep_alive=IDLE_SECONDS, timeout_graceful_shutdown=LAST_SECONDS
         )
         gc.collect()
         gc.freeze()  # or a full collection would stall every answer while it walks torch and transformers
         sys.setswitchinterval(SWITCH_SECONDS)
-        listener.listen()
         address, port = listener.getsockname()[:2]
-        if not (api_key or ipaddress.ip_address(address).is_loopback):
-            tell(f"anyone who can reach {address} can use the model: consider --api-key")
         if "*" in origins and not api_key:
             tell("any web page that is opened on this machine can use the model: consider --api-key")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
@@ -135,6 +151,12 @@ def _origin(given: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
+def _host_name(given: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+|\[[\da-f:.]+\]", name := given.lower(), re.ASCII):
+        raise InputError(f"--allow-host takes * or a name with no scheme or port, such as llm.example.com, not {given}")
+    return name.strip("[]").removesuffix(".")
+
+
 def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -143,13 +165,34 @@ def _make_folder(folder: Path) -> None:
         raise StateError(f"cannot keep states in {folder}: {error.strerror}") from None
 
 
+def _is_loopback(host: str, port: int) -> bool:
+    with _naming_the_address(host, port):
+        address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4]
+    return ipaddress.ip_address(address[0]).is_loopback
+
+
 def _bound(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once. Clients are refused until it listens."""
-    try:
+    """A socket that listens. It is made before the model loads, so that a port in use is found at once.
+
+    Linux lets a second server bind a port until the first one listens, so clients that come early are left to wait.
+    """
+    with _naming_the_address(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        try:
+            # SO_REUSEADDR lets a restart take its port back. On Windows it would take the port of a running server.
+            listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
+            listener.bind(address)
+            listener.listen()
+        except OSError:
+            listener.close()
+            raise
+    return listener
+
+
+@contextmanager
+def _naming_the_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}") from None
-    return listener

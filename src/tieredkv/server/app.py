@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tieredkv.server import metrics
+from tieredkv.server.access import AccessMiddleware
 from tieredkv.server.draining import Draining
 from tieredkv.server.handler import BODY_SECONDS, Limits, RequestHandler, refusal
 from tieredkv.server.protocols.anthropic import Anthropic
@@ -24,8 +25,13 @@ from tieredkv.server.runner import Runner
 from tieredkv.server.service import Service
 
 
-def create(service: Service, runner: Runner, limits: Limits, origins: Sequence[str] = ()) -> FastAPI:
-    """The runner must have been started, and is stopped with the application. Pages from `origins` may call it."""
+def create(
+    service: Service, runner: Runner, limits: Limits, origins: Sequence[str] = (), hosts: Sequence[str] = ()
+) -> FastAPI:
+    """The runner must have been started, and is stopped with the application.
+
+    `origins` and `hosts` are admitted beside the local ones.
+    """
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -46,6 +52,9 @@ def create(service: Service, runner: Runner, limits: Limits, origins: Sequence[s
     def protocol_of(request: Request) -> Protocol:
         owners = (each for each in protocols if request.scope["path"].startswith(each.prefixes))
         return next(owners, anthropic if Anthropic.HEADER in request.headers else openai)
+
+    def refuse(request: Request, error: Exception) -> Response:
+        return refusal(public(error), protocol_of(request))
 
     @app.get("/health")
     async def health() -> Any:
@@ -72,12 +81,13 @@ def create(service: Service, runner: Runner, limits: Limits, origins: Sequence[s
             guarded.post(path)(_endpoint(handler, protocol, parse))
 
     app.include_router(guarded)
+    # The last that is added runs first, so CORS sees only the origins that were admitted.
+    allowed: dict[str, Any] = {"allow_methods": ["GET", "HEAD", "POST", "DELETE"], "allow_headers": ["*"]}
+    app.add_middleware(CORSMiddleware, **allowed, allow_origin_regex=".*", expose_headers=["retry-after"])
+    app.add_middleware(AccessMiddleware, hosts=hosts, origins=origins, refuse=refuse)
     app.add_middleware(Draining, seconds=BODY_SECONDS)
-    if origins:
-        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST", "DELETE"], "allow_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, **allowed, allow_origins=origins, expose_headers=["retry-after"])
     for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, lambda request, error: refusal(public(error), protocol_of(request)))
+        app.add_exception_handler(kind, refuse)
     return app
 
 
