@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
+from tieredkv import Stream
 from tieredkv.state.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
@@ -174,3 +175,38 @@ def test_chat_searches_pins_and_forgets(call, read):
 def test_undo_takes_a_turn_out_of_the_archive(call):
     call("chat", "--state", "s", *SHORT, lines=["The walrus sleeps.", "The heron fishes.", "/undo"])
     assert found(call, "walrus heron") == [("conversation", "The walrus sleeps.")]
+
+
+def test_forget_shows_what_went(call):
+    done = call("chat", *SHORT, lines=["My lock code is 4821.", "/pin It is 4821.", "/forget 4821"])
+    assert "turn 1, user: My lock code is 4821.\n" in done.err and "the note: It is 4821.\n" in done.err
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["It is Hunter2.", "/undo"],
+        ["It is \\", "Hunter2.", "/search Hunter2", "/undo"],
+        ["/pin Hunter2", "/undo"],
+        ["/pin Hunter2", "/unpin"],
+        ["/pin " + "Hunter2 " * 200],
+        ["/Hunter2", "/read Hunter2", "/undo Hunter2", "/stats Hunter2"],
+    ],
+)
+def test_a_line_that_is_taken_back_or_refused_is_not_in_the_state(call, lines):
+    call("chat", "--state", "s", *SHORT, lines=["Hello", "Hi", *lines, "Bye"])
+    history = json.loads(read_header("s").notes["history"])
+    assert b"Hunter2" not in Path("s").read_bytes() and (history[0], history[-1]) == ("Hello", "Bye")
+
+
+def test_a_message_that_is_stopped_before_its_answer_is_not_in_the_state(call, monkeypatch):
+    usual = Stream.ask
+
+    def ask(stream, question, *arguments, **options):
+        if "Hunter2" in question:
+            raise KeyboardInterrupt
+        return usual(stream, question, *arguments, **options)
+
+    monkeypatch.setattr(Stream, "ask", ask)
+    assert "stopped" in call("chat", "--state", "s", *SHORT, lines=["It is Hunter2.", "Bye"]).err
+    assert b"Hunter2" not in Path("s").read_bytes()

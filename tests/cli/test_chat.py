@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import pytest
 from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
 from tieredkv.state.files import read_header
 
-UP, START_OF_LINE = "\x1b[A", "\x01"
+UP, START_OF_LINE, ERASE_LINE = "\x1b[A", "\x01", "\x15"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,9 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
         assert read_header(tmp_path / "s").tokens_seen > with_file
 
         enter("/undo", "taken back")
-        assert tokens() == with_file
+        child.send(UP)
+        child.expect("/read 'a file.txt'")  # and not the message that was taken back
+        assert tokens(f"{ERASE_LINE}/stats") == with_file
         enter("/read absent.txt", "error: cannot read absent.txt")
         enter("/nonsense", "no command /nonsense")
         child.sendeof()
@@ -67,6 +70,30 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
         assert child.wait() == 0 and read_header(tmp_path / "s").tokens_seen <= with_file
     finally:
         child.close(force=True)
+
+
+def test_pasted_lines_are_one_message(model, tmp_path):
+    line = ["-m", "tieredkv", "chat", *model, "--state", str(tmp_path / "s"), "--max-new-tokens", "1"]
+    child = pexpect.spawn(sys.executable, line, env=os.environ | {"TERM": "xterm"}, timeout=120)
+    texts = ["one\n/undo\nthree", "/exit\n\n\tmake \\\n// all", "\n".join(f"line {n}" for n in range(40))]
+    ways = [["\x1b[200~{}\x1b[201~", "\r"], ["{}\r"], ["{}", "\r"]]  # marked, and not; with its last line end or not
+    try:
+        child.expect_exact("\x1b[?2004h> ")  # the terminal is asked to mark what is pasted
+        for text in texts:
+            for way in ways:
+                for keys in way:
+                    child.send(keys.format(text.replace("\n", "\r")))
+                child.expect(r"cut short.*> ")
+        child.sendeof()
+        child.expect(pexpect.EOF)
+    finally:
+        child.close(force=True)
+    assert json.loads(read_header(tmp_path / "s").notes["history"]) == [text for text in texts for _ in ways]
+
+
+def test_piped_lines_are_messages_of_their_own_and_the_last_is_not_lost(model, command):
+    command("chat", *model, "--state", "s", "--max-new-tokens", 1, stdin=b"one\n\xff\ntwo\nthree\\\n")
+    assert json.loads(read_header("s").notes["history"]) == ["one", "two", "three"]
 
 
 def test_a_resumed_conversation_goes_on_as_an_unbroken_one(model, command):

@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
 from tieredkv import Stream
+from tieredkv.cli import inputs, main
 from tieredkv.cli.loading import load_model, load_runtime
 from tieredkv.state.files import read_header
 
@@ -238,3 +240,59 @@ def test_a_state_that_one_command_may_save_is_refused_to_another_but_can_be_read
     run("doc", "--state", "s")
     assert not loads and command(*second).code == 0
     assert sorted(path.name for path in Path().iterdir()) == ["doc", "link", "s"]
+
+
+@pytest.mark.parametrize("before", [[], ["--from", "s"]])
+def test_piped_input_is_read_before_a_prompt(run, folders, before):
+    run("doc", *fresh(folders["chat"]), "--state", "s")
+    options = (*before, *fresh(folders["chat"]), "--prompt", "What failed?", *SHORT)
+    piped, named = run(*options, stdin=b"The disk failed."), run("-", *options, stdin=b"The disk failed.")
+    assert piped.out == named.out != run(*options).out == run(*options, stdin=b" \n").out
+
+
+def test_piped_input_follows_the_files_only_with_a_prompt(run, folders, loads):
+    reads = []
+    loads.append(lambda model: reads.append(record(model)))
+    run("doc", *fresh(folders["chat"]), "--prompt", "Why?", *SHORT, stdin=b"The disk failed.")
+    assert TEXT[-20:] + "\n\nThe disk failed.\n\nWhy?" in tokenizer_of("bytes", TEMPLATE).decode(reads[0])
+    run("doc", *fresh(folders["chat"]), "--state", "s", stdin=b"next.txt\n")
+    assert sys.stdin.read() == "next.txt\n"
+
+
+def test_a_redirected_file_is_read_unless_a_shell_loop_is_reading_it(folders, monkeypatch, tmp_path):
+    (tmp_path / "questions").write_text("Why?\nHow?\n")
+    for start, end in ((0, 10), (5, 5)):
+        with (tmp_path / "questions").open() as file, pytest.raises(SystemExit, match="0"):
+            os.lseek(file.fileno(), start, os.SEEK_SET)
+            monkeypatch.setattr("sys.stdin", file)
+            try:
+                main(["run", *map(str, (*fresh(folders["chat"]), *SHORT)), "--prompt", "Why?"])
+            finally:
+                assert os.lseek(file.fileno(), 0, os.SEEK_CUR) == end
+
+
+def test_a_slow_pipe_is_waited_for_and_the_wait_is_explained(monkeypatch):
+    ours, theirs = os.pipe()
+
+    def write_once_told(message):
+        os.write(theirs, message.encode())
+        os.close(theirs)
+
+    monkeypatch.setattr(inputs, "_PATIENCE", 0.01)
+    monkeypatch.setattr(inputs, "tell", write_once_told)
+    with os.fdopen(ours) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        (document,) = inputs.piped_input(raw=False, encoding=None).documents
+        assert "waiting for standard input" in next(document.parts()).text
+
+
+def test_redirected_text_is_utf8_whatever_the_code_page(folders, loads, monkeypatch):
+    answer, reads = whole(tokenizer_of("bytes", TEMPLATE), "東京"), []
+    loads += [lambda model: reads.append(record(model)), lambda model: script(model, list(answer))]
+    files = {"stdin": io.BytesIO("\ufeff/Я\r\nПривет\r\n".encode()), "stdout": io.BytesIO(), "stderr": io.BytesIO()}
+    for name, file in files.items():
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(file, "cp1252", newline="\n"))
+    with pytest.raises(SystemExit, match="0"):
+        main(["chat", "--model", str(folders["chat"]), "--memory", "sink:4,252", "--max-new-tokens", str(len(answer))])
+    assert files["stdout"].getvalue().decode() == "東京\n" and "no command /Я:" in files["stderr"].getvalue().decode()
+    assert "Привет<|im_end|>" in tokenizer_of("bytes", TEMPLATE).decode(reads[0])

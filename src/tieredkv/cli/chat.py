@@ -6,7 +6,7 @@ import typer
 
 from tieredkv.cli import options, startup
 from tieredkv.cli.inputs import Encoding
-from tieredkv.documents import check_encoding
+from tieredkv.documents import check_encoding, check_patterns
 from tieredkv.errors import InputError
 
 
@@ -29,6 +29,7 @@ def chat(
     compile: options.Compile = False,
     archive: options.Archive = None,
     encoding: Encoding = None,
+    exclude: options.Exclude = None,
     trained_length: options.TrainedLength = None,
     think: options.Think = None,
 ) -> None:
@@ -40,6 +41,7 @@ def chat(
     startup.check_text("--system", system)
     startup.check_archive(archive)
     check_encoding(encoding)
+    check_patterns(exclude or ())
     with startup.holding(state):
         resumed = startup.state_to_resume(source, state)
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
@@ -54,4 +56,4 @@ def chat(
         startup.seed(seed)
         if compile:
             startup.warm_up(stream)
-        Terminal(stream, notes, state, max_new_tokens, sampling, encoding).run()
+        Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or ()).run()

@@ -8,10 +8,11 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.console import compile_notice, printable, tell
-from tieredkv.cli.inputs import Encoding, Opening, name_of
+from tieredkv.cli.inputs import Encoding, Opening
 from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.policies import short_spec
+from tieredkv.documents import name_of
 from tieredkv.errors import InputError
 from tieredkv.progress import progress_bar
 

@@ -1,16 +1,21 @@
 """Files and standard input, as text."""
 
-from collections.abc import Iterator
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from tieredkv.cli.console import tell
-from tieredkv.documents import STANDARD_INPUT, Document, UnreadableError, find, name_of
+from tieredkv.documents import STANDARD_INPUT, Document, EmptyError, Folder, UnreadableError, find, is_folder, name_of
 from tieredkv.errors import InputError
 
-__all__ = ["STANDARD_INPUT", "Encoding", "Opening", "name_of", "read_documents", "read_text"]
+_PATIENCE = 2.0  # seconds of silence on standard input before the wait is explained
 
 Encoding = Annotated[
     str | None,
@@ -20,6 +25,51 @@ Encoding = Annotated[
         help="Of text files with no byte order mark, such as cp1251.  [default: UTF-8, else Windows-1252]",
     ),
 ]
+
+
+class Input(NamedTuple):
+    """A path that the user gave, with the documents that it stands for."""
+
+    documents: list[Document]
+    folder: Folder | None = None
+    apart: bool = False  # it begins a paragraph, as a document with a heading always does
+
+
+def open_input(path: str, *, raw: bool = False, encoding: str | None = None, exclude: Sequence[str] = ()) -> Input:
+    """Refuses a file that cannot be read. A folder may have no documents."""
+    if not is_folder(path):
+        return Input(list(find(path, raw=raw, encoding=encoding, note=tell)))
+    folder = Folder(path, raw=raw, encoding=encoding, exclude=exclude, note=tell)
+    return Input(list(folder.documents()), folder)
+
+
+def piped_input(raw: bool, encoding: str | None) -> Input | None:
+    """Standard input, unless it is a terminal or empty.
+
+    A silent pipe is waited for, since giving up on a slow program would mean answering without its text.
+    """
+    if sys.stdin is None or sys.stdin.isatty():
+        return None
+    notice = threading.Timer(_PATIENCE, tell, ["waiting for standard input; if none is to come, add < /dev/null"])
+    notice.start()
+    try:
+        sys.stdin.buffer.peek(1)  # type: ignore[union-attr]
+    except OSError:  # nohup leaves it open only for writing
+        return None
+    finally:
+        notice.cancel()
+    try:
+        return open_input(STANDARD_INPUT, raw=raw, encoding=encoding)
+    except EmptyError:
+        return None
+
+
+def is_input_begun() -> bool:
+    """Whether standard input is a file that another program is reading, as in `while read q; do ...; done < file`."""
+    with suppress(OSError):
+        if sys.stdin and stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode):
+            return os.lseek(sys.stdin.fileno(), 0, os.SEEK_CUR) > 0
+    return False
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:

@@ -1,15 +1,15 @@
 """What `tieredkv run` does once it has a model: read, write, save and sum up."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from tieredkv.archive.words import told_and_asked
 from tieredkv.cli.console import show, tell, tell_sources
+from tieredkv.cli.inputs import Input
 from tieredkv.cli.reader import Reader
-from tieredkv.documents import Document
 from tieredkv.stream import Stream
 from tieredkv.stream.chat import Prose, framing
 from tieredkv.stream.thinking import Thought
@@ -26,12 +26,12 @@ class Job:
     def save(self, path: Path) -> None:
         self.stream.save(path, self._notes)
 
-    def read(self, instructions: str | None, documents: Iterable[Document], skim: bool, raw: bool) -> None:
+    def read(self, instructions: str | None, inputs: list[Input], skim: bool, raw: bool) -> None:
         tokens, started = self.stream.tokens, time.perf_counter()
         if instructions:
             self._chat.instruct(instructions)
         reader = Reader(self.stream, self._notes, skim=skim, raw=raw)
-        reader.read(documents)
+        reader.read(inputs)
         self._notes = self._notes | reader.sources.notes
         if skim:
             self._record("skimmed", reader.characters, "characters", started)

@@ -69,8 +69,17 @@ Archive = Annotated[
     str | None,
     typer.Option(
         "--archive",
-        metavar="SIZE|off",
-        help="Keep the text too, and show the model what bears on a question.  [default: a state's own, else 64MiB]",
+        metavar="SIZE|unlimited|off",
+        help="Keep the text too, and show the model what bears on a question. Past a SIZE, the oldest text is "
+        "dropped.  [default: a state's own, else unlimited]",
+    ),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--exclude",
+        metavar="PATTERN",
+        help="Leave these files of a folder out, besides those that git ignores. Written as in .gitignore; repeatable.",
     ),
 ]
 State = Annotated[Path | None, typer.Option(metavar="FILE", help="Resume from this file if it exists, and save to it.")]

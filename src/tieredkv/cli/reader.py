@@ -6,7 +6,8 @@ from itertools import groupby
 from rich.progress import Progress
 
 from tieredkv.archive.recall import heading
-from tieredkv.cli.console import printable, tell
+from tieredkv.cli.console import counted, printable, tell
+from tieredkv.cli.inputs import Input
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import Document, Part, UnreadableError
 from tieredkv.progress import progress_bar
@@ -20,35 +21,58 @@ class Reader:
     """With a chat template, what it reads joins the user's open message."""
 
     def __init__(self, stream: Stream, notes: dict[str, str], *, skim: bool = False, raw: bool = False) -> None:
-        self.characters, self.replaced = 0, 0
-        self._stream, self._chat, self._skim, self._raw = stream, framing(stream), skim, raw
+        self.characters = 0
+        self.remarks: list[str] = []
         self.sources = Sources(stream.sources, notes)
+        self._stream, self._chat, self._skim, self._raw = stream, framing(stream), skim, raw
+        self._replaced: set[str] = set()
 
-    def read(self, documents: Iterable[Document], apart: bool = False) -> None:
-        """With `apart` each begins a paragraph, as those with a heading always do."""
+    def read(self, inputs: list[Input]) -> None:
+        """Afterwards the archive has these files and folders as they are now. After an error, discard the stream."""
+        self._discard_old_text(inputs)
+        done: set[str] = set()
         with progress_bar() as bar:
-            for document in documents:
-                # Standard input and pipes bring new text each time.
-                archive, path = self._stream.archive, document.path
-                before = archive.fork() if archive and path and document.size and self.sources.find(path) else None
-                try:
-                    self._read(document, apart, bool(before), bar)
-                except UnreadableError as error:
-                    if not document.in_folder:
-                        raise
-                    self._stream.archive = before or self._stream.archive
-                    kept = "; the archive keeps its earlier text" if before else ""
-                    tell(f"skipped the rest of {document.name}: {error.cause}{kept}")
+            for each in inputs:
+                for document in each.documents:
+                    source = document.name
+                    if document.path:
+                        origin = each.folder.root if each.folder else document.path.resolve()
+                        source = self.sources.add(document.path, origin)
+                    try:
+                        self._read(document, source, each.apart, _is_file(document) and source in done, bar)
+                    except UnreadableError as error:
+                        if not document.in_folder or (error.may_pass and source in self._replaced):
+                            raise
+                        tell(f"skipped the rest of {document.name}: {error.cause}")
+                    done.add(source)
 
-    @property
-    def remarks(self) -> list[str]:
-        return [f"replaced the earlier text of {self.replaced:,} file{'s' * (self.replaced > 1)}"] * bool(self.replaced)
+    def _discard_old_text(self, inputs: list[Input]) -> None:
+        """Drop the files that will be read again, and those that their folders have lost, all in one step."""
+        files = (document.path for each in inputs for document in each.documents if _is_file(document))
+        self._replaced = {name for path in files if path and (name := self.sources.find(path))}
+        missing: set[str] = set()
+        for each in inputs:
+            if each.folder:
+                lost = self.sources.missing_from(each.folder, self._replaced)
+                if not lost and not each.documents:
+                    raise each.folder.refusal()
+                missing.update(lost)
+        if self._replaced or missing:
+            self._stream.discard(self._replaced | missing)
+            self.sources.remove(missing)
+        if self._replaced:
+            self.remarks.append(f"replaced the earlier text of {counted(len(self._replaced), 'file')}")
+        if missing:
+            self.remarks.append(f"dropped the text of {counted(len(missing), 'file')} now gone or left out")
 
-    def _read(self, document: Document, apart: bool, is_known: bool, bar: Progress) -> None:
-        source, replace = self.sources.name(document.path) if document.path else document.name, is_known
+    def _read(self, document: Document, source: str, apart: bool, replace: bool, bar: Progress) -> None:
         if not self._skim:
-            is_headed = self._is_headed(document)
-            (self._chat.add if is_headed or apart else self._chat.say)(heading(source) if is_headed else "")
+            if self._is_headed(document):
+                self._chat.add(heading(source))
+            elif apart:
+                self._chat.add("")
+            else:
+                self._chat.say("")
         task = bar.add_task(printable(f"{'Skimming' if self._skim else 'Reading'} {source}"), total=document.size and 1)
         done = 0.0
 
@@ -67,7 +91,6 @@ class Reader:
                 replace = False
         finally:
             bar.remove_task(task)
-        self.replaced += is_known
 
     def _is_headed(self, document: Document) -> bool:
         """Pieces of one text, and a text that a base model is to continue, are read with nothing between them."""
@@ -75,3 +98,8 @@ class Reader:
             return False
         is_named = isinstance(self._chat, Chat) and bool(document.path.suffix)
         return document.in_folder or not document.is_plain or is_named
+
+
+def _is_file(document: Document) -> bool:
+    """Standard input and pipes bring new text each time, so it replaces nothing."""
+    return bool(document.path and document.size)

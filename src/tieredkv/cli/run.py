@@ -1,18 +1,13 @@
 """`tieredkv run`: its options, and every check that needs no model."""
 
-import os
-import stat
-import sys
-from collections.abc import Iterator
-from itertools import chain
 from typing import Annotated
 
 import typer
 
 from tieredkv.cli import options, startup
 from tieredkv.cli.console import compile_notice, tell
-from tieredkv.cli.inputs import STANDARD_INPUT, Encoding
-from tieredkv.documents import Document, find
+from tieredkv.cli.inputs import Encoding, Input, is_input_begun, open_input, piped_input
+from tieredkv.documents import STANDARD_INPUT, check_encoding, check_patterns
 from tieredkv.errors import InputError
 
 DEFAULT_NEW_TOKENS = 256
@@ -24,7 +19,8 @@ def run(
         typer.Argument(metavar="FILE", help="Texts, documents or folders to read, in order; - is standard input."),
     ] = None,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A question, or text to continue, after the files.")
+        str | None,
+        typer.Option(metavar="TEXT", help="A question, or text to continue, after the files and piped input."),
     ] = None,
     pin: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Instructions that come first and stay exact for good.")
@@ -52,6 +48,7 @@ def run(
     ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Take every file as plain text, with no name before it.")] = False,
     encoding: Encoding = None,
+    exclude: options.Exclude = None,
     trained_length: options.TrainedLength = None,
     think: options.Think = None,
 ) -> None:
@@ -69,23 +66,26 @@ def run(
     startup.check_text("--prompt", prompt)
     startup.check_text("--pin", pin)
     startup.check_archive(archive)
+    check_encoding(encoding)
+    check_patterns(exclude or ())
     if skim and (archive == startup.OFF or not (state or prompt)):
         raise InputError("--skim puts files in the archive alone, so it needs one, and --prompt or --state")
     with startup.holding(state):
         resumed = startup.state_to_resume(source, state)
         if resumed and pin:
             raise InputError(f"--pin must come first, and {resumed} has begun already; it keeps what it pinned")
-        paths = _paths(files or [], prompted=prompt is not None, resuming=resumed is not None)
-        documents = _documents(paths, raw, encoding)
+        inputs = _inputs(files or [], prompt is not None, raw, encoding, exclude or [])
+        if not resumed:
+            _check_for_text(inputs, prompt)
         if max_new_tokens is None:
             # A continuation would be saved as if it were part of the document.
-            max_new_tokens = 0 if state and paths and not prompt else DEFAULT_NEW_TOKENS
+            max_new_tokens = 0 if state and inputs and not prompt else DEFAULT_NEW_TOKENS
 
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
         startup.set_archive(stream, archive, resumed, state)
         stream.think = think
         if skim and not stream.archive:
-            raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive SIZE")
+            raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive unlimited")
 
         from tieredkv.cli.job import Job
 
@@ -94,39 +94,32 @@ def run(
         if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
         with compile_notice():
-            job.read(pin, documents, skim, raw)
+            job.read(pin, inputs, skim, raw)
             job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
         if state:
             job.save(state)
     tell(job.summary() + (f"; saved to {state}" if state else ""))
 
 
-def _documents(paths: list[str], raw: bool, encoding: str | None) -> Iterator[Document]:
-    """The first of each path is looked at now, so that what cannot be read is refused before a model is loaded."""
-    each = (find(path, raw=raw, encoding=encoding, note=tell) for path in paths)
-    return chain.from_iterable([chain([next(documents)], documents) for documents in each])
-
-
-def _paths(files: list[str], prompted: bool, resuming: bool) -> list[str]:
+def _inputs(files: list[str], prompted: bool, raw: bool, encoding: str | None, exclude: list[str]) -> list[Input]:
+    """Opens them all now, so that what cannot be read is refused before a model is loaded."""
     if files.count(STANDARD_INPUT) > 1:
         raise InputError("standard input (-) can be read only once")
-    if files:
-        return files
-    if prompted:
-        # Reading it unasked would swallow the input of a shell loop that asks questions.
-        if not resuming and _input_is_piped():
-            tell("standard input is not read with --prompt unless - is given as a file")
-        return []
-    if sys.stdin and not sys.stdin.isatty() and sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        return [STANDARD_INPUT]
-    if not resuming:
+    inputs = [open_input(path, raw=raw, encoding=encoding, exclude=exclude) for path in files]
+    # Files with no prompt leave standard input alone, as they do in cat, so that a shell can loop over their names.
+    if STANDARD_INPUT in files or (files and not prompted):
+        return inputs
+    if prompted and is_input_begun():
+        tell("standard input is a file that another program has begun to read; give - as a file to read the rest")
+    elif piped := piped_input(raw, encoding):
+        inputs.append(piped._replace(apart=bool(files)))
+    return inputs
+
+
+def _check_for_text(inputs: list[Input], prompt: str | None) -> None:
+    """For a new stream. In a saved one, an empty folder still has a use: it drops the files that it once had."""
+    if not inputs and prompt is None:
         raise InputError("there is nothing to read: give a file, --prompt, or text on standard input")
-    return []
-
-
-def _input_is_piped() -> bool:
-    try:
-        mode = os.fstat(0).st_mode
-    except OSError:
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    for each in inputs:
+        if each.folder and not each.documents:
+            raise each.folder.refusal()

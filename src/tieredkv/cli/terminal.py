@@ -3,38 +3,45 @@
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tieredkv import interrupts
 from tieredkv.archive.forgetting import Wanted
-from tieredkv.archive.passage import CONVERSATION
-from tieredkv.cli.console import compile_notice, show, tell, tell_sources
-from tieredkv.cli.keyboard import HISTORY_NOTE, History, read_message
+from tieredkv.archive.passage import CONVERSATION, Passage
+from tieredkv.cli.console import compile_notice, counted, show, tell, tell_sources
+from tieredkv.cli.inputs import open_input
+from tieredkv.cli.keyboard import HISTORY_NOTE, History, Message, history_notes, read_message, set_up_input
 from tieredkv.cli.reader import Reader
 from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
-from tieredkv.documents import STANDARD_INPUT, find
+from tieredkv.documents import STANDARD_INPUT
 from tieredkv.errors import InputError, SpecError, TieredKVError
 from tieredkv.stream import Stream
 from tieredkv.stream.chat import Chat
-from tieredkv.stream.conversation import Conversation
+from tieredkv.stream.conversation import UNDO_DEPTH, Conversation
 
 HELP = """\
 /read FILE     add a file or a folder to your next message
 /skim FILE     only archive it, which is far quicker
 /search WORDS  show the passages that match
-/forget TEXT   drop a source by its name, or every passage that has the text
+/forget TEXT   drop a file, a folder, or every sentence that has the text
 /pin NOTE      keep a note before the model's eyes; /unpin drops the notes
 /undo          take back the last turn, file or note
 /stats         the size of the conversation, its memory and its archive
 /exit          leave, as Ctrl-D does
 End a line with \\ to go on in the next. Begin with // to send a message that begins with /."""
+_LISTED = 10  # of the texts, and of the sources, that /forget dropped
+_LISTED_LENGTH = 300  # characters of each text
 
 
 class Terminal:
+    """A line joins the saved history only with its effect, so one that is refused, stopped or undone is in no file."""
+
     def __init__(
         self,
         stream: Stream,
@@ -43,9 +50,14 @@ class Terminal:
         most_tokens: int,
         sampling: dict[str, Any],
         encoding: str | None = None,
+        exclude: Sequence[str] = (),
     ) -> None:
         self._notes, self._state, self._most_tokens, self._sampling = notes, state, most_tokens, sampling
-        self._encoding, self._history = encoding, History(notes.get(HISTORY_NOTE, "[]"))
+        self._encoding, self._exclude = encoding, exclude
+        self._history = History(notes.get(HISTORY_NOTE, "[]"))
+        self._line = ""  # that is being acted on
+        # The notes and the history before each step that can be undone.
+        self._earlier: deque[tuple[dict[str, str], list[str]]] = deque(maxlen=UNDO_DEPTH)
         self._speed: float | None = None
         self._unsaved = False
         self._doubted: str | None = None  # a text to forget that no passage had
@@ -65,30 +77,32 @@ class Terminal:
         seen, spec = self._stream.cache.tokens_seen, self._stream.cache.spec
         resumed = f", resumed after {seen:,} tokens" if seen else ""
         tell(f"{self._stream.cache.architecture.name} with {spec}{resumed}. /help lists the commands")
+        set_up_input()
         while True:
             try:
-                line = read_message()
-                if line.strip() in ("/exit", "/quit"):
+                message = read_message()
+                if message.text.strip() in ("/exit", "/quit"):
                     break
-                if line.strip():
+                if message.text.strip():
                     with compile_notice():
-                        self._take(line)
+                        self._take(message)
             except EOFError:
-                print(end="\n" * sys.stdin.isatty())
+                print(end="\n" if sys.stdin.isatty() else "", file=sys.stderr)
                 break
             except KeyboardInterrupt:
-                print()
+                print(file=sys.stderr)
             except TieredKVError as error:
                 tell(f"error: {error}")
         if self._unsaved:  # one more try, whose failure is the command's
             self._save()
 
-    def _take(self, line: str) -> None:
-        if any("\ud800" <= character <= "\udfff" for character in line):
-            raise InputError("that is not valid text in this terminal's encoding")
-        self._history.add(line)
-        if not line.startswith("/") or line.startswith("//"):
-            self._answer(line.removeprefix("/"))
+    def _take(self, message: Message) -> None:
+        line = self._line = message.text
+        if message.is_pasted or not line.startswith("/"):
+            self._answer(line)
+            return
+        if line.startswith("//"):
+            self._answer(line[1:])
             return
         command, argument, *_ = *line.split(maxsplit=1), ""
         commands: dict[str, Callable[[str], None]] = {
@@ -120,6 +134,7 @@ class Terminal:
         finally:
             with interrupts.ignored():
                 if self._conversation.keep():
+                    self._record_step(self._notes, self._history.plus(self._line))
                     self._save()
 
     def _read(self, name: str, skim: bool = False) -> None:
@@ -127,14 +142,14 @@ class Terminal:
             raise InputError(f"/{'skim' if skim else 'read'} needs the name of a file or a folder")
         path, before = os.path.expanduser(_unquoted(name)), self._stream.tokens  # noqa: PTH111
         try:
-            with self._conversation.change() as chat:
-                reader = Reader(chat.stream, self._notes, skim=skim)
-                reader.read(find(path, encoding=self._encoding, note=tell), apart=True)
+            opened = open_input(path, encoding=self._encoding, exclude=self._exclude)
+            with self._step() as (stream, notes):
+                reader = Reader(stream, notes, skim=skim)
+                reader.read([opened._replace(apart=True)])
+                notes.update(reader.sources.notes)
         except KeyboardInterrupt:
             tell(f"stopped; nothing of {path} was kept")
             return
-        self._notes = self._notes | reader.sources.notes
-        self._save()
         done = f"skimmed {reader.characters:,} characters" if skim else f"read {self._stream.tokens - before:,} tokens"
         tell("; ".join([done, *reader.remarks, "now ask about them"]))
 
@@ -142,59 +157,85 @@ class Terminal:
         if not query:
             raise InputError("/search needs words to look for")
         show_passages(self._with_archive().search(query))
+        self._history.lines = self._history.plus(self._line)
 
     def _forget(self, what: str) -> None:
-        """The name of a source means that source, and anything else is a text."""
-        self._history.drop(lambda line: line.startswith("/forget"))
+        """The name of a source, a file or a folder means those sources, and anything else is a text."""
+        self._history.reset(self._history.lines)  # without this line
         if not (what := _unquoted(what)).strip():
-            raise InputError("/forget needs the name of a source, or a text")
+            raise InputError("/forget needs the name of a file or a folder, or a text")
         before, is_repeated = self._with_archive(), what == self._doubted
-        source = what if what in before.sources else Sources(before.sources, self._notes).find(what)
-        if before.archive_lacks_text and not (source or is_repeated or before.holds(what)):
+        sources = Sources(before.sources, self._notes).named_by(what)
+        if before.archive_lacks_text and not (sources or is_repeated or before.holds(what)):
             self._doubted = what
             tell("no passage has that text, but the memory has read more than the archive holds")
             tell("to empty the memory of all but its recent passages, give the same command again")
             return
+        forgotten = _Forgotten(sources)
         try:
-            count = self._conversation.forget(source=source, text=None if source else what)
+            count = self._conversation.forget(
+                source=sources or None, text=None if sources else what, report=forgotten.add
+            )
         except KeyboardInterrupt:
             tell("stopped; nothing was forgotten")
             return
         with interrupts.ignored():
-            # A search for a source's words gives them away too.
-            names, commands = [Wanted(what), Wanted(source or what)], ("/search",) if count else ()
-            self._history.drop(
-                lambda line: source == CONVERSATION or line.startswith(commands) or any(n.is_in(line) for n in names)
-            )
+            self._earlier.clear()
+            self._notes = self._notes | Sources(self._stream.sources, self._notes).notes
+            self._history.reset(self._history.without(partial(_gives_away, Wanted(what), sources, count > 0)))
+            forgotten.tell(before, self._stream, count)
             self._save()
-        after, notes = self._stream, len(before.reminders) - len(self._stream.reminders)
-        forgotten = [f"{count:,} passage{'s' * (count != 1)}"] + [f"{notes} note{'s' * (notes > 1)}"] * bool(notes)
-        forgotten += ["the system message"] * (before.system != after.system)
-        tell(f"forgot {' and '.join(forgotten)}; the memory now holds {after.tokens:,} tokens")
 
     def _with_archive(self) -> Stream:
         if not self._stream.archive:
-            raise InputError("this needs an archive, and the chat has none: start it with --archive SIZE")
+            raise InputError("this needs an archive, and the chat has none: start it with --archive unlimited")
         return self._stream
 
     def _pin(self, note: str) -> None:
         if note:
-            with self._conversation.change() as chat:
-                chat.stream.remind(note)
-            self._save()
+            with self._step() as (stream, _):
+                stream.remind(note)
         tell(f"pinned: {' | '.join(self._stream.reminders) or 'no notes'}")
 
     def _unpin(self, _: str) -> None:
-        with self._conversation.change() as chat:
-            chat.stream.reminders = ()
-        self._save()
+        lines = self._history.without(lambda line: line.split()[:1] == ["/pin"])
+        with self._step(lines) as (stream, _notes):
+            stream.reminders = ()
         tell("pinned: no notes")
 
     def _undo(self, _: str) -> None:
         with interrupts.ignored():
+            if not self._earlier:  # the line to take back may have failed, and so be only under the arrow keys
+                self._history.reset(self._history.lines)
             self._conversation.undo()
+            self._notes, lines = self._earlier.pop()
+            self._history.reset(lines)
             self._save()
         tell(f"taken back; {self._stream.tokens:,} tokens remain")
+
+    @contextmanager
+    def _step(self, lines: list[str] | None = None) -> Iterator[tuple[Stream, dict[str, str]]]:
+        """Gives copies of the stream and the notes to change. The chat takes them only once they are saved.
+
+        `lines` is the history from then on, by default with the present line added.
+        """
+        notes = dict(self._notes)
+        if lines is None:
+            lines = self._history.plus(self._line)
+        with ExitStack() as ending:
+            with self._conversation.change() as chat:
+                yield chat.stream, notes
+                if chat.stream.archive:
+                    chat.stream.archive.close()  # indexing can fail too
+                ending.enter_context(interrupts.ignored())
+                if self._state:
+                    chat.stream.save(self._state, notes | history_notes(lines))
+            self._unsaved = False
+            self._record_step(notes, lines)
+
+    def _record_step(self, notes: dict[str, str], lines: list[str]) -> None:
+        self._earlier.append((self._notes, self._history.lines))
+        self._notes, self._history.lines = notes, lines
 
     def _stats(self) -> str:
         stream = self._stream
@@ -214,8 +255,53 @@ class Terminal:
         self._unsaved = bool(self._state)
         if self._state:
             with interrupts.ignored():
-                self._stream.save(self._state, self._notes | {HISTORY_NOTE: str(self._history)})
+                self._stream.save(self._state, self._notes | history_notes(self._history.lines))
             self._unsaved = False
+
+
+class _Forgotten:
+    """What one /forget dropped, to show to the user. Whole sources are named, and other texts are quoted."""
+
+    def __init__(self, sources: list[str]) -> None:
+        self._sources = dict.fromkeys(sources, 0)  # with their passages
+        self._quotes: list[str] = []
+        self._unquoted = 0
+
+    def add(self, passage: Passage) -> None:
+        if passage.source in self._sources:
+            self._sources[passage.source] += 1
+        elif len(self._quotes) < _LISTED:
+            text = " ".join(passage.text.split())
+            ending = "..." if len(text) > _LISTED_LENGTH else ""
+            self._quotes.append(f"{passage.place}: {text[:_LISTED_LENGTH]}{ending}")
+        else:
+            self._unquoted += 1
+
+    def tell(self, before: Stream, after: Stream, count: int) -> None:
+        lines = [f"{name}: {counted(passages, 'passage')}" for name, passages in self._sources.items()]
+        if len(lines) > _LISTED:
+            lines[_LISTED:] = [f"and {counted(len(lines) - _LISTED, 'more source')}"]
+        lines += self._quotes
+        if self._unquoted:
+            lines.append(f"and {counted(self._unquoted, 'more text')}")
+        lines += [f"the note: {note}" for note in before.reminders if note not in after.reminders]
+        if before.system != after.system:
+            lines.append("the system message")
+        if renamed := set(after.sources) - set(before.sources):
+            lines.append(f"the names of {counted(len(renamed), 'source')}, whose text stays")
+        passages = counted(count, "passage") if self._sources else f"text in {counted(count, 'passage')}"
+        tell(f"forgot {passages}; the memory now holds {after.tokens:,} tokens")
+        for line in lines:
+            tell(f"  {line}")
+
+
+def _gives_away(wanted: Wanted, sources: list[str], had_passages: bool, line: str) -> bool:
+    """Whether a line of the history tells of what was forgotten. A path can be spelled in too many ways to match it."""
+    if CONVERSATION in sources or (had_passages and line.startswith("/search")):
+        return True
+    if sources and line.startswith(("/read", "/skim")):
+        return True
+    return wanted.is_in(line) or any(name in line for name in sources)
 
 
 def _unquoted(name: str) -> str:

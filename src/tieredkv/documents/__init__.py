@@ -2,7 +2,21 @@
 
 from tieredkv.documents.decoding import check_encoding
 from tieredkv.documents.document import STANDARD_INPUT, Document, name_of
-from tieredkv.documents.folder import find
-from tieredkv.documents.reading import PART_LENGTH, Part, UnreadableError
+from tieredkv.documents.folder import Folder, find, is_folder
+from tieredkv.documents.gitignore import check_patterns
+from tieredkv.documents.reading import PART_LENGTH, EmptyError, Part, UnreadableError
 
-__all__ = ["PART_LENGTH", "STANDARD_INPUT", "Document", "Part", "UnreadableError", "check_encoding", "find", "name_of"]
+__all__ = [
+    "PART_LENGTH",
+    "STANDARD_INPUT",
+    "Document",
+    "EmptyError",
+    "Folder",
+    "Part",
+    "UnreadableError",
+    "check_encoding",
+    "check_patterns",
+    "find",
+    "is_folder",
+    "name_of",
+]

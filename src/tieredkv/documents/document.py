@@ -11,7 +11,7 @@ from typing import IO
 
 from tieredkv.documents import formats
 from tieredkv.documents.limits import MIB, NEVER_ALLOWED
-from tieredkv.documents.reading import PART_LENGTH, Note, Part, Reading, UnreadableError
+from tieredkv.documents.reading import PART_LENGTH, EmptyError, Note, Part, Reading, UnreadableError
 from tieredkv.documents.rejoined import rejoined
 
 STANDARD_INPUT = "-"
@@ -92,7 +92,7 @@ class Document:
                 has_text = has_text or not part.text.isspace()
                 yield part
         if not has_text:
-            raise reading.refusal("is empty: there is nothing to read")
+            raise EmptyError.because(self.name, "is empty: there is nothing to read")
         reading.done = 1.0
 
     @contextmanager

@@ -1,11 +1,16 @@
 """What the reader of each format is given, and what it gives back."""
 
+import errno
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tieredkv.errors import InputError
 
 PART_LENGTH = 64_000
+_LASTING = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
+if sys.platform != "win32":  # where it is also the error for a file that another program has open
+    _LASTING.add(errno.EACCES)
 
 Note = Callable[[str], object]
 
@@ -22,6 +27,7 @@ class UnreadableError(InputError):
     """A file cannot be read. `cause` says why without naming it."""
 
     cause = ""
+    may_pass = False  # the fault is not the file's: a failing disk, say, or a parser that is not installed
 
     @classmethod
     def because(cls, name: str, predicate: str) -> "UnreadableError":
@@ -33,8 +39,12 @@ class UnreadableError(InputError):
     def failed(cls, name: str, failure: Exception) -> "UnreadableError":
         cause = getattr(failure, "strerror", None) or str(failure)
         error = cls(f"cannot read {name}: {cause}")
-        error.cause = cause
+        error.cause, error.may_pass = cause, getattr(failure, "errno", None) not in _LASTING
         return error
+
+
+class EmptyError(UnreadableError):
+    """A file holds no text."""
 
 
 @dataclass
