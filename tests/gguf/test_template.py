@@ -110,3 +110,42 @@ def test_a_file_may_have_no_template():
     assert template_of("text") and not ChatTemplate({})
     with pytest.raises(UnsupportedError, match="no chat template"):
         ChatTemplate({}).render([USER], None)
+
+
+DOUBLING = "{% set n = namespace(a=SEED) %}{% for i in range(99) %}{% set n.a = STEP %}{% endfor %}{{ n.a }}"
+RUNAWAYS = {
+    "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "recurses",
+    "{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}": "recurses",
+    "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}": "nested too deeply",
+    "{% for a in [1] %}" * 30 + "{% endfor %}" * 30: "cannot be compiled",
+    "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}": "too long",
+    "{% for a in range(99999) %}{% for b in range(99999) if false %}{% endfor %}{% endfor %}": "too long",
+    "{% for a in range(99999) recursive %}{{ loop(range(99999)) if loop.depth < 2 }}{% endfor %}": "too long",
+    "{% set a = 'a' * 99999 %}{% for i in range(99999) %}{{ a }}{% endfor %}": "memory",
+    "{{ 'a' * 10 ** 10 }}": "memory",
+    "{{ ['a' * 99999] * 99999 }}": "memory",
+    "{{ 9 ** (9 ** 9) }}": "number",
+    "{{ 'a' | center(10 ** 10) }}": "memory",
+    "{{ 'a'.ljust(10 ** 10) }}": "memory",
+    "{{ '%9999999999s' % 1 }}": "memory",
+    "{{ '{:>9999999999}'.format(1) }}": "memory",
+    "{{ ('a' * 99999).replace('a', 'a' * 99999) }}": "memory",
+    "{{ range(99999) | map('string') | join('a' * 99999) }}": "memory",
+    DOUBLING.replace("SEED", "'a'").replace("STEP", "n.a ~ n.a"): "memory",
+    DOUBLING.replace("SEED", "'a'").replace("STEP", "n.a + n.a"): "memory",
+    DOUBLING.replace("SEED", "'a' * 99").replace("STEP", "[n.a, n.a]"): "memory",
+    DOUBLING.replace("SEED", "3").replace("STEP", "n.a * n.a"): "number",
+}
+
+
+@pytest.mark.parametrize("source", RUNAWAYS, ids=range(len(RUNAWAYS)))
+def test_a_template_that_runs_away_is_stopped_with_one_line(source):
+    with pytest.raises(TemplateError, match=RUNAWAYS[source]) as caught:
+        template_of(source).render([USER], None)
+    assert "\n" not in str(caught.value) and caught.value.__cause__ is None
+
+
+def test_the_limits_grow_with_the_chat():
+    pairs = "{% for a in messages %}{% for b in messages %}{% endfor %}{{ a.content + '.' }}{% endfor %}"
+    assert template_of(pairs).render([{"role": "user", "content": "a"}] * 600, None) == "a." * 600
+    assert len(template_of(pairs).render([{"role": "user", "content": "a" * 9_000_000}], None)) == 9_000_001

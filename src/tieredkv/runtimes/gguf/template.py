@@ -18,6 +18,11 @@ class ChatTemplate:
         named = named_tokens(values).items()
         self._tokens = {f"{role}_token": values["tokenizer.ggml.tokens"][index] for role, index in named}
 
+    @property
+    def named_tokens(self) -> list[str]:
+        """Those that it can write as `bos_token`, `eos_token` and so on."""
+        return list(self._tokens.values())
+
     def __bool__(self) -> bool:
         return bool(self._plain)
 
@@ -25,10 +30,14 @@ class ChatTemplate:
         """The text, with the generation prompt. Raises whatever the template does."""
         if not (source := self._for_tools if tools is not None and self._for_tools else self._plain):
             raise UnsupportedError("the file has no chat template")
+        from tieredkv.runtimes.gguf.sandbox import limited  # Jinja is slow to import, and plain text needs none of it
+
         # Through JSON, so that a template, which anyone may have written, gets no object with methods of its own.
-        messages, tools = json.loads(json.dumps([list(map(_tidied, messages)), tools], default=dict))
+        text = json.dumps([list(map(_tidied, messages)), tools], default=dict)
+        messages, tools = json.loads(text)
         given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": True}
-        return _compiled(source).render(self._tokens | variables | given)
+        with limited(len(text), len(messages) + len(tools or ())):
+            return _compiled(source).render(self._tokens | variables | given)
 
 
 def _tidied(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +58,9 @@ def _to_json(
 
 @cache
 def _compiled(source: str) -> Any:
-    from jinja2 import TemplateError, ext, nodes, sandbox  # slow to import, and plain text needs none of it
+    from jinja2 import TemplateError, ext, nodes
+
+    from tieredkv.runtimes.gguf.sandbox import Sandbox
 
     class Generation(ext.Extension):
         """`{% generation %}` marks the assistant's part for training. Here it only opens a scope."""
@@ -63,9 +74,8 @@ def _compiled(source: str) -> Any:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
+    environment = Sandbox(
+        {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
     )
-    environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    return environment.from_string(source)
+    return environment.template(source)
