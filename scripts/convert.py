@@ -36,7 +36,7 @@ def convert(folder: Path, out: Path, dtype: str = "F16", pre_tokenizer: str | No
     family = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
     with torch.inference_mode(), ExitStack() as stack:
         if pre_tokenizer:
-            stack.enter_context(patch.object(family, "get_vocab_base_pre", return_value=pre_tokenizer))
+            stack.enter_context(patch.object(conversion.TextModel, "get_vocab_base_pre", return_value=pre_tokenizer))
         family(folder, types["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"], out, **options).write()
 
 

@@ -69,9 +69,12 @@ ROTARY = {
 _GEMMA_4 = _GROUPED | {"head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 0, "num_hidden_layers": 4}
 _GEMMA_4 |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _EXPERTS = {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_MINISTRAL = _rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=8.0, beta_slow=2.0)
+_MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 OTHERS = {
     "gemma4": ("gemma4_text", "pieces-unmarked", _GEMMA_4),
     "qwen3-moe": ("qwen3_moe", "qwen2", _GROUPED | _EXPERTS),
+    "ministral3": ("ministral3", "gpt-2", _GROUPED | {"head_dim": 32, "rope_parameters": _MINISTRAL}),
     "gpt2": ("gpt2", "gpt-2", {"n_positions": TRAINED, "n_ctx": TRAINED}),
     "bloom": ("bloom", "gpt-2", {}),
     "mamba": ("mamba", "gpt-2", {}),
@@ -120,13 +123,37 @@ def split(path, parts):
             writer.add_key_value(key, field.contents(), *field.types[:2])
     for tensor in whole.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    _write(writer)
+    first, *others = sorted(folder.iterdir())
+    assert len(others) == parts - 1, f"{len(whole.tensors)} tensors do not make {parts} equal parts"
+    return first
+
+
+def edited(path, out, values, weights=()):
+    """A copy whose header has these `values`, less those that are None, and that has more `weights`, by name."""
+    gguf = vendored("gguf")
+    whole = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(out, values.get("general.architecture") or whole.fields["general.architecture"].contents())
+    for key, field in whole.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and key not in values:
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for key, value in values.items():
+        if value is not None and key != "general.architecture":
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name in weights:
+        writer.add_tensor(name, torch.zeros(8).numpy())
+    _write(writer)
+    return out
+
+
+def _write(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    first, *others = sorted(folder.iterdir())
-    assert len(others) == parts - 1, f"{len(whole.tensors)} tensors do not make {parts} equal parts"
-    return first
 
 
 @torch.no_grad()

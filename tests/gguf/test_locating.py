@@ -158,7 +158,7 @@ def test_which_names_are_gguf(store, server):
 def test_a_path_is_recorded_whole(tmp_path):
     file = write("models/v1.gguf")
     Path("current.gguf").symlink_to("models/v1.gguf")
-    assert locate("models/../models/v1.gguf") == locate("current.gguf") == (str(file), (file,))
+    assert locate("models/../models/v1.gguf") == locate("current.gguf") == (str(file), (file,), None)
     assert "v2.gguf: there is no such file" in refusal("models/v2.gguf")
     Path("loop.gguf").symlink_to("loop.gguf")
     assert "no such file" in refusal("loop.gguf")
@@ -169,7 +169,7 @@ def test_any_part_names_a_split_model_even_through_links(tmp_path):
     for index, part in enumerate(parts):
         part.symlink_to(write(f"blobs/{index}.gguf"))
     Path("short.gguf").symlink_to(parts[1])
-    assert {locate(name) for name in ("short.gguf", *(part.name for part in parts))} == {(str(parts[0]), parts)}
+    assert {locate(name) for name in ("short.gguf", *(part.name for part in parts))} == {(str(parts[0]), parts, None)}
     parts[1].unlink()
     assert refusal(parts[2].name) == f"the model is split into 3 files, and {parts[1]} is missing"
 

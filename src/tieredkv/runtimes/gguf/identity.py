@@ -1,8 +1,9 @@
 """Digests by which a state knows its GGUF file, and the file its scorer. None depends on a name, or on splitting."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,12 @@ def of_weights(parts: Sequence[Path], headers: Sequence[Header]) -> str:
         for weight, data in _weights(parts, headers)
     )
     return hashlib.sha256(b"".join([repr(options).encode(), *samples])).hexdigest()[:32]
+
+
+def as_overridden(weights: str, architecture: str, overrides: Mapping[str, Any]) -> str:
+    """What a calibration is kept under. Overriding the architecture's options changes what the heads attend to."""
+    options = sorted(each for each in overrides.items() if each[0].startswith(f"{architecture}."))
+    return hashlib.sha256(repr((weights, options)).encode()).hexdigest()[:32] if options else weights
 
 
 def of_source(parts: Sequence[Path], headers: Sequence[Header]) -> str:

@@ -14,7 +14,7 @@ from tieredkv.atomic import replace_file
 from tieredkv.checked import parsed
 from tieredkv.engine.architecture import checked_length
 from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.runtimes.gguf import library, metadata
+from tieredkv.runtimes.gguf import compat, library, metadata
 from tieredkv.runtimes.gguf.locating import locate
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
@@ -23,7 +23,7 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 DTYPE = "float16"  # as llama.cpp's own cache
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
-_SURVEYORS = [Path(__file__).with_name(f"{name}.py") for name in ("survey", "probe", "identity", "vocabulary")]
+_SURVEYORS = [Path(__file__).with_stem(name) for name in ("survey", "probe", "identity", "vocabulary", "compat")]
 _given_up = 0  # the threads that torch had
 
 
@@ -33,12 +33,14 @@ def load_runtime(
     if device not in (None, "cpu", "auto"):
         raise InputError(f"a GGUF model runs on the CPU, not on {device}")
     checked_length(trained_length)
-    (name, parts), threads = locate(name, revision), max(torch.get_num_threads(), _given_up)
+    (name, parts, modelfile), threads = locate(name, revision), max(torch.get_num_threads(), _given_up)
     kept = _kept_at(parts)
     known = _read(kept)
     survey = known or surveyed(parts, threads)
     values = metadata.read(parts[0]).values
-    runtime = GgufRuntime(name, Model(parts), values, survey, getattr(torch, dtype or DTYPE), threads)
+    model = Model(parts, compat.overrides(values))
+    values |= model.overrides
+    runtime = GgufRuntime(name, model, values, survey, getattr(torch, dtype or DTYPE), threads, modelfile)
     if not known:
         _require_agreement(runtime, survey.architecture, survey.trial)
         with suppress(OSError):  # it is then examined each time

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from tieredkv.errors import InputError
 from tieredkv.runtimes import revisions
 from tieredkv.runtimes.gguf import hub, ollama
+from tieredkv.runtimes.gguf.modelfile import Modelfile
 
 
 class Located(NamedTuple):
     name: str  # what a state file records: it gives the same model from any folder
     parts: tuple[Path, ...]  # in order. Ollama's are named by their hashes, so llama.cpp needs the whole list
+    modelfile: Modelfile | None = None  # if it is Ollama's
 
 
 def is_gguf(name: str) -> bool:
@@ -32,7 +34,7 @@ def locate(name: str, revision: str | None = None) -> Located:
     wanted = hub.parse(name)
     if wanted is None or (not revision and ollama.claims(name) and ollama.has(name)):
         revisions.require_none(name, revision)
-        return Located(*ollama.blobs(name))
+        return Located(*ollama.find(name))
     recorded, first = hub.fetch(*wanted, revision)
     return Located(recorded, _parts(first))
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,12 @@ BATCH_WORK = 2e11  # parameters times tokens: a few seconds on a small machine, 
 
 
 class Model:
-    def __init__(self, parts: Sequence[Path], check_weights: bool = False) -> None:
+    def __init__(self, parts: Sequence[Path], overrides: Mapping[str, Any], check_weights: bool = False) -> None:
+        """`overrides` are read in place of the header's values."""
+        self.parts, self.overrides = parts, overrides
         options, no_devices = api.llama_model_default_params(), (ctypes.c_void_p * 1)()
         options.devices, options.n_gpu_layers, options.check_tensors = ctypes.addressof(no_devices), 0, check_weights
+        options.kv_overrides = _override_list(overrides)
         paths = (ctypes.c_char_p * len(parts))(*map(os.fsencode, parts))
         self.handle = api.llama_model_load_from_splits(paths, len(parts), options)
         if not self.handle:
@@ -81,6 +84,20 @@ class Context:
         address = ctypes.addressof(api.llama_get_logits(self.handle).contents)
         numbers = (ctypes.c_float * (len(places) * self.model.vocab_size)).from_address(address)
         return np.frombuffer(memoryview(numbers), np.float32).reshape(len(places), -1)
+
+
+def _override_list(overrides: Mapping[str, Any]) -> Any:
+    """An entry with no key ends it."""
+    entries = (api.llama_model_kv_override * (len(overrides) + 1))()
+    for entry, (key, value) in zip(entries, overrides.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, str):
+            entry.tag, entry.value.val_str = api.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        elif isinstance(value, float):
+            entry.tag, entry.value.val_f64 = api.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
+        else:
+            entry.tag, entry.value.val_i64 = api.LLAMA_KV_OVERRIDE_TYPE_INT, value
+    return entries
 
 
 def _free(handle: int, model: Model) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -16,11 +17,15 @@ from tieredkv.engine import saving
 from tieredkv.engine.architecture import TRAINED_LENGTHS, Architecture
 from tieredkv.engine.cache import Cache
 from tieredkv.engine.memory import Memory
+from tieredkv.engine.row import Row
 from tieredkv.errors import InputError
 from tieredkv.runtimes import retrieval, sizing
 from tieredkv.runtimes.base import Message, Runtime
+from tieredkv.runtimes.gguf import identity
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.gguf.model import Model
+from tieredkv.runtimes.gguf.modelfile import Modelfile, sampling_defaults
+from tieredkv.runtimes.gguf.probe import Probe
 from tieredkv.runtimes.gguf.stepping import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate
@@ -28,18 +33,23 @@ from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
 from tieredkv.state import files
 from tieredkv.state.layout import UNLIMITED, LayerShape
 from tieredkv.state.rotary import Rotary
+from tieredkv.state.tiers import Tiers
 
 _CPU = torch.device("cpu")
-# transformers' names for the sampling options that a file can state.
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING |= {"repetition_penalty": "penalty_repeat"}
 
 
 class GgufRuntime(Runtime):
     model: Model
 
     def __init__(
-        self, name: str, model: Model, values: Mapping[str, Any], survey: Survey, dtype: torch.dtype, threads: int
+        self,
+        name: str,
+        model: Model,
+        values: Mapping[str, Any],
+        survey: Survey,
+        dtype: torch.dtype,
+        threads: int,
+        modelfile: Modelfile | None,
     ) -> None:
         """`values` are the file's metadata, and `dtype` is the memory's."""
         self.name, self.model, self.vocab_size = name, model, model.vocab_size
@@ -48,10 +58,19 @@ class GgufRuntime(Runtime):
         self.stepper = Stepper(model, survey.layers, threads)
         self._survey, self._template = survey, ChatTemplate(values)
         self._bos = values.get("tokenizer.ggml.bos_token_id")
-        stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-        # 0 or less turns an option off. Only top_k is on by default.
-        given = {name: max(0, value) for name, value in stated.items() if isinstance(value, int | float)}
-        self._sampling = {name: value for name, value in given.items() if value or name == "top_k"}
+        self._fingerprint = identity.as_overridden(survey.weights, survey.architecture, model.overrides)
+
+        self._sampling = sampling_defaults(values, modelfile)
+        if suppressed := values.get("tokenizer.ggml.suppress_tokens"):
+            self._sampling["suppress_tokens"] = [token for token in suppressed if 0 <= token < self.vocab_size]
+        # A special token decodes to no text, so a stop string that names one must end the answer by its id.
+        specials, stops = self.special_tokens, self._sampling.get("stop_strings", [])
+        named = [token for token, text in specials.items() if text in stops and token not in survey.end_tokens]
+        self._end_tokens = survey.end_tokens + named
+        if modelfile:
+            jinja = str(values.get("tokenizer.chat_template", ""))
+            modelfile.require_template(name, str(model.parts[0]), jinja, self._template.named_tokens)
+            self.default_messages = modelfile.messages
 
     @property
     def has_chat_template(self) -> bool:
@@ -63,7 +82,7 @@ class GgufRuntime(Runtime):
 
     @property
     def end_tokens(self) -> list[int]:
-        return list(self._survey.end_tokens)
+        return list(self._end_tokens)
 
     @property
     def norms(self) -> str:
@@ -88,7 +107,13 @@ class GgufRuntime(Runtime):
         if length == self._survey.trained_length and saved in TRAINED_LENGTHS:
             length = saved
         model = architecture or self._described(length)
-        return Cache(model, saving.restored(model, source, header, arenas, _CPU))
+        memory = saving.restored(model, source, header, arenas, _CPU)
+        if header.fingerprint == self._survey.weights != self._fingerprint:
+            # It was saved by a release that read this file without the overrides, and so with other frequencies.
+            layers = Probe(Model(self.model.parts, {}), self.stepper.threads).layers()
+            for row in memory.rows:
+                _correct_rotation(row, [layer.frequencies for layer in layers])
+        return Cache(model, memory)
 
     def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
         if logits:
@@ -110,7 +135,7 @@ class GgufRuntime(Runtime):
 
     def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
         scores = self._measure(first_tokens(retrieval.tokens_wanted(self.trained_length)) if first_tokens else None)
-        calibrations.keep(self._survey.weights, scores)
+        calibrations.keep(self._fingerprint, scores)
         return scores
 
     def _measure(self, ids: Tensor | None = None) -> Scores:
@@ -129,4 +154,22 @@ class GgufRuntime(Runtime):
             for each in survey.layers
         )
         digests: dict[str, Any] = {"weights": survey.weights, "checkpoint": survey.weights, "norms": survey.source}
-        return Architecture(self.name, survey.weights, shapes, False, **digests)
+        return Architecture(self.name, self._fingerprint, shapes, False, **digests)
+
+
+def _correct_rotation(row: Row, saved_frequencies: Sequence[tuple[float, ...]]) -> None:
+    """Turns the keys that are stored rotated, from the frequencies that each layer had to those that it has."""
+    length = row.history.length
+    for layer, (program, arena) in row.shards.items():
+        for index, plan in program.groups[layer].items():
+            layout, pairs = plan.layout, zip(plan.shape.rotary.frequencies, saved_frequencies[layer], strict=True)
+            if layout.reindex:
+                continue
+            change, tiers = Rotary(tuple(now - then for now, then in pairs)), Tiers.unpack(arena, index, plan.shape)
+            positions = torch.arange(layout.pins + layout.recent)
+            # A slot of the ring holds the last position that was written to it.
+            positions[layout.pins :] = length - 1 - (length - 1 - positions[layout.pins :]) % layout.recent
+            tiers.keys = change.rotate_by(tiers.keys, positions)
+            bank_positions = length - length % layout.block - tiers.bank.age  # ages count from the last fold
+            tiers.bank = replace(tiers.bank, keys=change.rotate_by(tiers.bank.keys, bank_positions))
+            tiers.pack(arena, index)

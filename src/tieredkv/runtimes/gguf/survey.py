@@ -14,7 +14,7 @@ import numpy as np
 
 from tieredkv.checked import parsed
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError
-from tieredkv.runtimes.gguf import identity, metadata
+from tieredkv.runtimes.gguf import compat, identity, metadata
 from tieredkv.runtimes.gguf.library import api, silence_log
 from tieredkv.runtimes.gguf.model import LEAST_BATCH, Model
 from tieredkv.runtimes.gguf.probe import Layer, Probe
@@ -22,7 +22,6 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 PREDICTED, LIKELIEST = 8, 32  # the last tokens of the trial text, and the logits that are kept of each
 _ERRORS = {kind.__name__: kind for kind in (InputError, UnsupportedError)}
-_OTHER_MEDIA = "v.", "a.", "mm."  # how the names of such weights begin
 _LOGGED_ERROR = 4  # ggml's level
 
 
@@ -72,8 +71,10 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
 
 def _survey(parts: Sequence[Path], threads: int) -> Survey:
     headers = [metadata.read(part) for part in parts]
-    values, names = headers[0].values, [weight.name for header in headers for weight in header.weights]
-    model, name = _load(parts, any(each.startswith(_OTHER_MEDIA) for each in names)), values["general.architecture"]
+    compat.require_text_model(headers[0].values)
+    model = _load(parts, headers)
+    values = {**headers[0].values, **model.overrides}
+    name = values["general.architecture"]
     try:
         probe = Probe(model, threads)
         layers = probe.layers()
@@ -94,12 +95,15 @@ def _survey(parts: Sequence[Path], threads: int) -> Survey:
     trained = max(layer.longest for layer in layers) or api.llama_model_n_ctx_train(model.handle)
     if values.get(f"{name}.attention.temperature_scale"):  # past this length it scales queries by their position
         trained = min(trained, values.get(f"{name}.rope.scaling.original_context_length", trained))
-    ends = [token for token in range(model.vocab_size) if api.llama_vocab_is_eog(model.vocab, token)]
+    listed = np.ravel(
+        values.get("tokenizer.ggml.eos_token_ids", [])
+    ).tolist()  # Ollama's key, which llama.cpp does not read
+    ends = [token for token in range(model.vocab_size) if token in listed or api.llama_vocab_is_eog(model.vocab, token)]
     digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
     return Survey(name, layers, trained, ends, *digests, trial)
 
 
-def _load(parts: Sequence[Path], has_other_media: bool) -> Model:
+def _load(parts: Sequence[Path], headers: Sequence[metadata.Header]) -> Model:
     """As `Model`, with llama.cpp's own reason for a failure."""
     errors: list[str] = []
 
@@ -110,12 +114,11 @@ def _load(parts: Sequence[Path], has_other_media: bool) -> Model:
 
     api.llama_log_set(log, None)
     try:
-        return Model(parts, check_weights=True)
+        return Model(parts, compat.overrides(headers[0].values), check_weights=True)
     except InputError as error:
-        if has_other_media:
-            reason = "it holds image or audio weights too, as some of Ollama's do; use a text model's GGUF from the hub"
-            raise InputError(f"{error}: {reason}") from None
-        raise InputError(f"{error}: {errors[0].partition(': ')[2] if errors else 'it gives no reason'}") from None
+        reason = errors[0].partition(": ")[2].strip() if errors else "it gives no reason"
+        weights = [weight.name for header in headers for weight in header.weights]
+        raise InputError(f"{error}: {compat.explained(headers[0].values, weights, reason)}") from None
     finally:
         silence_log()
 
