@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import warnings
 from dataclasses import replace
 
 import records
@@ -41,6 +42,7 @@ def start(benchmark, args):
         use_interpreter()
     elif not torch.cuda.is_available():
         raise SystemExit(NO_GPU)
+    warnings.filterwarnings("error", "tieredkv runs on its slower")  # the reference must not be timed in their place
     torch.manual_seed(0)
     rotary = Rotary(tuple((500_000.0 ** -(torch.arange(0, args.width, 2) / args.width)).tolist()))
     shape = LayerShape(args.heads, args.group, args.width, torch.bfloat16, rotary, trained_length=131072)

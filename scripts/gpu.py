@@ -41,7 +41,7 @@ def phases(out: Path, scratch: Path, rehearse: bool) -> list[list[Stage]]:
 
     memories, sizes = ([TINY_MEMORY], TINY) if rehearse else (gpu_read.MEMORIES, [])
     tests = ["-m", "pytest", "-v", "--durations=0", "--noconftest", "-p", "no:cacheprovider"]
-    tests += ["tests/kernels/test_gpu.py", "tests/kernels/test_gpu_build.py"]
+    tests += ["tests/kernels/test_gpu.py", "tests/kernels/test_gpu_trial.py", "tests/kernels/test_gpu_build.py"]
     read, step = (["benchmarks/" + name, *sizes] for name in ("gpu_read.py", "gpu_step.py"))
     workers = min(16, len(os.sched_getaffinity(0)) - len(memories))  # each holds a context on the GPU
     if rehearse:

@@ -21,7 +21,7 @@ import torch
 
 from tests.layers import Layer, rotary, stored
 from tests.policies.outside import register_policies
-from tieredkv.engine import reference
+from tieredkv.engine import reference, trial
 from tieredkv.state.codecs import CODECS
 from tieredkv.state.rotary import Rotary
 
@@ -36,6 +36,7 @@ def start_worker():
     os.environ["TRITON_INTERPRET"] = "0"
     if DEVICE == "cpu":
         gpu_common.use_interpreter()
+    trial.DEVICE_TYPES = set()  # a kernel that is wrong must fail a test, and not fall back
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tieredkv.engine import reference
+from tieredkv.engine import reference, trial
 from tieredkv.engine.gradients import Refused, Replayed, replay, without_autocast
 from tieredkv.engine.program import kernels_for
 from tieredkv.engine.row import Row
@@ -168,8 +168,12 @@ class Batch:
             self._run(layer, [row], [rest], inputs, out)
 
     def _run(self, layer: int, rows: list[Row], spans: list[Span], inputs: Projections, out: Tensor) -> None:
-        if served := [span for span in spans if span.heads and span.tokens]:
-            kernels_for(out.device.type).attend(served, inputs, out, self._shared)
+        if programs := {row.shards[layer].program for row, span in zip(rows, spans, strict=True) if span.heads}:
+            kernels = kernels_for(out.device.type)
+            if not all(trial.passes(kernels, program, layer, inputs) for program in programs):
+                spans = [span._replace(heads=None) for span in spans]
+            elif served := [span for span in spans if span.heads and span.tokens]:
+                kernels.attend(served, inputs, out, self._shared)
         for row, span in zip(rows, spans, strict=True):
             if span.tokens and not span.heads:
                 program, arena = row.shards[layer]
