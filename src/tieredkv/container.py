@@ -2,7 +2,7 @@
 
 It is a safetensors file of three byte strings: the `settled` passages, the `recent` ones and the `memory`. Its header
 has a fixed size within one sector, so writing the header moves the file from one whole state to the next. That lets a
-save add passages in place, at a cost that does not depend on how many there are.
+save change the last passages in place, at a cost that does not depend on how many come before them.
 """
 
 import json
@@ -11,7 +11,7 @@ import struct
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -36,6 +36,19 @@ class Log(NamedTuple):
 
     def extended(self, data: bytes) -> "Log":
         return Log(self.nbytes + len(data), zlib.crc32(data, self.checksum))
+
+
+class Stamp(NamedTuple):
+    """What identifies a file as it is now. The system sets `changed` at every write, and no program can choose it."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class Layout(NamedTuple):
@@ -65,19 +78,26 @@ class Layout(NamedTuple):
 class Container:
     def __init__(self, path: FilePath, file: BinaryIO, layout: Layout) -> None:
         self.path, self.log, self._file, self._layout = path, layout.log, file, layout
+        self.stamp = Stamp.of(os.fstat(file.fileno()))
 
     def __str__(self) -> str:
         return str(self.path)
 
-    def passages(self) -> Iterator[bytes]:
-        """In blocks. The checksum is tested after the last."""
-        layout, log = self._layout, Log()
-        for first, end in ((0, layout.settled), (layout.recent_at, layout.memory_at)):
-            for start in range(first, end, _BLOCK):
-                log = log.extended(block := self._read(start, min(_BLOCK, end - start)))
-                yield block
+    def passages(self, known: Log | None = None) -> Iterator[bytes]:
+        """In blocks, without those at the start that are `known`. The checksum is tested after the last."""
+        log = known or Log()
+        for start in range(log.nbytes, self.log.nbytes, _BLOCK):
+            log = log.extended(block := self.passage_bytes(start, _BLOCK))
+            yield block
         if log != self.log:
             raise StateError(f"{self.path} is damaged: the checksum of its archive does not match")
+
+    def passage_bytes(self, start: int, count: int) -> bytes:
+        """Up to `count` bytes of the passages, from `start` on."""
+        layout, end = self._layout, min(start + count, self.log.nbytes)
+        middle = min(max(start, layout.settled), end)
+        recent = self._read(layout.recent_at + middle - layout.settled, end - middle) if middle < end else b""
+        return self._read(start, max(middle - start, 0)) + recent
 
     def memory(self, most: int | None = None) -> bytes:
         size = self._layout.memory_bytes
@@ -109,22 +129,26 @@ def saving(path: FilePath) -> Iterator[None]:
         raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
 
 
-def write(path: FilePath, passages: Iterable[bytes], memory: bytes) -> Log:
-    """Replace `path` in one step."""
-    with saving(path), replacing(path, PRIVATE) as file:
-        log = Log()
-        file.seek(_HEADER_BYTES)
-        for data in passages:
-            file.write(data)
-            log = log.extended(data)
-        file.write(memory)
-        file.seek(0)
-        file.write(Layout(log, log.nbytes, log.nbytes, len(memory)).header())
-    return log
+def write(path: FilePath, passages: Iterable[bytes], memory: bytes) -> Stamp:
+    """Replace `path` in one step. Returns the stamp of the new file."""
+    with saving(path):
+        with replacing(path, PRIVATE) as file:
+            file.seek(_HEADER_BYTES)
+            log = _write_passages(file, passages, Log())
+            file.write(memory)
+            file.seek(0)
+            file.write(Layout(log, log.nbytes, log.nbytes, len(memory)).header())
+            file.flush()
+            written = Stamp.of(os.fstat(file.fileno()))
+        # Renaming sets the change time. The rest stays ours, in case another process has replaced the file already.
+        return written._replace(changed=Path(path).stat().st_ctime_ns)
 
 
-def extend(path: FilePath, log: Log, passages: bytes, memory: bytes) -> Log | None:
-    """Add `passages` to a file that holds `log`, and replace its memory. None if it must be written anew instead."""
+def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbytes: int, memory: bytes) -> Stamp | None:
+    """Replace the memory and the passages after `kept` in place, so that there are `nbytes` of passages.
+
+    Returns the new stamp. None if the file no longer has `stamp`, or must be written anew for another reason.
+    """
     if sys.platform == "win32":
         return None
     try:
@@ -132,29 +156,55 @@ def extend(path: FilePath, log: Log, passages: bytes, memory: bytes) -> Log | No
     except OSError:
         return None
     with saving(path), file:
+        descriptor = file.fileno()
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            old = _layout(path, file)
+            old, status = _layout(path, file), os.fstat(descriptor)
         except (OSError, StateError):
             return None
         # Another name of the file, as backups make, must keep the old state.
-        if not old or old.log != log or old.recent_at != old.settled or os.fstat(file.fileno()).st_nlink > 1:
+        if not old or Stamp.of(status) != stamp or old.recent_at != old.settled or status.st_nlink > 1:
             return None
-        new = Layout(log.extended(passages), log.nbytes, log.nbytes, len(memory))
-        # The old memory is in the way, so the new state is first made whole beyond it.
-        for layout in (new._replace(recent_at=max(old.end, new.end)), new):
-            _write_through(file, _HEADER_BYTES + layout.recent_at, passages, memory)
-            _write_through(file, 0, layout.header())
-        file.truncate(_HEADER_BYTES + new.end)
+        # The old state is in the way, so the new one is first made whole beyond it.
+        beyond = max(old.end, nbytes + len(memory))
+        try:
+            # A buffer of its own, so that nothing is left to be written after a failure.
+            with open(descriptor, "wb", closefd=False) as end:
+                end.seek(_HEADER_BYTES + beyond)
+                new = Layout(_write_passages(end, rest, kept), kept.nbytes, kept.nbytes, len(memory))
+                end.write(memory)
+            os.fsync(descriptor)
+        except BaseException:
+            with suppress(OSError):
+                os.ftruncate(descriptor, status.st_size)
+            raise
+        _write_header(descriptor, new._replace(recent_at=beyond))
+        with suppress(OSError):  # the state is saved. If the gap cannot be closed, the next save writes a new file
+            _copy(descriptor, _HEADER_BYTES + beyond, _HEADER_BYTES + new.recent_at, new.end - new.recent_at)
+            _write_header(descriptor, new)
+            os.ftruncate(descriptor, _HEADER_BYTES + new.end)
+        stamp = Stamp.of(os.fstat(descriptor))
     remove_drafts(path)
-    return new.log
+    return stamp
 
 
-def _write_through(file: BinaryIO, start: int, *blocks: bytes) -> None:
-    file.seek(start)
-    file.writelines(blocks)
-    file.flush()
-    os.fsync(file.fileno())
+def _write_passages(file: BinaryIO, passages: Iterable[bytes], log: Log) -> Log:
+    for data in passages:
+        file.write(data)
+        log = log.extended(data)
+    return log
+
+
+def _write_header(descriptor: int, layout: Layout) -> None:
+    os.pwrite(descriptor, layout.header(), 0)
+    os.fsync(descriptor)
+
+
+def _copy(descriptor: int, source: int, target: int, count: int) -> None:
+    done = 0
+    while done < count:
+        done += os.pwrite(descriptor, os.pread(descriptor, min(_BLOCK, count - done), source + done), target + done)
+    os.fsync(descriptor)
 
 
 def _layout(path: FilePath, file: BinaryIO) -> Layout | None:

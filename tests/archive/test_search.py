@@ -1,10 +1,12 @@
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.archive.test_archive import quick
 from tests.stream.vocabularies import PROSE
-from tieredkv.archive import semantic
+from tieredkv.archive import matching, semantic
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import ASSISTANT, USER, Passage
 from tieredkv.archive.ranking import search
@@ -166,3 +168,22 @@ def test_the_extra_finds_a_fact_that_shares_no_word_with_the_question(monkeypatc
     assert found[0] == "My cat likes boxes."
     assert len(archive.index.vectors()[1]) == 3  # skimming stays fast
     assert recalled(archive, "Who won the World Cup in 1998?") == []
+
+
+def test_common_words_are_sampled_in_a_large_archive_and_the_best_passage_is_still_found(monkeypatch, work):
+    chance, archive = random.Random(0), Archive()
+    for number in range(3000):
+        archive.add(" ".join(chance.sample(["oak", "elm", "ash", "fir", "yew", "box"], 2)) + ".", f"wood/{number}")
+    for number, text in enumerate(["Quince.", "Oak, by a quince.", "Fir, then oak, then yew."]):
+        archive.add(text, f"late/{number}")
+    talk(archive, "My own tree is an elm.")
+    queries = ["oak quince", "Where is my elm?", "ash box", "elm", "wood"]
+    exact = [search(archive, query, 1) for query in queries]
+    monkeypatch.setattr(matching, "EXACT", 100)
+    monkeypatch.setattr(matching, "SAMPLE", 50)
+    assert [search(archive, query, 1) for query in queries] == exact
+    assert [found.source for (found,) in exact[:2]] == ["late/1", "conversation"]
+    assert search(archive, "yew fir oak", 1)[0].source == "late/2"
+    with work() as done:
+        search(archive, "elm", 1)
+    assert done.steps < 300  # of a thousand matches

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
 from tieredkv.archive import words
-from tieredkv.archive.index import Index
 from tieredkv.archive.passage import Passage
+from tieredkv.archive.segment import Segment
 from tieredkv.archive.words import Term
 
 # A wrapped line goes on in lower case, and "Mr." or "J." ends nothing.
@@ -31,8 +31,8 @@ def lone_statement(around: Passage, question: str, terms: Sequence[Term]) -> Pas
     if _WANTS_MORE.search(question):
         return None
     edges = sorted({0, *(match.end() for match in _SENTENCE_END.finditer(around.text)), len(around.text)})
-    sentences, index = [around.text[start:end] for start, end in pairwise(edges)], Index()
-    index.add([(Passage(sentence), b"") for sentence in sentences])
+    sentences, index = [around.text[start:end] for start, end in pairwise(edges)], Segment()
+    index.append([(Passage(sentence), b"") for sentence in sentences], at=0)
     matches = _places(index, terms)
     if (at := _only_best(matches)) is None or not sentences[at].rstrip().endswith(".") or _LEANS.match(sentences[at]):
         return None
@@ -44,9 +44,9 @@ def lone_statement(around: Passage, question: str, terms: Sequence[Term]) -> Pas
     return around._replace(text=around.text[: edges[at]]).following(text)
 
 
-def _places(index: Index, terms: Sequence[Term]) -> dict[Term, set[int]]:
+def _places(index: Segment, terms: Sequence[Term]) -> dict[Term, set[int]]:
     """The sentences that have each term, for the terms that any has."""
-    found = {term: set(index.having(term.words, "told").tolist()) for term in terms if not term.is_bonus}
+    found = {term: set(index.having([term.words], "told").tolist()) for term in terms if not term.is_bonus}
     return {term: places for term, places in found.items() if places}
 
 

@@ -1,20 +1,26 @@
-"""Finding everything in an archive that gives a text away."""
+"""Taking everything that gives a text away out of an archive, and nothing else."""
 
 import re
-from collections import deque
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate, chain, count, pairwise
 
 from tieredkv.archive import words
-from tieredkv.archive.archive import Archive
-from tieredkv.archive.index import Column
+from tieredkv.archive.archive import Archive, with_embeddings
+from tieredkv.archive.cutting import sentence_ends
+from tieredkv.archive.index import Index
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, UNNAMED, Passage
-from tieredkv.archive.spans import Spans
 from tieredkv.errors import InputError
 
 Report = Callable[[Passage], object]  # is called with each text that is forgotten
+Choice = Callable[[list[str]], Iterable[int]]  # given the sentences of a text, gives the numbers of those that go
+Run = list[tuple[int, Passage]]  # passages that lead to each other, with their positions
 
 QUOTATION = 4  # words in a row
+_LONGEST_SENTENCE = 1000  # characters. A longer stretch with no stop, as in minified data, is taken by passages
+_REACH = 9  # passages on each side of a match, which hold at least that many bytes
 _REDACTED = "[forgotten]"
 _SPACE = re.compile(r"\s+")
 _LETTER = rf"[^\W_{words.UNSPACED}]"
@@ -26,6 +32,7 @@ class Wanted:
     """A text to forget. Spacing does not count, nor does case where it stands as whole words: "Tom" spares "atom"."""
 
     def __init__(self, text: str) -> None:
+        self.text = text
         characters = _LOOSE_GAP.split(_normal(text).strip())
         exact, self.longest = " ?".join(map(re.escape, characters)), 2 * len(_normal(text))
         self.pattern = re.compile(rf"{exact}|(?<!{_LETTER})(?i:{exact})(?!{_LETTER})")
@@ -33,81 +40,182 @@ class Wanted:
     def is_in(self, other: str) -> bool:
         return bool(self.pattern.search(_normal(other)))
 
+    def sentences_with(self, sentences: list[str]) -> Iterator[int]:
+        """The numbers of the sentences that hold the text, or a part of it where it runs from one into the next."""
+        texts, after_space = [], False
+        for sentence in sentences:
+            text = _normal(sentence).lstrip() if after_space else _normal(sentence)
+            after_space = text.endswith(" ") or (after_space and not text)
+            texts.append(text)
+        ends = list(accumulate(map(len, texts)))
+        for match in self.pattern.finditer("".join(texts)):
+            yield from range(bisect_right(ends, match.start()), bisect_left(ends, match.end()) + 1)
+
 
 def drop_text(archive: Archive, wanted: Wanted, report: Report) -> int:
-    """Removes what holds the text, and the answers drawn from it. Returns how many passages that touched."""
-    return _drop(archive, having(archive, wanted), report)
+    """Removes the sentences or lines that hold the text, and those of answers that were drawn from them.
+
+    Returns how many passages that touched. If it fails, the archive is as it was.
+    """
+    with archive.transaction():
+        matches = having(archive, wanted)
+        touched, gone = _drop_sentences(archive, _with_neighbours(archive.index, matches), wanted.sentences_with)
+        removed = Archive()
+        for passage in gone:
+            # The rest of an answer's sentence is the model's own wording, which other answers share by chance.
+            told = wanted.text if passage.speaker == ASSISTANT else passage.text
+            removed.add(told + "\n\n", UNNAMED, skimmed=True)
+        removed.close()
+        return touched + _drop_answers(archive, removed.index, gone, report)
 
 
 def drop_sources(archive: Archive, sources: Sequence[str], report: Report) -> int:
     """As `drop_text`, for whole sources."""
     if unknown := set(sources) - set(archive.sources):
         raise InputError(f"the archive has no source named {min(unknown)}")
-    return _drop(archive, archive.of_sources(sources), report)
+    with archive.transaction():
+        positions = archive.of_sources(sources)
+        removed = archive.index.only(positions)
+        archive.remove(positions)
+        return len(positions) + _drop_answers(archive, removed, (passage for passage, _ in removed.entries()), report)
 
 
-def _drop(archive: Archive, ids: Spans, report: Report) -> int:
-    ids |= drawn_from(archive, ids)
-    for _, (passage, _) in archive.index.entries(ids):
-        report(passage)
-    archive.remove(ids)
-    return len(ids)
-
-
-def having(archive: Archive, wanted: Wanted) -> Spans:
+def having(archive: Archive, wanted: Wanted) -> list[int]:
     """The passages that hold a text, or a part of it where it runs from one into the next."""
     archive.close()
-    found = []
+    found = set()
     tails: dict[str, deque[tuple[int, str]]] = {}  # for each source, as many passages as a match can reach back over
-    for number, (passage, _) in archive.index.entries(archive.ids):
+    for position, (passage, _) in enumerate(archive.index.entries()):
         tail, own = tails.setdefault(passage.source, deque()), _normal(passage.text)
+        if passage.start == 0:  # a new message
+            tail.clear()
         before = "".join(text for _, text in tail)
         own = own.lstrip() if before.endswith(" ") else own
         matches = wanted.pattern.finditer(before + own, max(0, len(before) - wanted.longest))
-        match = next((each for each in matches if each.end() > len(before)), None)
-        if match or wanted.pattern.search(own):
-            found.append(number)
-        at = match.start() if match else len(before)
-        found += [earlier for earlier, text in tail if (at := at - len(text)) < 0]
-        tail.append((number, own))
-        while sum(len(text) for _, text in tail) - len(tail[0][1]) >= wanted.longest:
+        if match := next((each for each in matches if each.end() > len(before)), None):
+            at = match.start()
+            found.update([position], (earlier for earlier, text in tail if (at := at - len(text)) < 0))
+        if own:
+            tail.append((position, own))
+        while tail and sum(len(text) for _, text in tail) - len(tail[0][1]) >= wanted.longest:
             tail.popleft()
-    return Spans.of(found)
-
-
-def drawn_from(archive: Archive, ids: Spans) -> Spans:
-    """The answers that quote the passages `ids`, or use a word that only those passages told."""
-    if not ids:
-        return ids
-    messages = archive.index.entries(archive.of_source(CONVERSATION) - ids)
-    answers = {number: passage for number, (passage, _) in messages if passage.speaker == ASSISTANT}
-    others = archive.ids - ids - Spans.of(answers)
-
-    @cache
-    def is_in(phrase: str, where: Spans) -> bool:
-        columns: tuple[Column, ...] = ("told", "echo")
-        return any(where.holds(archive.index.having(phrase, column)).any() for column in columns)
-
-    def is_drawn(answer: Passage) -> bool:
-        said = words.words_of(answer.text)
-        runs = (said[start : start + QUOTATION] for start in range(len(said) - QUOTATION + 1))
-        return any(is_in(word, ids) and not is_in(word, others) for word in set(said) - words.STOP_WORDS) or any(
-            is_in(" ".join(run), ids) for run in runs if not words.STOP_WORDS.issuperset(run)
-        )
-
-    return Spans.of(number for number, answer in answers.items() if is_drawn(answer))
+    return sorted(found)
 
 
 def redact_names(archive: Archive, wanted: Wanted) -> bool:
-    """Rename the sources whose names hold a text, which moves their passages to the end. Tells if there were any."""
-    named = [name for name in archive.sources if name not in (CONVERSATION, UNNAMED) and wanted.is_in(name)]
-    for name in named:
-        taken, ids = archive.sources, archive.of_source(name)
-        new = next(each for n in range(1, len(taken) + 2) if (each := f"{_REDACTED} {n}") not in taken)
-        entries = [(passage._replace(source=new), vector) for _, (passage, vector) in archive.index.entries(ids)]
-        archive.remove(ids)
-        archive.take(entries)
+    """Rename the sources whose names hold a text. Tells if there were any."""
+    sources = archive.sources
+    taken = set(sources)
+    free = (name for number in count(1) if (name := f"{_REDACTED} {number}") not in taken)
+    named = [name for name in sources if name not in (CONVERSATION, UNNAMED) and wanted.is_in(name)]
+    new = dict(zip(named, free, strict=False))
+    archive.change(archive.of_sources(named), lambda _, old: [(old[0]._replace(source=new[old[0].source]), old[1])])
     return bool(named)
+
+
+def _drop_answers(archive: Archive, removed: Index, gone: Iterable[Passage], report: Report) -> int:
+    """Drop the sentences of answers that quote what was `removed`, or use a word that only it told.
+
+    Then purge the files, and report all that went. Returns how many passages of answers that touched.
+    """
+    index, messages = archive.index, archive.of_source(CONVERSATION) if removed.count else []
+    said = zip(messages, index.entries(messages), strict=True)
+    answers = {position for position, (passage, _) in said if passage.speaker == ASSISTANT}
+
+    @cache
+    def was_removed(phrase: str) -> bool:
+        return bool(len(removed.having([phrase], "told", 1)) or len(removed.having([phrase], "echo", 1)))
+
+    @cache
+    def is_still_told(word: str) -> bool:
+        return bool(len(index.having([word], "told", 1))) or not answers.issuperset(index.having([word], "echo"))
+
+    def is_quotation(run: list[str]) -> bool:
+        return all(map(was_removed, run)) and not words.STOP_WORDS.issuperset(run) and was_removed(" ".join(run))
+
+    def drawn(sentences: list[str]) -> Iterator[int]:
+        for number, sentence in enumerate(sentences):
+            used = words.words_of(sentence)
+            runs = (used[start : start + QUOTATION] for start in range(len(used) - QUOTATION + 1))
+            is_telling = any(was_removed(word) and not is_still_told(word) for word in set(used) - words.STOP_WORDS)
+            if is_telling or any(map(is_quotation, runs)):
+                yield number
+
+    touched, drawn_passages = _drop_sentences(archive, sorted(answers), drawn)
+    archive.purge()
+    for passage in chain(gone, drawn_passages):
+        report(passage)
+    return touched
+
+
+def _drop_sentences(archive: Archive, positions: list[int], choose: Choice) -> tuple[int, list[Passage]]:
+    """Drop the chosen sentences of the passages at `positions`. Returns how many that touched, and what went."""
+    left: dict[int, list[Passage]] = {}  # of each passage that loses text
+    gone = []
+    for run in _runs(archive.index, positions):
+        text = "".join(passage.text for _, passage in run)
+        edges = [0, *accumulate(len(passage.text) for _, passage in run)]
+        for start, end in _chosen_stretches(text, edges, choose):
+            touched = range(bisect_right(edges, start) - 1, bisect_left(edges, end))
+            gone.append(_from(run[touched[0]][1], start - edges[touched[0]])._replace(text=text[start:end]))
+            for number in touched:
+                position, passage = run[number]
+                pieces = left.setdefault(position, [passage])
+                last = pieces.pop()  # stretches come in order, so this one is in the last piece
+                offset = edges[number] + last.start - passage.start
+                pieces += [last._replace(text=last.text[: max(start - offset, 0)]), _from(last, end - offset)]
+    kept = [(position, piece) for position, pieces in left.items() for piece in pieces if piece.text]
+    entries = defaultdict(list)
+    for (position, _), entry in zip(kept, with_embeddings([piece for _, piece in kept]), strict=True):
+        entries[position].append(entry)
+    archive.change(sorted(left), lambda position, _: entries[position])
+    return len(left), gone
+
+
+def _chosen_stretches(text: str, passage_edges: list[int], choose: Choice) -> list[tuple[int, int]]:
+    """The start and the end of each stretch of chosen sentences."""
+    edges = [0]
+    for end in sentence_ends(text):
+        if end - edges[-1] > _LONGEST_SENTENCE:
+            edges += passage_edges[bisect_right(passage_edges, edges[-1]) : bisect_left(passage_edges, end)]
+        edges.append(end)
+    chosen = set(choose([text[start:end] for start, end in pairwise(edges)]))
+    starts = [edges[number] for number in sorted(chosen) if number - 1 not in chosen]
+    ends = [edges[number + 1] for number in sorted(chosen) if number + 1 not in chosen]
+    stretches = []
+    for start, end in zip(starts, ends, strict=True):
+        if start and text[start - 1] not in "\r\n":  # the line keeps its start, so it keeps its line break too
+            end = start + len(text[start:end].rstrip("\r\n"))
+        stretches.append((start, end))
+    return stretches
+
+
+def _with_neighbours(index: Index, positions: list[int]) -> list[int]:
+    """Add the passages of the same source into which a sentence at `positions` can reach."""
+    by_source, near = defaultdict(list), set()
+    for position, (passage, _) in zip(positions, index.entries(positions), strict=True):
+        by_source[passage.source].append(position)
+    for source, matches in by_source.items():
+        own = index.of_source(source)
+        for position in matches:
+            at = bisect_left(own, position)
+            near.update(own[max(at - _REACH, 0) : at + _REACH + 1])
+    return sorted(near)
+
+
+def _runs(index: Index, positions: list[int]) -> Iterator[Run]:
+    runs: dict[str, Run] = {}  # the latest of each source
+    for position, (passage, _) in zip(positions, index.entries(positions), strict=True):
+        run = runs.get(passage.source)
+        if run and not run[-1][1].leads_to(passage):
+            yield runs.pop(passage.source)
+        runs.setdefault(passage.source, []).append((position, passage))
+    yield from runs.values()
+
+
+def _from(passage: Passage, offset: int) -> Passage:
+    """The rest of a passage from an offset on, with its own place."""
+    return passage._replace(text=passage.text[:offset]).following(passage.text[offset:])
 
 
 def _normal(text: str) -> str:

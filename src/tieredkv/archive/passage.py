@@ -38,3 +38,6 @@ class Passage(NamedTuple):
         """Whether `other` goes on where this ends, though perhaps on the next page."""
         ours = (self.source, self.speaker, self.turn, self.start + len(self.text))
         return ours == (other.source, other.speaker, other.turn, other.start)
+
+
+Entry = tuple[Passage, bytes]  # with its embedding, which may be empty

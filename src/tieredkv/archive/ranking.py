@@ -8,9 +8,9 @@ import numpy as np
 
 from tieredkv.archive import semantic, words
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.index import told_and_echoed
 from tieredkv.archive.matching import Matches
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
+from tieredkv.archive.segment import told_and_echoed
 from tieredkv.archive.words import Term
 
 # Shares of a full match. Under WEAK a passage is beside the point, and over STRONG the reranker cannot make it so.
@@ -41,15 +41,13 @@ def search(archive: Archive, query: str, limit: int) -> list[Passage]:
 def rank(archive: Archive, question: str, terms: Sequence[Term], count: int = 0) -> list[Hit]:
     """What was told comes before the questions and answers that echo it, however many those are."""
     archive.close()
-    if not terms or not archive.ids:
+    if not terms or not archive.count:
         return []
     matches, asked = Matches(archive, terms), frozenset(words.words_of(question))
     scores = dict(islice(_told(matches, asked, matches.likely()), 3 * count + _CANDIDATES))
     if words.is_about_the_user(question):
-        messages = archive.of_source(CONVERSATION)
-        likely = (
-            at for at in islice(matches.likely(), _MOST_SEEN) if messages.holds(np.array([archive.ids.at(at)]))[0]
-        )
+        messages = set(archive.of_source(CONVERSATION))
+        likely = (at for at in islice(matches.likely(), _MOST_SEEN) if at in messages)
         own = islice(_told(matches, asked, likely), _CANDIDATES)
         scores |= {
             at: OWN * score for at, score in own if _is_relevant(matches, at, score) and _is_own(matches, at, asked)
@@ -98,10 +96,9 @@ def _is_relevant(matches: Matches, position: int, score: float) -> bool:
 def _reranked(archive: Archive, question: str, hits: list[Hit], strength: float) -> list[Hit]:
     """`strength` is the share of a full match that a score of 1 stands for."""
     judged, known = hits[:_BY_WORDS], {hit.position: hit for hit in hits}
-    ids, vectors = archive.index.vectors()
-    vectors = [vector for vector, is_ours in zip(vectors, archive.ids.holds(ids), strict=True) if is_ours]
+    positions, vectors = archive.index.vectors()
     if (similarities := semantic.similarities(question, vectors)) is not None:
-        for position in archive.ids.positions(ids)[np.argsort(-similarities, kind="stable")[:_BY_MEANING]].tolist():
+        for position in positions[np.argsort(-similarities, kind="stable")[:_BY_MEANING]].tolist():
             hit = known.get(position) or Hit(position, archive.passage(position), 0, False)
             judged += [hit] * all(hit.passage.text != other.passage.text for other in judged)
     logits = semantic.relevance(question, [told_and_echoed(hit.passage)[0] for hit in judged])

@@ -3,12 +3,11 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from tieredkv.archive.index import Entry
-from tieredkv.archive.passage import SPEAKERS, Passage
+from tieredkv.archive.passage import SPEAKERS, Entry, Passage
 
 VECTOR_BYTES = 384
 # start, line, page, turn, speaker, skimmed, and the lengths of the text, the source and the vector that follow
-_HEAD = struct.Struct("<qqIIB?HHH")
+_HEAD = struct.Struct("<qqIIBBHHH")
 _FARTHEST = 1 << 62  # so that a later passage's start still fits
 
 
@@ -24,25 +23,30 @@ def encode(entry: Entry) -> bytes:
     return _HEAD.pack(*place, passage.skimmed, len(text), len(source), len(vector)) + text + source + vector
 
 
+def entry(record: bytes) -> Entry:
+    """The inverse of `encode`."""
+    start, line, page, turn, speaker, skimmed, text_bytes, source_bytes, _ = _HEAD.unpack_from(record)
+    source_at = _HEAD.size + text_bytes
+    vector_at = source_at + source_bytes
+    text, source = record[_HEAD.size : source_at].decode(), record[source_at:vector_at].decode()
+    passage = Passage(text, source, start, line, page or None, SPEAKERS[speaker], turn or None, bool(skimmed))
+    return passage, record[vector_at:]
+
+
 def decode(blocks: Iterable[bytes]) -> Iterator[list[Entry]]:
     """The entries that each block completes. Raises ValueError for bytes that `encode` cannot have written."""
     data = b""
     for block in blocks:
         data, at, entries = data + block, 0, []
         while len(data) - at >= _HEAD.size:
-            start, line, page, turn, speaker, skimmed, *lengths = _HEAD.unpack_from(data, at)
-            if not (0 <= start < _FARTHEST and 0 < line < _FARTHEST and speaker < len(SPEAKERS)):
+            start, line, _, _, speaker, skimmed, *lengths = _HEAD.unpack_from(data, at)
+            if not (0 <= start < _FARTHEST and 0 < line < _FARTHEST and speaker < len(SPEAKERS) and skimmed <= 1):
                 raise ValueError("a passage has an impossible place")
             if lengths[2] not in (0, VECTOR_BYTES):
                 raise ValueError("a passage has an embedding of the wrong size")
-            text_at = at + _HEAD.size
-            source_at = text_at + lengths[0]
-            vector_at = source_at + lengths[1]
-            if (end := vector_at + lengths[2]) > len(data):
+            if (end := at + _HEAD.size + sum(lengths)) > len(data):
                 break
-            text, source = data[text_at:source_at].decode(), data[source_at:vector_at].decode()
-            passage = Passage(text, source, start, line, page or None, SPEAKERS[speaker], turn or None, skimmed)
-            entries.append((passage, data[vector_at:end]))
+            entries.append(entry(data[at:end]))
             at = end
         data = data[at:]
         yield entries
