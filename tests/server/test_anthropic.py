@@ -15,6 +15,7 @@ from tieredkv.stream.thinking import Thought
 
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"name": "weather", "description": "In a city.", "input_schema": SCHEMA}]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 HELLO = {"role": "user", "content": "Hello"}
 PREFILL = {"role": "assistant", "content": "It is <|im_end|>"}
 CALLS = [ToolCall(number, f"call0000{number}", "weather", '{"city": "Oslo"}') for number in range(2)]
@@ -170,7 +171,7 @@ def test_a_request_in_the_form_of_claude_codes_passes_and_finds_its_prefix(serve
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "messages[0]", "assistant"),
         ({"messages": [HELLO, PREFILL], "tools": TOOLS, "tool_choice": {"type": "any"}}, "the request", "prefill"),
         ({"max_tokens": None}, "max_tokens", "required"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]", "web_search_20250305"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice", "not among"),
         ({"tools": [{"name": "a b", "input_schema": {}}]}, "tools[0].name", "pattern"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice", "name"),
         ({"stop_sequences": ["a"] * 17}, "stop_sequences", "16"),
@@ -180,4 +181,4 @@ def test_a_request_in_the_form_of_claude_codes_passes_and_finds_its_prefix(serve
 )
 def test_a_refusal_names_the_field_as_the_client_does(server, fields, param, words):
     message = (reply := post(server, **fields)).json()["error"]["message"]
-    assert reply.status_code == 400 and message.startswith(f"{param}:") and words in message
+    assert reply.status_code == 400 and message.startswith((f"{param}:", f"{param} ")) and words in message

@@ -108,7 +108,7 @@ BODIES = {
         "messages",
     ),
     "ignored": lambda: (chat(metadata=many(b"[]", 600_000)), None),
-    "options": lambda: (chat()[:-1] + b"," + named(30_000, b"1") + b"}", "k0"),
+    "options": lambda: (chat()[:-1] + b"," + named(30_000, b"1") + b',"echo":true}', "echo"),
     "biases": lambda: (chat(logit_bias=b"{%b}" % named(30_000, b"1")), "logit_bias.k0"),
     "schema": lambda: (
         chat(response_format=b'{"json_schema":{"schema":{"enum":%b}}}' % many(b"0", 250_000)),

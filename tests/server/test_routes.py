@@ -79,7 +79,6 @@ def test_every_route_but_health_needs_the_key(server):
 @pytest.mark.parametrize("path", POSTS)
 def test_a_request_that_is_wrong_is_refused(server, path, monkeypatch):
     assert "other" in refused(post(server, path, model="other"), 404)
-    assert "colour is not supported" in refused(post(server, path, colour="red"), 400)
     assert "Invalid JSON" in refused(server.http.post(path, content=b"{"), 400)
     assert "an object" in refused(server.http.post(path, content=b"[]"), 400)
     assert "500,000" in refused(post(server, path, colour=[[]] * 500_000), 400)
@@ -187,7 +186,7 @@ def test_a_long_history_is_prepared_among_the_large_requests(server, monkeypatch
         ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 200_000}]}, "messages[0].content[0]"),
         ("/v1/messages", {"stop_sequences": [0] * 200_000}, "stop_sequences[0]"),
         ("/api/chat", {"messages": [{"role": "user", "tool_calls": [0] * 200_000}]}, "messages[0].tool_calls[0]"),
-        ("/api/generate", {"options": dict.fromkeys(map(str, range(30_000)), 0)}, "options.0"),
+        ("/api/generate", {"options": dict.fromkeys([*map(str, range(30_000)), "stop"], 0)}, "options.stop"),
         ("/api/generate", {"format": {"enum": [0] * 200_000}}, "format"),
     ],
 )
@@ -213,14 +212,31 @@ def variants(value):
 
 TEXT, OBJECT = [{"type": "text", "text": "a"}], {"type": "object"}
 RICH = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "assistant", "tool_calls": [{"id": "a", "custom": {"name": "f", "input": "a"}}]},
+            {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "new"}]},
+        ],
+        "tools": [{"type": "custom", "custom": {"name": "f", "format": {"grammar": {"definition": "a"}}}}],
+    },
     "/v1/responses": {
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
             {"type": "reasoning", "summary": TEXT},
             {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "a"},
+            {"type": "custom_tool_call", "call_id": "b", "name": "g", "namespace": "n", "input": "a"},
+            {"type": "shell_call_output", "call_id": "b", "output": {"type": "image"}},
+            {"type": "tool_search_output", "call_id": "b", "tools": [{"type": "tool_search"}]},
         ],
-        "tools": [{"type": "function", "name": "f", "parameters": OBJECT}],
+        "tools": [
+            {"type": "function", "name": "f", "parameters": OBJECT},
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [{"type": "custom", "name": "g", "format": {"definition": ""}}],
+            },
+        ],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
         "text": {"format": {"type": "text"}},
         "reasoning": {"effort": "low"},
@@ -231,6 +247,8 @@ RICH = {
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "", "signature": "thought:YQ=="}]},
             {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": OBJECT}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": TEXT}]},
+            {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": TEXT}}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"type": "bash"}}}]},
         ],
         "system": TEXT,
         "tools": [{"name": "f", "input_schema": OBJECT, "input_examples": [{}]}],

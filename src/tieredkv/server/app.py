@@ -112,4 +112,4 @@ class _Served(Response):
         self._serve = serve
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        await self._serve(lambda response: response(scope, receive, send))
+        await self._serve(send)

@@ -1,22 +1,24 @@
 """Admitting a request within the server's limits, and sending its response."""
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
+from starlette.types import Send
 
 from tieredkv.server.events import EventQueue
 from tieredkv.server.job import Event, Job
 from tieredkv.server.protocols.base import Exchange, Protocol
-from tieredkv.server.refusals import ApiError
+from tieredkv.server.refusals import ApiError, public
 from tieredkv.server.runner import Runner
+from tieredkv.server.writer import ReplyWriter
 
 BODY_SECONDS = 60  # a client that stalls must not keep its place
 GONE = 499  # nginx's status for a client that left
@@ -47,37 +49,58 @@ class RequestHandler:
         self._taken = 0
         self.responses: Counter[int] = Counter()
 
-    async def serve(self, request: Request, protocol: Protocol, parse: Callable[[bytes], Exchange], send: Any) -> None:
+    async def serve(self, request: Request, protocol: Protocol, parse: Callable[[bytes], Exchange], send: Send) -> None:
         self._taken += 1
-        jobs: list[Job] = []
-        watcher, queue = None, EventQueue()
         try:
             try:
                 exchange, concurrency = await self._parsed(request, parse)
-                watcher = asyncio.create_task(_watch(request, queue))
-                async with concurrency.planning:
-                    if watcher.done():
-                        raise ClientDisconnect
-                    jobs = await run_in_threadpool(exchange.plan)
-                self._submit(jobs, queue)
-                events, headers = queue.events(len(jobs)), {"cache-control": "no-cache"}
-                if exchange.streams:
-                    response: Response = StreamingResponse(exchange.stream(events), 200, headers, exchange.media_type)
-                else:
-                    response = JSONResponse(await exchange.whole(events))
+                response = await self._answer(request, protocol, exchange, concurrency, send)
             except ApiError as error:
                 response = refusal(error, protocol)
                 error.__traceback__ = error.__context__ = None  # or a cycle keeps the request until a collection
-            self.responses[response.status_code] += 1
-            await send(response)
+            self.responses[response.status_code if response else 200] += 1
+            if response:
+                await response(request.scope, request.receive, send)
         except ClientDisconnect:
             self.responses[GONE] += 1
         finally:
             self._taken -= 1
+
+    async def _answer(
+        self, request: Request, protocol: Protocol, exchange: Exchange, concurrency: _Concurrency, send: Send
+    ) -> Response | None:
+        """The response to send, or None if it has been sent in pieces."""
+        jobs: list[Job] = []
+        queue, writer = EventQueue(), ReplyWriter(exchange, send)
+        watcher = asyncio.create_task(_watch(request, queue))
+        try:
+            async with concurrency.planning:
+                if watcher.done():
+                    raise ApiError("the client has left", status=GONE)
+                jobs = await run_in_threadpool(exchange.plan)
+            self._submit(jobs, queue)
+            events = queue.events(len(jobs))
+            if exchange.streams:
+                async for text in exchange.stream(events):
+                    await writer.write(text)
+                await writer.end()
+                return None
+            response = JSONResponse(await exchange.whole(events))
+            if not writer.has_started:
+                return response
+            await writer.end(bytes(response.body).decode())
+        except Exception as error:
+            if not writer.has_started:
+                raise
+            await writer.fail(public(error), json.dumps(protocol.error(public(error))))
+            if not isinstance(error, ApiError):
+                raise  # for the log
+        finally:
+            writer.stop_keeping_alive()
+            watcher.cancel()
             for job in jobs:
                 job.is_over = True
-            if watcher:
-                watcher.cancel()
+        return None
 
     async def _parsed(self, request: Request, parse: Callable[[bytes], Exchange]) -> tuple[Exchange, _Concurrency]:
         body = await self._body(request)
@@ -118,7 +141,7 @@ class RequestHandler:
 
 
 async def _watch(request: Request, queue: EventQueue) -> None:
-    """Nothing is sent while a request waits or is prefilled, so only this would notice that its client has left."""
+    """Ends the reply when its client leaves. Sending to a closed connection raises no error."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
     queue.put(0, ApiError("the client has left", status=GONE))

@@ -1,9 +1,25 @@
-"""Reading a request's JSON into a model, in about its own memory, and naming the first field that is wrong."""
+"""Reads a request's JSON into a model, in about its own memory, and names the first field that is wrong.
 
-from itertools import islice
+Clients gain fields, values and block types faster than we do. What we do not know is logged once and ignored, unless a
+model lists it as something that would change the answer.
+"""
+
+import logging
+import re
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from tieredkv.server import sizing
@@ -16,14 +32,33 @@ _Item = TypeVar("_Item")
 Array = Annotated[list[_Item], Field(fail_fast=True)]
 
 
-class Strict(BaseModel):
-    """Refuses by name any field that it does not know, unless that is null."""
+MOST_LOGGED = 200
+_logged: set[str] = set()
+_log = logging.getLogger(__name__)
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    # Options that change no answer, and those that are taken only at the values at which they ask for nothing.
-    _IGNORED: ClassVar[list[str]] = []
-    _NEUTRAL: ClassVar[dict[str, list[Any]]] = {}
+def log_ignored(what: str, name: str) -> None:
+    """Logs it the first time. `name` comes from a client, so only a short, plain form of it is written."""
+    if len(_logged) >= MOST_LOGGED:
+        return
+    described = f"{what} {plain_name(name)}"
+    if described not in _logged:
+        _logged.add(described)
+        _log.warning("ignoring the %s, which this server does not use", described)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII)
+
+
+class RequestModel(BaseModel):
+    """A request, or an object of options in one. A field that is null counts as not given."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    # Fields that we cannot honour, and that would give a wrong answer if they were ignored. Each comes with the values
+    # at which it asks for nothing, and is refused at any other.
+    _REFUSED: ClassVar[dict[str, list[Any]]] = {}
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -40,22 +75,33 @@ class Strict(BaseModel):
         # A step in a union's location names a type, not a field.
         steps = [each for each in error["loc"] if isinstance(each, int) or (each != "str" and "[" not in each)]
         param = "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in steps).removeprefix(".")
-        if error["type"] == "extra_forbidden":
-            raise ApiError(f"{param} is not supported by this server", param, code="unsupported_parameter")
         raise ApiError(f"{param or 'the request'}: {error['msg'].removeprefix('Value error, ')}", param or None)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_options(cls, given: Any) -> Any:
-        """Of the names that it does not know, one is enough for a refusal."""
+    def _without_unknown_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        idle = {name for name, values in cls._NEUTRAL.items() if any(same(given.get(name), x) for x in values)}
-        idle.update(cls._IGNORED)
-        known = {field.alias or name for name, field in cls.model_fields.items()} - idle
-        unknown = (name for name, value in given.items() if not (value is None or name in known or name in idle))
-        known.update(islice(unknown, 1))
-        return {name: value for name, value in given.items() if name in known and value is not None}
+        known, kept = _field_names(cls), {}
+        for name, value in given.items():
+            if value is None:
+                continue
+            if name in known:
+                kept[name] = value
+            elif name not in cls._REFUSED:
+                log_ignored("field", name)
+            elif not any(same(value, harmless) for harmless in cls._REFUSED[name]):
+                raise ApiError(f"{name} is not supported by this server", name, code="unsupported_parameter")
+        return kept
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> set[Any]:
+    names: set[Any] = set()
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias
+        names.update(alias.choices if isinstance(alias, AliasChoices) else [alias or name])
+    return names
 
 
 def loaded(body: bytes) -> Any:
@@ -67,8 +113,16 @@ def loaded(body: bytes) -> Any:
         raise ApiError(f"the request: Invalid JSON: {invalid}") from None
 
 
-def by_type(models: dict[str, type[BaseModel]], default: str | None = None, or_string: bool = False) -> PlainValidator:
-    """A union that is told apart by its `type`. Unlike pydantic's own, it keeps that out of an error's location."""
+def by_type(
+    models: dict[str, type[BaseModel]],
+    default: str | None = None,
+    or_string: bool = False,
+    otherwise: Callable[[dict[str, Any]], Any] | None = None,
+) -> PlainValidator:
+    """A union that is told apart by its `type`. Unlike pydantic's own, it keeps that out of an error's location.
+
+    An object of any other type is given to `otherwise`, or else refused.
+    """
 
     def validate(given: Any) -> Any:
         if or_string and isinstance(given, str):
@@ -77,11 +131,30 @@ def by_type(models: dict[str, type[BaseModel]], default: str | None = None, or_s
             raise ValueError("Input should be an object")
         if not isinstance(kind := given.get("type") or default, str):
             raise ValueError(f"it needs a type: {', '.join(models)}")
-        if kind not in models:
-            raise ValueError(f"the type {kind[:100]} is not supported by this server, only {', '.join(models)}")
-        return models[kind].model_validate(given)
+        if kind in models:
+            return models[kind].model_validate(given)
+        if otherwise:
+            return otherwise(given)
+        raise ValueError(f"the type {kind[:100]} is not supported by this server, only {', '.join(models)}")
 
     return PlainValidator(validate)
+
+
+def skip_tool(given: dict[str, Any]) -> None:
+    """For a tool that the provider would run or define, such as a web search. The model is not told of it."""
+    log_ignored("tool type", given["type"])
+
+
+def one_of(what: str, *values: str) -> BeforeValidator:
+    """For an optional string that only tunes the answer. Any other string counts as not given."""
+
+    def validate(given: Any) -> Any:
+        if isinstance(given, str) and given not in values:
+            log_ignored(what, given)
+            return None
+        return given
+
+    return BeforeValidator(validate)
 
 
 def same(left: Any, right: Any) -> bool:

@@ -1,21 +1,25 @@
-"""The requests of OpenAI's API, as far as they can be honoured. Any other option is refused by name."""
+"""The requests of OpenAI's Chat Completions and Completions APIs, into which every other protocol translates."""
 
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     Field,
     TypeAdapter,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
+from pydantic_core import to_json
 
 from tieredkv.server import sizing
-from tieredkv.server.parsing import Array, Strict, same
+from tieredkv.server.content import Content, current_question, joined, refuse_attachments
+from tieredkv.server.parsing import Array, RequestModel, by_type, one_of, same, skip_tool
 from tieredkv.server.refusals import ApiError as ApiError
 
 MOST_CHOICES = 16
@@ -29,22 +33,36 @@ _OLD_CALL = "function0"  # Mistral's templates want 9 letters and digits
 
 _Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]]
 _BIASES = TypeAdapter(_Biases)
+_CONTENT = TypeAdapter(Content)
+
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+Effort = Annotated[str | None, one_of("reasoning effort", *_EFFORTS)]
 
 
-class StreamOptions(Strict):
+class StreamOptions(RequestModel):
     include_usage: bool = False
-    include_obfuscation: bool = False  # padding against eavesdroppers, which clients do not read
 
 
-class Generation(Strict):
+class Generation(RequestModel):
     """What both endpoints take."""
 
-    _IGNORED: ClassVar = ["user", "metadata", "safety_identifier", "store", "service_tier", "verbosity"]
-    _IGNORED += ["prompt_cache_key", "prompt_cache_retention"]
+    # Those of OpenAI, llama.cpp and vLLM that constrain the answer, change the prompt or ask for more in the reply.
+    _REFUSED: ClassVar = {
+        **{name: [] for name in ("moderation", "json_schema", "structured_outputs", "chat_template")},
+        **{name: [] for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "prompt_logprobs")},
+        **{name: [[]] for name in ("allowed_token_ids", "bad_words", "stop_token_ids", "documents", "lora")},
+        **{name: [False] for name in ("echo", "continue_final_message")},
+        "grammar": [""],
+        "n_probs": [0],
+        "add_generation_prompt": [True],
+    }
     _UNLIMITED: ClassVar[int | None] = CHAT_TOKENS
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
+    max_tokens: int | None = Field(
+        None, ge=1, le=MOST_NEW_TOKENS, validation_alias=AliasChoices("max_tokens", "n_predict")
+    )
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -58,7 +76,9 @@ class Generation(Strict):
     # Not OpenAI's, but usual among local servers.
     top_k: int = Field(0, ge=-1, le=1 << 31)
     min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    repetition_penalty: float = Field(
+        1, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
 
     @property
     def likeliest(self) -> int | None:
@@ -90,7 +110,7 @@ class Generation(Strict):
 
 
 class CompletionRequest(Generation):
-    _NEUTRAL: ClassVar = {"echo": [False], "best_of": [1], "suffix": [""], "logprobs": [False]}
+    _REFUSED: ClassVar = Generation._REFUSED | {"best_of": [1], "suffix": [""], "response_format": [{"type": "text"}]}
 
     prompt: Array[str] | Array[Array[Annotated[int, Field(ge=0, strict=True)]]] = Field(min_length=1)
     logprobs: int | None = Field(None, ge=0, le=MOST_LIKELIEST)
@@ -98,6 +118,11 @@ class CompletionRequest(Generation):
     @property
     def likeliest(self) -> int | None:
         return self.logprobs
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _none_if_false(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -114,6 +139,13 @@ class CalledFunction(BaseModel):
 class Called(BaseModel):
     id: str
     function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_a_function(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(custom := given.get("custom"), dict):
+            return given | {"function": custom | {"arguments": custom_arguments(custom.get("input", ""))}}
+        return given
 
 
 class Message(BaseModel):
@@ -139,17 +171,7 @@ class Message(BaseModel):
     @field_validator("content", mode="before")
     @classmethod
     def _joined(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        texts = []
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind not in ("text", "refusal"):
-                raise ValueError(f"a part of type {kind} is not supported, only text")
-            if not isinstance(part.get(kind), str):
-                raise ValueError(f"a part of type {kind} needs a string named {kind}")
-            texts.append(part[kind])
-        return "\n".join(texts)
+        return joined(_CONTENT.validate_python(content)) if isinstance(content, list) else content
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -160,57 +182,97 @@ class Message(BaseModel):
         return self
 
 
-class Function(Strict):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+class Function(RequestModel):
+    name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
 
 
-class Tool(Strict):
+class Tool(RequestModel):
     type: Literal["function"]
     function: Function
 
 
-class Allowed(Strict):
+class CustomFunction(RequestModel):
+    """A tool whose input is free text. Models know only functions, so it is shown as one that takes a string."""
+
+    name: ToolName
+    description: str = ""
+    format: dict[str, Any] = {}
+
+    def as_function(self) -> dict[str, Any]:
+        grammar = self.format.get("grammar", self.format)  # Chat Completions nests it, and Responses does not
+        text: dict[str, Any] = {"type": "string"}
+        if isinstance(grammar, dict) and "definition" in grammar:
+            text["description"] = f"Text in this {grammar.get('syntax')} grammar:\n{grammar['definition']}"
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return {"name": self.name, "description": self.description or None, "parameters": parameters}
+
+
+def custom_arguments(text: Any) -> str:
+    """The arguments of the function that stands for a custom tool."""
+    return to_json({"input": text}).decode()
+
+
+class CustomTool(Tool):
+    """A custom tool after its translation to a function. Its class tells the reply to translate its calls back."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_a_function(cls, given: Any) -> Any:
+        return {"type": "function", "function": CustomFunction.model_validate(given.get("custom")).as_function()}
+
+
+_TOOL_TYPES: dict[str, type[BaseModel]] = {"function": Tool, "custom": CustomTool}
+_Tools = Annotated[
+    Array[Annotated[Tool, by_type(_TOOL_TYPES, otherwise=skip_tool)]],
+    Field(max_length=MOST_TOOLS),
+    AfterValidator(lambda tools: [tool for tool in tools if tool]),
+]
+
+
+class Allowed(RequestModel):
     mode: Literal["auto", "required"]
-    tools: Array[Tool] = Field(max_length=MOST_TOOLS)
+    tools: _Tools
 
 
-class AllowedTools(Strict):
+class AllowedTools(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: Allowed
 
 
-class Schema(Strict):
+class Schema(RequestModel):
     name: str = ""
     description: str = ""
     strict: bool = False
     body: dict[str, Any] = Field(default={}, alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
 
 class ChatRequest(Generation):
-    _NEUTRAL: ClassVar = {
+    _REFUSED: ClassVar = Generation._REFUSED | {
         "functions": [[]],
         "function_call": ["none"],
         "modalities": [["text"]],
+        "audio": [],
+        "web_search_options": [],
     }
     _UNLIMITED: ClassVar = None  # the default, which depends on the model
 
     messages: Array[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     response_format: ResponseFormat = ResponseFormat()
-    tools: Array[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: _Tools = []
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LIKELIEST)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort = None
     # Not OpenAI's.
     thinking_budget: int | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = {}
@@ -231,6 +293,21 @@ class ChatRequest(Generation):
         choice = self.tool_choice
         chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else self.tools
         return {tool.function.name for tool in ([choice] if isinstance(choice, Tool) else chosen)}
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _with_a_custom_tool(cls, choice: Any) -> Any:
+        is_custom = isinstance(choice, dict) and choice.get("type") == "custom"
+        return CustomTool.model_validate(choice) if is_custom else choice
+
+    @field_validator("messages", mode="wrap")
+    @classmethod
+    def _asking_about_text(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> list[Message]:
+        messages: list[Message] = validate(given)
+        index = current_question([message.role for message in messages])
+        if index is not None and isinstance(given[index], dict) and isinstance(parts := given[index]["content"], list):
+            refuse_attachments(_CONTENT.validate_python(parts), f"messages[{index}].content")
+        return messages
 
     @field_validator("top_logprobs")
     @classmethod

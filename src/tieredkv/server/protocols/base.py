@@ -20,7 +20,7 @@ Json = dict[str, Any]
 class Exchange(ABC):
     """One request and its reply. It is made and planned on worker threads, and replies on the event loop."""
 
-    media_type = "text/event-stream"
+    media_type = "text/event-stream; charset=utf-8"
     streams = False
     recalled_bytes = 0  # of a history that the request names, and does not carry
 
@@ -31,8 +31,17 @@ class Exchange(ABC):
     @abstractmethod
     async def whole(self, events: Events) -> Json: ...
 
+    # The rest are only for one that `streams`. The last two can be called while it is still being planned.
+
     def stream(self, events: Events) -> AsyncIterator[str]:
-        """Only for one that `streams`."""
+        raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        """An event that adds nothing to the reply. A comment would not do: clients' timers count only events."""
+        raise NotImplementedError
+
+    def failure(self, error: ApiError) -> str:
+        """The events that end the stream with an error."""
         raise NotImplementedError
 
 
@@ -61,6 +70,10 @@ class Incremental(Exchange):
         """Adds the event to the reply. Each chunk is written out before the next is asked for."""
 
     @abstractmethod
+    def _idle(self) -> Iterable[Json]:
+        """The chunks of `keep_alive`."""
+
+    @abstractmethod
     def _failure(self, error: ApiError) -> Iterable[Json]: ...
 
     @abstractmethod
@@ -81,10 +94,16 @@ class Incremental(Exchange):
             yield text
         async for _, event in events:
             if isinstance(event, Exception):
-                yield "".join(map(self._framed, self._failure(public(event))))
+                yield self.failure(public(event))
                 return
             if text := "".join(map(self._framed, self._chunks(event))):
                 yield text
+
+    def keep_alive(self) -> str:
+        return "".join(map(self._framed, self._idle()))
+
+    def failure(self, error: ApiError) -> str:
+        return "".join(map(self._framed, self._failure(error)))
 
 
 class Protocol(ABC):

@@ -12,8 +12,9 @@ from tieredkv.server.events import Events
 from tieredkv.server.job import End, Job
 from tieredkv.server.logprobs import Chosen, of_chat, of_completion
 from tieredkv.server.protocols.base import Exchange, Json, Protocol, sources_of
+from tieredkv.server.protocols.turns import custom_input
 from tieredkv.server.refusals import ApiError, public
-from tieredkv.server.schema import ChatRequest, CompletionRequest
+from tieredkv.server.schema import ChatRequest, CompletionRequest, CustomTool
 from tieredkv.server.service import Service
 from tieredkv.stream.thinking import Thought
 
@@ -44,6 +45,9 @@ class Reply(Exchange):
         identity = ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12)
         self._head = {"id": identity, "created": int(time.time()), "model": service.name}
         self._ends: dict[int, End] = {}
+        self._choices, self._sources = 1, Json()  # until it is planned
+        tools = request.tools if isinstance(request, ChatRequest) else []
+        self._custom_tools = {tool.function.name for tool in tools if isinstance(tool, CustomTool)}
 
     def plan(self) -> list[Job]:
         request, service = self._request, self._service
@@ -70,7 +74,7 @@ class Reply(Exchange):
                 texts[index].write(event)
         choices = []
         for index, end in sorted(self._ends.items()):
-            text, calls = texts[index].getvalue(), list(map(_call, called[index]))
+            text, calls = texts[index].getvalue(), list(map(self._call, called[index]))
             is_call = calls or (isinstance(self._request, ChatRequest) and self._request.forces_a_call)
             message = {"role": "assistant", "content": (text or None) if is_call else text, "refusal": None}
             message |= {"tool_calls": calls} if calls else {}  # type: ignore[dict-item]
@@ -84,7 +88,7 @@ class Reply(Exchange):
             yield self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}})])
         async for index, event in events:
             if isinstance(event, Exception):
-                yield _data(_error(public(event)))
+                yield self.failure(public(event))
                 return
             if isinstance(event, Chosen):
                 self._chosen[index].append(event)
@@ -93,7 +97,7 @@ class Reply(Exchange):
             if isinstance(event, End):
                 self._ends[index], reason = event, event.reason
             elif isinstance(event, ToolCall):
-                delta = {"tool_calls": [{"index": event.number} | _call(event)]}
+                delta = {"tool_calls": [{"index": event.number} | self._call(event)]}
             elif isinstance(event, Thought):
                 delta = {"reasoning_content": event.text}  # type: ignore[dict-item]
             else:
@@ -102,6 +106,23 @@ class Reply(Exchange):
         if self._request.stream_options.include_usage:
             yield self._chunk([], self._usage())
         yield "data: [DONE]\n\n"
+
+    def keep_alive(self) -> str:
+        index = next((index for index in range(self._choices) if index not in self._ends), 0)
+        nothing: Json = {"delta": {}} if self._is_chat else {"text": ""}
+        return self._chunk([{"index": index, **nothing, "logprobs": None, "finish_reason": None}])
+
+    def failure(self, error: ApiError) -> str:
+        return _data(_error(error))
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name in self._custom_tools:
+            return {
+                "id": call.id,
+                "type": "custom",
+                "custom": {"name": call.name, "input": custom_input(call.arguments)},
+            }
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _choice(self, index: int, body: Json, reason: str | None = None) -> Json:
         chosen, self._chosen[index] = self._chosen[index], []
@@ -123,10 +144,6 @@ class Reply(Exchange):
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         thought = {"reasoning_tokens": sum(end.reasoning_tokens for end in self._ends.values())}
         return counts | {"prompt_tokens_details": details, "completion_tokens_details": thought}
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _data(body: Json) -> str:

@@ -22,6 +22,15 @@ def arguments_of(text: str, partial: bool = False) -> Json | None:
         return None
 
 
+def custom_input(arguments: str) -> str:
+    """The text for a custom tool, from a call of the function that stands for it. A model may misname the argument."""
+    fields = arguments_of(arguments) or {}
+    if isinstance(fields.get("input"), str):
+        return str(fields["input"])
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    return texts[0] if len(texts) == 1 else arguments
+
+
 def finite(value: Any) -> Any:
     """With null for a number such as 1e999, which can be read but not written."""
     return from_json(to_json(value, inf_nan_mode="null"))
@@ -29,10 +38,9 @@ def finite(value: Any) -> Any:
 
 def with_prefill(messages: list[Json]) -> Json:
     """As fields of a chat request. A last message of the assistant's starts the answer, unless it has calls."""
-    *earlier, last = messages
-    if not earlier or last["role"] != "assistant" or last.get("tool_calls"):
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return {"messages": messages}
-    return {"messages": earlier, "prefill": last["content"]}
+    return {"messages": messages[:-1], "prefill": messages[-1]["content"]}
 
 
 def merged(parts: Iterable[Json], roles: Collection[str]) -> Iterator[Json]:

@@ -39,7 +39,7 @@ def _usage(prompt: int, cached: int, written: int = 0) -> Json:
 class Reply(Incremental):
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         self._service, self._chat, self.streams = service, request.as_chat(), request.stream
-        self._omits_thoughts = request.thinking.display == "omitted"
+        self._omits_thoughts = request.thinking.hides_thoughts
         self._blocks: list[Json] = []
         self._open: str | None = None  # the type of the last block, while its text is still being written
         self._text = StringIO(newline="")
@@ -77,6 +77,9 @@ class Reply(Incremental):
         elif isinstance(event, End):
             yield from self._close()
             yield from self._end(event)
+
+    def _idle(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def _failure(self, error: ApiError) -> Iterator[Json]:
         yield error_of(error)

@@ -3,16 +3,24 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
 
-from tieredkv.server.parsing import Array, Strict, by_type
+from tieredkv.server.content import (
+    Content,
+    Text,
+    as_parts,
+    current_question,
+    joined,
+    other_part,
+    refuse_attachments,
+)
+from tieredkv.server.parsing import Array, RequestModel, by_type, one_of, skip_tool
 from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.turns import call_of, merged, with_prefill
 from tieredkv.server.refusals import renaming
-from tieredkv.server.schema import MOST_TOOLS, ChatRequest
+from tieredkv.server.schema import MOST_TOOLS, ChatRequest, Effort, ToolName
 
 NAMES = {
     "stop": "stop_sequences",
@@ -32,20 +40,25 @@ def signature_of(omitted: str) -> str:
     return _CARRIER + base64.b64encode(omitted.encode()).decode()
 
 
-class Text(BaseModel):
-    """A block's other fields are passed over, since clients send back whole blocks as they got them."""
+def _other_block(given: Json) -> Text | None:
+    """Several types of block hold plain text in a field of their own."""
+    kind, source = given["type"], given.get("source")
+    if kind == "tool_reference":
+        return Text(text=f"The tool {given.get('tool_name')} is available.")
+    if kind in ("search_result", "compaction"):
+        content = given.get("content") or ""
+    elif kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
+        content = source.get("data") or source.get("content") or ""
+    else:
+        return other_part(given)
+    headings = [given[name] for name in ("title", "source", "context") if isinstance(given.get(name), str)]
+    return Text(text="\n".join([*headings, joined(_CONTENT.validate_python(content))]))
 
-    text: str
 
-    def part(self, role: str) -> Json:
-        return {"role": role, "content": self.text}
-
-
-def _as_blocks(given: Any) -> Any:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
-
-
-_Texts = Annotated[Array[Annotated[Text, by_type({"text": Text})]], BeforeValidator(_as_blocks)]
+_Texts = Annotated[
+    Array[Annotated[Text | None, by_type({"text": Text}, otherwise=_other_block)]], BeforeValidator(as_parts)
+]
+_CONTENT = TypeAdapter(Content)
 
 
 class Thinking(BaseModel):
@@ -78,46 +91,23 @@ class ToolResult(BaseModel):
     tool_use_id: str = Field(min_length=1)
     content: _Texts | None = None
     is_error: bool | None = None
+    status: str | None = None
 
     def part(self, role: str) -> Json:
-        text = "Error: " * bool(self.is_error) + "\n".join(block.text for block in self.content or ())
+        text = joined(self.content)
+        if self.is_error or self.status == "failed":
+            text = f"Error: {text}"
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
-_Block = Annotated[
-    Text | Thinking | ToolUse | ToolResult,
-    by_type(
-        {"text": Text, "thinking": Thinking, "redacted_thinking": Thinking}
-        | {"tool_use": ToolUse, "tool_result": ToolResult}
-    ),
-]
-_ROLES: dict[type, str] = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user"}
-
-
-class Message(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Array[_Block], BeforeValidator(_as_blocks)]
-
-    @model_validator(mode="after")
-    def _with_its_own_blocks(self) -> Self:
-        for index, block in enumerate(self.content):
-            if (role := _ROLES.get(type(block), self.role)) != self.role:
-                raise ValueError(f"content[{index}] can only be in a message whose role is {role}")
-        return self
-
-    def parts(self) -> Iterator[Json]:
-        return (block.part(self.role) for block in self.content or [Text(text="")])
-
-
-class Tool(Strict):
-    _IGNORED: ClassVar = ["type", "cache_control", "defer_loading", "eager_input_streaming"]
-    _NEUTRAL: ClassVar = {"allowed_callers": [["direct"]]}
-
-    name: str
+class Tool(RequestModel):
+    type: str = "custom"
+    name: ToolName
     description: str = ""
     input_schema: Json
     input_examples: Array[Json] = []
     strict: bool = False
+    allowed_callers: Array[str] = ["direct"]
 
     def as_function(self) -> Json:
         examples = [f"For example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
@@ -126,7 +116,58 @@ class Tool(Strict):
         return {"type": "function", "function": function | {"strict": self.strict or None}}
 
 
-class ToolChoice(Strict):
+_Tool = Annotated[Tool | None, by_type({"custom": Tool}, "custom", otherwise=skip_tool)]
+
+
+class ToolAddition(BaseModel):
+    """It can define a tool in the middle of a conversation. We show the model all its tools from the start."""
+
+    definition: _Tool = Field(None, validation_alias=AliasPath("tool", "definition"))
+
+
+_BLOCK_TYPES: dict[str, type[BaseModel]] = {
+    "text": Text,
+    "thinking": Thinking,
+    "redacted_thinking": Thinking,
+    "tool_use": ToolUse,
+    "tool_result": ToolResult,
+    "tool_addition": ToolAddition,
+}
+_Block = Annotated[
+    Text | Thinking | ToolUse | ToolResult | ToolAddition | None, by_type(_BLOCK_TYPES, otherwise=_other_block)
+]
+_ROLES: dict[type, str] = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user"}
+
+
+class Message(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Array[_Block], BeforeValidator(as_parts)]
+
+    @model_validator(mode="after")
+    def _with_its_own_blocks(self) -> Self:
+        for index, block in enumerate(self.content):
+            if (role := _ROLES.get(type(block), self.role)) != self.role:
+                raise ValueError(f"content[{index}] can only be in a message whose role is {role}")
+        return self
+
+    @property
+    def speaker(self) -> str:
+        """The role that it has in a chat, where a tool's result is not the user's."""
+        return "tool" if any(isinstance(block, ToolResult) for block in self.content) else self.role
+
+    def parts(self) -> list[Json]:
+        parts = []
+        for block in self.content:
+            if isinstance(block, Text):
+                parts.append({"role": self.role, "content": block.text})
+            elif isinstance(block, Thinking | ToolUse | ToolResult):
+                parts.append(block.part(self.role))
+        if not parts and self.role != "system":
+            parts.append({"role": self.role, "content": ""})
+        return parts
+
+
+class ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -142,55 +183,63 @@ class ToolChoice(Strict):
         return named if self.type == "tool" else "required" if self.type == "any" else self.type
 
 
-class ThinkingConfig(Strict):
-    type: Literal["disabled", "enabled", "adaptive"]
+class ThinkingConfig(RequestModel):
+    type: Annotated[str | None, one_of("thinking type", "disabled", "enabled", "adaptive")]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Annotated[str | None, one_of("thinking display", "summarized", "omitted", "updates", "titles")] = None
+
+    @property
+    def hides_thoughts(self) -> bool:
+        """`updates` and `titles` ask for short notes in place of the thoughts, and our models write none."""
+        return self.display in ("omitted", "updates", "titles")
 
 
-class Format(Strict):
+class Format(RequestModel):
     type: Literal["json_schema"]
     body: Json = Field(alias="schema")
 
 
-class OutputConfig(Strict):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] = "medium"
+class OutputConfig(RequestModel):
+    effort: Effort = None
     format: Format | None = None
 
 
-class CountRequest(Strict):
-    # The context never fills, so there is nothing for context_management to do.
-    _IGNORED: ClassVar = ["metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"]
-    _IGNORED += ["context_management", "betas", "anthropic_beta", "user_profile_id", "workspace_id"]
-    _NEUTRAL: ClassVar = {"mcp_servers": [[]]}
+class CountRequest(RequestModel):
+    _REFUSED: ClassVar = {"thread": [], "compaction": []}
 
     model: str
     messages: Array[Message] = Field(min_length=1)
     system: _Texts = []
-    tools: Array[Annotated[Tool, by_type({"custom": Tool}, "custom")]] = Field([], max_length=MOST_TOOLS)
+    tools: Array[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # where the format was while it was in beta
 
     def as_chat(self, **generation: Any) -> ChatRequest:
-        texts = filter(None, (_BILLING.sub("", block.text) for block in self.system))
+        texts = filter(None, (_BILLING.sub("", block.text) for block in self.system if block))
         parts = [{"role": "system", "content": text} for text in texts]
         parts += (part for message in self.messages for part in message.parts())
         thinks, wanted = self.thinking.type != "disabled", self.output_config.format or self.output_format
         chat = {
             "model": self.model,
             **with_prefill(list(merged(parts, ("system", "user", "assistant")))),
-            "tools": [tool.as_function() for tool in self.tools],
+            "tools": [tool.as_function() for tool in self._callable_tools()],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "reasoning_effort": self.output_config.effort if thinks else "none",
+            "reasoning_effort": (self.output_config.effort or "medium") if thinks else "none",
             "thinking_budget": self.thinking.budget_tokens if thinks else None,
             "response_format": wanted
             and {"type": "json_schema", "json_schema": {"schema": wanted.body, "strict": True}},
         }
         with renaming(NAMES | ({} if self.output_config.format else {"response_format": "output_format"})):
             return ChatRequest.of(chat | generation)
+
+    def _callable_tools(self) -> list[Tool]:
+        blocks = (block for message in self.messages for block in message.content)
+        added = [block.definition for block in blocks if isinstance(block, ToolAddition)]
+        by_name = {tool.name: tool for tool in [*self.tools, *added] if tool}
+        return [tool for tool in by_name.values() if "direct" in tool.allowed_callers]
 
 
 class MessagesRequest(CountRequest):
@@ -202,5 +251,7 @@ class MessagesRequest(CountRequest):
     top_k: int | None = None
 
     def as_chat(self, **generation: Any) -> ChatRequest:
+        if (index := current_question([message.speaker for message in self.messages])) is not None:
+            refuse_attachments(self.messages[index].content, f"messages[{index}].content")
         own = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         return super().as_chat(stop=self.stop_sequences, **own, **generation)

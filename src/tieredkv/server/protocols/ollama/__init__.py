@@ -76,7 +76,9 @@ class Ollama(Protocol):
         served_name(service, request.model or request.name)
         facts = {"general.architecture": FAMILY, f"{FAMILY}.context_length": self._context_length}
         capabilities = ["completion", *["tools"] * service.can_chat, *["thinking"] * service.thinks]
-        return Query(lambda: self._described() | {"model_info": facts, "capabilities": capabilities})
+        # Some clients read the context's length from the facts, and others from the Modelfile's parameters.
+        shown = {"model_info": facts, "parameters": f"num_ctx {self._context_length}", "capabilities": capabilities}
+        return Query(lambda: self._described() | shown)
 
     def _described(self) -> Json:
         details = {"family": FAMILY, "families": [FAMILY]}

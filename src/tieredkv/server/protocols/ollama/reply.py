@@ -64,6 +64,9 @@ class Reply(Incremental):
                 self._ending["context"] = packed([*self._request.texts, self._text.getvalue()], self._request_bytes)
             yield _object(self._request) | self._ending
 
+    def _idle(self) -> Iterator[Json]:
+        yield _object(self._request)
+
     def _failure(self, error: ApiError) -> Iterator[Json]:
         yield {"error": str(error)}
 

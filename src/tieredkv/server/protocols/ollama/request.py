@@ -6,9 +6,10 @@ from functools import cached_property
 from itertools import count, cycle
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field
 
-from tieredkv.server.parsing import Array, Strict, by_type
+from tieredkv.server.content import Attachment, current_question
+from tieredkv.server.parsing import Array, RequestModel, by_type, skip_tool
 from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.ollama.context import unpacked
 from tieredkv.server.protocols.turns import call_of, with_prefill
@@ -27,20 +28,21 @@ _NAMES = {
 
 
 def served_name(service: Service, given: str) -> str:
-    """Refuses one that is not served."""
-    name = given if given in service.names else given.removesuffix(LATEST)
+    """Refuses one that is not served. As in Ollama, case and the tag `latest` make no difference."""
+    if given in service.names:
+        return given
+    untagged = _untagged(given)
+    name = next((each for each in service.names if _untagged(each).lower() == untagged.lower()), untagged)
     service.require_model(name)
     return name
 
 
-class Options(Strict):
-    """A sampling option that the client does not give stays unset, so that the model's own default applies."""
+def _untagged(name: str) -> str:
+    return name[: -len(LATEST)] if name.lower().endswith(LATEST) else name
 
-    # How to load a model and cut its context, and samplers that Ollama itself no longer has.
-    _IGNORED: ClassVar = ["num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"]
-    _IGNORED += ["f16_kv", "logits_all", "vocab_only", "use_mmap", "use_mlock", "embedding_only", "draft_num_predict"]
-    _IGNORED += ["mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline"]
-    _NEUTRAL: ClassVar = {"typical_p": [1, 1.0]}
+
+class Options(RequestModel):
+    """A sampling option that the client does not give stays unset, so that the model's own default applies."""
 
     num_predict: int = -1
     seed: int = -1
@@ -62,15 +64,14 @@ class Options(Strict):
         }
 
 
-class _Request(Strict):
-    _IGNORED: ClassVar = ["keep_alive", "truncate", "shift"]
+class _Request(RequestModel):
     names: ClassVar = _NAMES
 
     model: str
     stream: bool = True
     options: Options = Options()
     format: Literal["", "json"] | Json = ""
-    think: Literal[True, False, "low", "medium", "high", "max"] | None = None
+    think: Any = None  # true, false or an effort
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -104,46 +105,65 @@ class Message(BaseModel):
     """Other fields are passed over, since clients send back whole messages as they got them."""
 
     role: Annotated[
-        Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda x: x.lower() if type(x) is str else x)
+        Literal["system", "developer", "user", "assistant", "thinking", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
     content: str | None = None
     thinking: str | None = None
     tool_calls: Array[Called] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
-    images: Any = None
+    images: Array[Any] | None = None
 
-    @field_validator("images")
-    @classmethod
-    def _without_images(cls, images: Any) -> None:
-        if images:
-            raise ValueError("images are not supported by this server")
+    @property
+    def text(self) -> str:
+        texts = [self.content] if self.content else []
+        if self.images:
+            texts.append(Attachment.of("image").text)
+        return "\n".join(texts)
 
 
-class Tool(Strict):
-    _IGNORED: ClassVar = ["type"]
-
+class Tool(RequestModel):
+    type: str = "function"
     function: Json
+
+
+_Tool = Annotated[Tool | None, by_type({"function": Tool}, "function", otherwise=skip_tool)]
 
 
 class Chat(_Request):
     messages: Array[Message] = []
-    tools: Array[Annotated[Tool, by_type({"function": Tool}, "function")]] = Field([], max_length=MOST_TOOLS)
+    tools: Array[_Tool] = Field([], max_length=MOST_TOOLS)
 
     @property
     def only_loads(self) -> bool:
         return not self.messages
 
     def translated(self, service: Service) -> ChatRequest:
-        tools = [{"type": "function", "function": tool.function} for tool in self.tools]
-        return self._chat(service, list(self._with_ids()), tools)
+        index = current_question([message.role for message in self.messages])
+        if index is not None and self.messages[index].images:
+            param = f"messages[{index}].images"
+            raise ApiError(f"{param}: images are not supported by this server", param)
+        tools = [{"type": "function", "function": tool.function} for tool in self.tools if tool]
+        return self._chat(service, list(self._chat_messages()), tools)
 
-    def _with_ids(self) -> Iterator[Json]:
-        """A result answers the first open call of its tool, or of any tool if it names none."""
+    def _chat_messages(self) -> Iterator[Json]:
+        """A result answers the first open call of its tool, or of any tool if it names none.
+
+        Continue sends a thought back as a message of its own, before the answer to which it belongs.
+        """
         ids = (f"{number:09}" for number in count())  # Mistral's templates want 9 letters or digits
         open_calls: defaultdict[str | None, deque[str]] = defaultdict(deque)
+        thoughts: list[str] = []
         for given in self.messages:
-            message: Json = {"role": given.role, "content": given.content or "", "reasoning_content": given.thinking}
+            if given.role == "thinking":
+                thoughts.append(given.content or given.thinking or "")
+                continue
+            thought = given.thinking or "\n".join(thoughts) or None
+            thoughts.clear()
+            message: Json = {"role": given.role, "content": given.text}
+            if given.role == "assistant":
+                message["reasoning_content"] = thought
             if given.role == "tool":
                 waiting = open_calls[given.tool_name or None]
                 identity = given.tool_call_id or (waiting.popleft() if waiting else next(ids))
@@ -160,7 +180,7 @@ class Chat(_Request):
 
 
 class Generate(_Request):
-    _NEUTRAL: ClassVar = {"suffix": [""], "template": [""], "images": [[]]}
+    _REFUSED: ClassVar = {"suffix": [""], "template": [""], "images": [[]]}
     names: ClassVar = _NAMES | {"messages": "prompt", "logprobs": "top_logprobs"}
 
     prompt: str = ""
@@ -197,8 +217,6 @@ class Generate(_Request):
         return CompletionRequest.of(completion | self.options.as_generation(CHAT_TOKENS))
 
 
-class Show(Strict):
-    _IGNORED: ClassVar = ["verbose", "system", "template", "options"]
-
+class Show(RequestModel):
     model: str = ""
     name: str = ""  # as older clients call it

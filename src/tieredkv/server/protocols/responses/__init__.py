@@ -42,7 +42,9 @@ class Responses(OpenAI):
             return {"id": identity, "object": "response", "deleted": True}
 
     def _reply(self, body: bytes) -> Reply:
-        return Reply(self._service, self._history, ResponseRequest.parse(body))
+        request = ResponseRequest.parse(body)
+        request.refuse_attachments()
+        return Reply(self._service, self._history, request)
 
     def _count(self, body: bytes) -> Exchange:
         reply = self._reply(body)

@@ -2,37 +2,31 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter
+from pydantic_core import to_json
 
-from tieredkv.server.parsing import Array, by_type
+from tieredkv.server.content import Content, Text, joined, other_part
+from tieredkv.server.parsing import Array, by_type, log_ignored
 from tieredkv.server.protocols.base import Json
+from tieredkv.server.protocols.responses.tools import Tools, flat_name, names_in
 from tieredkv.server.protocols.turns import call_of
-
-
-class Text(BaseModel):
-    """Here and in items other fields are passed over, since clients send back whole items as they got them."""
-
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
-
-
-def _as_parts(given: Any) -> Any:
-    return [{"type": "input_text", "text": given}] if isinstance(given, str) else given
-
-
-_Part = Annotated[Text, by_type(dict.fromkeys(["input_text", "output_text", "refusal"], Text))]
-_Content = Annotated[Array[_Part], BeforeValidator(_as_parts)]
-
-
-def _joined(parts: list[Text] | None) -> str:
-    return "\n".join(part.text for part in parts or ())
+from tieredkv.server.schema import custom_arguments
 
 
 class Message(BaseModel):
+    """In every item other fields are passed over, since clients send back whole items as they got them."""
+
     role: Literal["user", "assistant", "system", "developer"]
-    content: _Content
+    content: Content
 
     def part(self) -> Json:
-        return {"role": self.role, "content": _joined(self.content)}
+        return {"role": self.role, "content": joined(self.content)}
+
+
+class AgentMessage(Message):
+    """From another agent, such as the task that one of Codex's gives to another."""
+
+    role: Literal["user", "assistant", "system", "developer"] = "user"
 
 
 class Reasoning(BaseModel):
@@ -40,28 +34,84 @@ class Reasoning(BaseModel):
     summary: Array[Text] | None = None
 
     def part(self) -> Json:
-        return {"role": "assistant", "reasoning_content": _joined(self.content or self.summary)}
+        return {"role": "assistant", "reasoning_content": joined(self.content or self.summary)}
 
 
 class FunctionCall(BaseModel):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
     def part(self) -> Json:
-        return {"role": "assistant", "tool_calls": [call_of(self.call_id, self.name, self.arguments)]}
+        return _call(self.call_id, flat_name(self.namespace, self.name), self.arguments)
 
 
-class FunctionCallOutput(BaseModel):
-    call_id: str = Field(min_length=1)
-    output: _Content
+class CustomToolCall(BaseModel):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
     def part(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": _joined(self.output)}
+        return _call(self.call_id, flat_name(self.namespace, self.name), custom_arguments(self.input))
+
+
+class BuiltInCall(BaseModel):
+    """A call of a tool that OpenAI defines and the client runs, such as `shell_call`."""
+
+    type: str
+    call_id: str
+    arguments: Json | str = Field({}, validation_alias=AliasChoices("arguments", "action", "operation"))
+
+    def part(self) -> Json:
+        return _call(self.call_id, self.type.removesuffix("_call"), self.arguments)
+
+
+class CallOutput(BaseModel):
+    call_id: str | None = Field(None, min_length=1)
+    name: str | None = None
+    output: Content
+
+    def part(self) -> Json:
+        if self.call_id is None:  # templates take no result without its call
+            return {"role": "user", "content": f"Output of {self.name or 'a tool'}:\n{joined(self.output)}"}
+        return _result(self.call_id, joined(self.output))
+
+
+class BuiltInOutput(BaseModel):
+    call_id: str = Field(min_length=1)
+    output: Any = ""
+
+    def part(self) -> Json:
+        output = self.output
+        if isinstance(output, dict) and isinstance(output.get("type"), str) and (part := other_part(output)):
+            output = part.text
+        return _result(self.call_id, output if isinstance(output, str) else to_json(output).decode())
+
+
+class MoreTools(BaseModel):
+    """Tools that join those of the request: the result of a search for them, or an `additional_tools` item."""
+
+    call_id: str | None = None
+    tools: Tools
+
+    def part(self) -> Json | None:
+        if not self.call_id:
+            return None
+        return _result(self.call_id, f"Tools found: {', '.join(names_in(self.tools)) or 'none'}")
 
 
 class Reference(BaseModel):
     id: str
+
+
+def _call(identity: str, name: str, arguments: str | Json) -> Json:
+    return {"role": "assistant", "tool_calls": [call_of(identity, name, arguments)]}
+
+
+def _result(identity: str, text: str) -> Json:
+    return {"role": "tool", "tool_call_id": identity, "content": text}
 
 
 def _typed(given: Any) -> Any:
@@ -70,20 +120,40 @@ def _typed(given: Any) -> Any:
     return given | {"type": "item_reference"} if is_reference else given
 
 
-_KINDS: dict[str, type[BaseModel]] = {
+def _other_item(given: Json) -> BuiltInCall | BuiltInOutput | None:
+    """None if it is ignored, as the record of a hosted tool's work is."""
+    kind = given["type"]
+    if given.get("call_id") and kind.endswith("_call"):
+        return BuiltInCall.model_validate(given)
+    if given.get("call_id") and kind.endswith("_output"):
+        return BuiltInOutput.model_validate(given)
+    log_ignored("item type", kind)
+    return None
+
+
+_ITEM_TYPES: dict[str, type[BaseModel]] = {
     "message": Message,
+    "agent_message": AgentMessage,
     "reasoning": Reasoning,
     "function_call": FunctionCall,
-    "function_call_output": FunctionCallOutput,
+    "function_call_output": CallOutput,
+    "custom_tool_call": CustomToolCall,
+    "custom_tool_call_output": CallOutput,
+    "tool_search_output": MoreTools,
+    "additional_tools": MoreTools,
     "item_reference": Reference,
 }
+Call = FunctionCall | CustomToolCall | BuiltInCall
+Output = CallOutput | BuiltInOutput
 Item = Annotated[
-    Message | Reasoning | FunctionCall | FunctionCallOutput | Reference,
-    by_type(_KINDS, "message"),
+    Message | Reasoning | Call | Output | MoreTools | Reference | None,
+    by_type(_ITEM_TYPES, "message", otherwise=_other_item),
     BeforeValidator(_typed),
 ]
+_ITEM: TypeAdapter[Any] = TypeAdapter(Item)
 
 
 def part_of(output: Json) -> Json:
     """Of an item that the server wrote: just what it would be if the client sent it back."""
-    return _KINDS[output["type"]].model_validate(output).part()  # type: ignore[attr-defined]
+    part: Json = _ITEM.validate_python(output).part()
+    return part

@@ -25,6 +25,7 @@ from tieredkv.server.service import Service
 from tieredkv.stream.thinking import Thought
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "tsc"}
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{48})_(\d{1,9})")  # its response's secret, and its place in the output
 
@@ -33,17 +34,24 @@ class Reply(Incremental):
     def __init__(self, service: Service, history: History, request: ResponseRequest) -> None:
         self._service, self._history, self._request, self.streams = service, history, request, request.stream
         self._parent = self._previous(request.previous_response_id)
+        self._tools = request.tool_set()
         self._inputs: list[bytes] = []
         self.recalled_bytes = self._parent.conversation_bytes if self._parent else 0
         self._conversation_bytes = self.recalled_bytes
         for index, item in enumerate(request.input):
-            part = self._referred_to(item.id, index) if isinstance(item, Reference) else to_json(item.part())
+            if isinstance(item, Reference):
+                part = self._referred_to(item.id, index)
+                self.recalled_bytes += len(part)
+            elif item and (message := item.part()):
+                part = to_json(message)
+            else:
+                continue
             self._inputs.append(part)
             self._conversation_bytes += len(part)
-            self.recalled_bytes += len(part) * isinstance(item, Reference)
         request.input = []  # they take far more memory than their JSON
 
         self._secret, self._numbers = secrets.token_hex(24), count()
+        self._is_created = False  # whether the client has been told
         self._output: list[Json] = []
         self._open: str | None = None  # the type of the last item, while its text is still being written
         self._text = StringIO(newline="")
@@ -56,12 +64,13 @@ class Reply(Incremental):
             "model": service.name,
             "output": self._output,
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
+            **request.echo(),
         }
 
     def plan(self) -> list[Job]:
         with renaming(NAMES):
             jobs = self._service.chat(self._chat())
-        self._response |= self._request.echo() | sources_of(jobs[0])
+        self._response |= sources_of(jobs[0])
         return jobs
 
     def count(self) -> Json:
@@ -73,7 +82,7 @@ class Reply(Incremental):
         if self.recalled_bytes and self._conversation_bytes > (most := self._history.longest_conversation):
             message = f"input: with the items before it, a conversation can have at most {most:,} bytes"
             raise ApiError(message, "input", code="context_length_exceeded")
-        return self._request.as_chat(loaded(conversation(self._parent, self._inputs)))
+        return self._request.as_chat(loaded(conversation(self._parent, self._inputs)), self._tools)
 
     def _previous(self, identity: str | None) -> Turn | None:
         if identity is None:
@@ -92,7 +101,14 @@ class Reply(Incremental):
         return kept.turn.outputs[int(found[2])]
 
     def _opening(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response)
+        return self._idle()
+
+    def _idle(self) -> Iterator[Json]:
+        if not self._is_created:
+            self._is_created = True
+            yield self._event("created", response=self._response)
+        if self._open:  # a client may replace what it has gathered with this copy
+            self._output[-1]["content"][0]["text"] = self._text.getvalue()
         yield self._event("in_progress", response=self._response)
 
     def _chunks(self, event: Event) -> Iterator[Json]:
@@ -136,10 +152,19 @@ class Reply(Incremental):
         yield self._of_item(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **figures)
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
-        yield from self._start("function_call", call_id=call.id, name=call.name, arguments="")
-        self._output[-1]["arguments"] = call.arguments
-        yield self._of_item("function_call_arguments.delta", delta=call.arguments)
-        yield self._of_item("function_call_arguments.done", arguments=call.arguments, name=call.name)
+        fields = self._tools.item_of(call)
+        kind = fields.pop("type")
+        if kind == "function_call":
+            yield from self._start(kind, **fields | {"arguments": ""})
+            yield self._of_item("function_call_arguments.delta", delta=call.arguments)
+            yield self._of_item("function_call_arguments.done", arguments=call.arguments, name=fields["name"])
+        elif kind == "custom_tool_call":
+            yield from self._start(kind, **fields | {"input": ""})
+            yield self._of_item("custom_tool_call_input.delta", delta=fields["input"])
+            yield self._of_item("custom_tool_call_input.done", input=fields["input"])
+        else:
+            yield from self._start(kind, **fields)
+        self._output[-1] |= fields
         yield self._done("incomplete" if arguments_of(call.arguments) is None else "completed")
 
     def _start(self, kind: str, **fields: Any) -> Iterator[Json]:

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
-from tieredkv.server.parsing import Array, Strict, by_type
+from tieredkv.server.content import current_question, refuse_attachments
+from tieredkv.server.parsing import Array, RequestModel, by_type, skip_tool
 from tieredkv.server.protocols.base import Json
-from tieredkv.server.protocols.responses.items import Item
+from tieredkv.server.protocols.responses.items import Item, Message, MoreTools, Output
+from tieredkv.server.protocols.responses.tools import Tools, ToolSet, echoed
 from tieredkv.server.protocols.turns import finite, merged
 from tieredkv.server.refusals import ApiError
-from tieredkv.server.schema import MOST_TOOLS, ChatRequest
+from tieredkv.server.schema import MOST_TOOLS, ChatRequest, Effort
 
 NAMES = {
     "messages": "input",
@@ -23,40 +25,35 @@ MOST_METADATA = 16
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class Tool(Strict):
-    _IGNORED: ClassVar = ["defer_loading", "output_schema"]
-    _NEUTRAL: ClassVar = {"allowed_callers": [["direct"]], "async": [False]}
-
-    type: Literal["function"]
+class NamedTool(RequestModel):
+    type: Literal["function", "custom"]
     name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
 
-    def as_chat(self) -> Json:
-        return {"type": "function", "function": {name: value for name, value in self if name != "type"}}
+    def as_chat(self, tools: ToolSet) -> Json:
+        return {"type": "function", "function": {"name": tools.name_of(self.name)}}
 
 
-_Tools = Annotated[Array[Annotated[Tool, by_type({"function": Tool})]], Field(max_length=MOST_TOOLS)]
+_NAMED_TYPES: dict[str, type[BaseModel]] = {"function": NamedTool, "custom": NamedTool}
 
 
-class AllowedTools(Strict):
+class AllowedTools(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: _Tools
+    tools: Array[Annotated[NamedTool | None, by_type(_NAMED_TYPES, otherwise=skip_tool)]] = Field(max_length=MOST_TOOLS)
 
-    def as_chat(self) -> Json:
-        return {"type": self.type, self.type: {"mode": self.mode, "tools": [tool.as_chat() for tool in self.tools]}}
+    def as_chat(self, tools: ToolSet) -> Json:
+        allowed = [tool.as_chat(tools) for tool in self.tools if tool]
+        return {"type": self.type, self.type: {"mode": self.mode, "tools": allowed}}
 
 
-class Format(Strict):
+class Format(RequestModel):
     type: Literal["text", "json_object"] = "text"
 
     def as_chat(self) -> Json:
         return {"type": self.type}
 
 
-class SchemaFormat(Strict):
+class SchemaFormat(RequestModel):
     type: Literal["json_schema"]
     name: str = "response"
     description: str | None = None
@@ -67,31 +64,18 @@ class SchemaFormat(Strict):
         return {"type": self.type, self.type: {"schema": self.body, "strict": self.strict}}
 
 
-class TextOptions(Strict):
-    _IGNORED: ClassVar = ["verbosity"]
-
+class TextOptions(RequestModel):
     format: Annotated[
         Format | SchemaFormat, by_type({"text": Format, "json_object": Format, "json_schema": SchemaFormat})
     ] = Format()
 
 
-class ReasoningOptions(Strict):
-    _IGNORED: ClassVar = ["summary", "generate_summary"]  # the thoughts come whole
-    _NEUTRAL: ClassVar = {"context": ["auto"], "mode": ["standard"]}
-
-    effort: str | None = None
+class ReasoningOptions(RequestModel):
+    effort: Effort = None
 
 
-class CacheOptions(Strict):
-    _IGNORED: ClassVar = ["mode", "ttl", "comparison_response_id"]
-    _NEUTRAL: ClassVar = {"prewarm": [False]}
-
-
-class ResponseRequest(Strict):
-    _IGNORED: ClassVar = ["user", "safety_identifier", "client_metadata", "service_tier", "stream_options"]
-    _IGNORED += ["prompt_cache_key", "prompt_cache_retention", "max_tool_calls"]  # which counts built-in tools
-    _IGNORED += ["truncation", "context_management"]  # the context never fills
-    _NEUTRAL: ClassVar = {"background": [False]}
+class ResponseRequest(RequestModel):
+    _REFUSED: ClassVar = {"background": [False], "conversation": [], "prompt": [], "moderation": []}
 
     model: str | None = None
     input: Array[Item] = []
@@ -104,14 +88,13 @@ class ResponseRequest(Strict):
     top_p: float | None = None
     top_logprobs: int = 0
     include: Array[str] = []
-    tools: _Tools = []
+    tools: Tools = []
     tool_choice: Annotated[
-        str | Tool | AllowedTools, by_type({"function": Tool, "allowed_tools": AllowedTools}, or_string=True)
+        str | NamedTool | AllowedTools, by_type(_NAMED_TYPES | {"allowed_tools": AllowedTools}, or_string=True)
     ] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, Annotated[str, Field(max_length=512)]] = {}
 
     @field_validator("input", mode="before")
@@ -127,7 +110,17 @@ class ResponseRequest(Strict):
             raise ValueError(f"it can have at most {MOST_METADATA} keys")
         return given
 
-    def as_chat(self, parts: list[Json]) -> ChatRequest:
+    def tool_set(self) -> ToolSet:
+        added = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
+        return ToolSet([*self.tools, *added])
+
+    def refuse_attachments(self) -> None:
+        """In the message that is being answered."""
+        index = current_question(list(map(_role, self.input)))
+        if index is not None and isinstance(message := self.input[index], Message):
+            refuse_attachments(message.content, f"input[{index}].content")
+
+    def as_chat(self, parts: list[Json], tools: ToolSet) -> ChatRequest:
         """`parts` are those of the whole conversation, this request's included."""
         _require_calls(parts)
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -135,8 +128,8 @@ class ResponseRequest(Strict):
             "messages": [*instructions, *merged(parts, ("assistant",))],
             "max_tokens": self.max_output_tokens,
             "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),
-            "tools": [tool.as_chat() for tool in self.tools],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.as_chat(),
+            "tools": tools.as_chat(),
+            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.as_chat(tools),
             "response_format": self.text.format.as_chat(),
             "reasoning_effort": self.reasoning.effort,
         }
@@ -149,17 +142,23 @@ class ResponseRequest(Strict):
         plain |= {"top_logprobs", "parallel_tool_calls", "reasoning", "metadata"}
         choice = self.tool_choice
         nested = {
-            "tools": [dict(tool) for tool in self.tools],
+            "tools": echoed(self.tools),
             "tool_choice": choice if isinstance(choice, str) else _given(choice),
             "text": {"format": self.text.format.model_dump(by_alias=True)},
         }
         return finite(self.model_dump(include=plain) | nested)
 
 
-def _given(choice: Tool | AllowedTools) -> Json:
-    if isinstance(choice, Tool):
-        return {"type": choice.type, "name": choice.name}
-    return {"type": choice.type, "mode": choice.mode, "tools": list(map(_given, choice.tools))}
+def _role(item: Item) -> str | None:
+    if isinstance(item, Message):
+        return item.role
+    return "tool" if isinstance(item, Output) else None
+
+
+def _given(choice: NamedTool | AllowedTools) -> Json:
+    if isinstance(choice, NamedTool):
+        return dict(choice)
+    return {"type": choice.type, "mode": choice.mode, "tools": [dict(tool) for tool in choice.tools if tool]}
 
 
 def _require_calls(parts: list[Json]) -> None:
@@ -168,4 +167,4 @@ def _require_calls(parts: list[Json]) -> None:
     for part in parts:
         called.update(call["id"] for call in part.get("tool_calls", ()))
         if part["role"] == "tool" and (identity := part["tool_call_id"]) not in called:
-            raise ApiError(f"input: no function_call comes before the output with the call_id {identity}", "input")
+            raise ApiError(f"input: no call comes before the output with the call_id {identity}", "input")
