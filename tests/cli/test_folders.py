@@ -174,6 +174,16 @@ def test_a_subfolder_is_forgotten_alone_and_many_sources_are_counted(call, held,
     assert held() == {"payroll/a.txt"} and "forgot 30 passages" in done.err and "and 20 more sources" in done.err
 
 
+def test_a_source_whose_name_was_forgotten_still_goes_with_its_folder(call, skim, held, state, tmp_path):
+    write("payroll/Ingrid/a.txt", "payroll/Ingrid.txt", "payroll/b.txt")
+    assert "the names of" in call("chat", "--state", state, lines=["/skim payroll", "/forget Ingrid"]).err
+    assert "[forgotten] 1" in held() and digest(tmp_path / "payroll/Ingrid").encode() not in state.read_bytes()
+    shutil.rmtree("payroll/Ingrid")
+    Path("payroll/Ingrid.txt").unlink()
+    skim("payroll")
+    assert held() == {"payroll/b.txt"}
+
+
 def test_undo_brings_back_a_dropped_file_with_its_folder(call, skim, held, state):
     write("shop/a.txt", "shop/b.txt")
     skim("shop")
@@ -205,6 +215,14 @@ def test_a_skim_that_fails_changes_nothing(call, skim, state, monkeypatch, owner
     monkeypatch.setattr(owner, method, fail_once)
     done = call("chat", "--state", state, lines=["/skim c.txt", "/undo", "/pin Save now."])
     assert found(call, "walrus heron") == [("c.txt", "A walrus in c.")] and "nothing to undo" in done.err
+
+
+def test_old_text_is_removed_in_one_step_however_many_files_come_again(skim, monkeypatch):
+    names, usual, removals = [f"shop/{number}.txt" for number in range(20)], Archive.remove, []
+    write(*names)
+    skim("shop")
+    monkeypatch.setattr(Archive, "remove", lambda *arguments: removals.append(usual(*arguments)))
+    assert "replaced the earlier text of 10 files" in skim(*names[::2]).err and len(removals) == 1
 
 
 def test_the_work_on_a_folder_grows_with_its_files_and_no_faster(call, tmp_path):

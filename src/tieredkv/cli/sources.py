@@ -6,7 +6,7 @@ A source's name does not tell: a file has many names, and a name means another f
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 
@@ -34,11 +34,14 @@ class Sources:
         self._name_at: dict[Place, str] = {}
         self._unplaced: set[str] = set()  # from pipes, or fed by a program
         for name in names:
-            if name in _NO_FILES or name.startswith(_RENAMED):
+            if name.startswith(_RENAMED):  # it has no path, so its name stands in for one
+                if _digest(name) in self._parents:
+                    self._name_at[_digest(name)] = name
+            elif name in _NO_FILES or "\0" in name:
                 continue
-            if place := known.get(_digest(name)):
+            elif place := known.get(_digest(name)):
                 self._name_at[place] = name
-            elif "\0" not in name:
+            else:
                 self._unplaced.add(name)
         self._unplaced_at = {_place(name): name for name in self._unplaced}
 
@@ -76,6 +79,22 @@ class Sources:
         gone = set(names)
         self._name_at = {place: name for place, name in self._name_at.items() if name not in gone}
         self._names -= gone
+
+    def follow_forgetting(self, names: list[str], is_forgotten: Callable[[str], bool]) -> None:
+        """Keep only `names`. Those that are new replace forgotten ones, and stay in the folder that held them all."""
+        gone, renamed = self._names - set(names), set(names) - self._names
+        place_of = {name: place for place, name in self._name_at.items()}
+        shared: list[Place] | None = None
+        for name in filter(is_forgotten, gone):
+            parts = Path(name).parts
+            harmless = next((index for index, part in enumerate(parts) if is_forgotten(part)), 0)
+            above = list(self._lineage(place_of.get(name, "")))[len(parts) - harmless :]
+            shared = above if shared is None else [folder for folder in shared if folder in above]
+        self.remove(gone)
+        self._names |= renamed
+        if shared:
+            for name in renamed:
+                self._name_at[_digest(name)], self._parents[_digest(name)] = name, shared[0]
 
     def named_by(self, what: str) -> list[str]:
         """The sources that `what` stands for: one by its name or its path, or those of a folder, even a deleted one."""

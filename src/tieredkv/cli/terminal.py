@@ -165,7 +165,8 @@ class Terminal:
         if not (what := _unquoted(what)).strip():
             raise InputError("/forget needs the name of a file or a folder, or a text")
         before, is_repeated = self._with_archive(), what == self._doubted
-        sources = Sources(before.sources, self._notes).named_by(what)
+        known, wanted = Sources(before.sources, self._notes), Wanted(what)
+        sources = known.named_by(what)
         if before.archive_lacks_text and not (sources or is_repeated or before.holds(what)):
             self._doubted = what
             tell("no passage has that text, but the memory has read more than the archive holds")
@@ -181,8 +182,9 @@ class Terminal:
             return
         with interrupts.ignored():
             self._earlier.clear()
-            self._notes = self._notes | Sources(self._stream.sources, self._notes).notes
-            self._history.reset(self._history.without(partial(_gives_away, Wanted(what), sources, count > 0)))
+            known.follow_forgetting(self._stream.sources, wanted.is_in)
+            self._notes = self._notes | known.notes
+            self._history.reset(self._history.without(partial(_gives_away, wanted, sources, count > 0)))
             forgotten.tell(before, self._stream, count)
             self._save()
 
