@@ -15,7 +15,20 @@ STRETCH = 512
 
 
 def repack(plan: Plan, tiers: Tiers) -> Tiers:
-    """The same heads in the layout of `plan.packed`."""
+    """The same heads in the layout of `plan.packed`, as they would come back from an arena."""
+    packed = kept_slots(plan, tiers)
+    slots, capacity = packed.bank, packed.layout.bank
+    spare = slots.map(lambda each: each.new_zeros(len(each), capacity - len(slots), *each.shape[2:]))
+    packed.bank = slots.join(spare.free(spare.occupied))
+    packed.round_bank()
+    return packed
+
+
+def kept_slots(plan: Plan, tiers: Tiers) -> Tiers:
+    """As `repack`, but only fit to be packed into an empty arena: the bank is not rounded, and has no free slots.
+
+    A large bank is mostly free at this point, and to encode that part would take longer than all the rest.
+    """
     assert plan.packed is not None
     layout = plan.packed.layout
     slots, packed = tiers.bank.first(plan.layout.bank_used(plan.repack_at)), replace(tiers, layout=layout)
@@ -24,10 +37,7 @@ def repack(plan: Plan, tiers: Tiers) -> Tiers:
         ring = slice(max(1, layout.pins), plan.repack_at)
         samples = ((slots.keys, tiers.keys[:, ring]), (slots.values, tiers.values[:, ring]))
         packed.ranges = tiers.rounded(torch.cat([measure_ranges(torch.cat(each, 1)) for each in samples], 1))
-    slots = _shrink(plan.policy, packed, slots)
-    spare = slots.map(lambda each: each.new_zeros(len(each), layout.bank - len(slots), *each.shape[2:]))
-    packed.bank = slots.join(spare.free(spare.occupied))
-    packed.round_bank()
+    packed.bank = _shrink(plan.policy, packed, slots)
     return packed
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tieredkv.engine.program import Program, program_of
-from tieredkv.engine.repack import repack
+from tieredkv.engine.repack import kept_slots
 from tieredkv.errors import StateError
 from tieredkv.policies.base import Plan, Plans
 from tieredkv.state.arena import Arena
@@ -106,7 +106,7 @@ class Row:
             new = Shard.empty(layer, plans, arena.data.device)
         for (index, plan), target in zip(program.groups[layer].items(), new.program.groups[layer], strict=True):
             tiers = Tiers.unpack(arena, index, plan.shape)
-            (repack(plan, tiers) if plan.packed else tiers).pack(new.arena, target)
+            (kept_slots(plan, tiers) if plan.packed else tiers).pack(new.arena, target)
         self.shards[layer] = new
 
     def gathered(self, layers: range, device: torch.device, tokens: int = 0) -> Shard:

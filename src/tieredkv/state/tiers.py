@@ -43,11 +43,12 @@ class Tiers:
 
     @torch.no_grad()
     def pack(self, arena: Arena, group: int) -> None:
+        """A bank that is shorter than the arena's fills its first slots."""
         keys, values = self._encoded()
         mine = vars(self.bank) | vars(self) | {"bank_keys": keys, "bank_values": values}
         for name, stored in arena.fields(group).items():
             if stored.numel():
-                stored.copy_(mine[name])
+                stored[:, : mine[name].shape[1]] = mine[name]
 
     def rotate_by_age(self, keys: Tensor, age: Tensor, direction: int = 1) -> Tensor:
         """Unrotated keys as an unrotated query sees them at `age`, rounded and clamped. `direction` -1 undoes it."""

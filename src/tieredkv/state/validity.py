@@ -63,7 +63,8 @@ def check_numbers(arena: Arena, length: int) -> None:
         for name, codec in (("bank_keys", layout.key_codec), ("bank_values", layout.value_codec)):
             stored[name] = CODECS[codec].scales(stored[name]) if codec else stored[name]
         age = stored["age"][stored["bias"] > FREE / 2]
-        wrong = [(name, ~torch.isfinite(tensor)) for name, tensor in stored.items() if tensor.numel()]
+        # NaN or infinity shows in the extremes, which are far quicker to find than a mask of every number.
+        wrong = [(name, ~torch.stack(each.aminmax()).isfinite()) for name, each in stored.items() if each.numel()]
         # An age is a rounded mean, so it may pass the length by a little. A spread is divided by.
         wrong += [("age", (age < 0) | (age > 2 * length)), ("ranges", stored["ranges"][:, 1::2] <= 0)]
         for name, places in [*wrong, ("events", stored["events"] < 0)]:
