@@ -1,4 +1,4 @@
-"""An agent's long loop against `tieredkv serve` on its default settings: the wait for a step, and what can be recalled.
+"""An agent's long loop against `tieredkv serve`: the wait for a step, and what can be recalled.
 
 Each step is a forced call, since a small model seldom makes one by itself, and then the tool's result. Every result has
 the same form, so all the others are distractors for the one that is asked about.
@@ -16,6 +16,7 @@ from common import verdict
 from records import Recorder, add_option
 from serving import launched, user
 
+from tieredkv import spec
 from tieredkv.cli.inputs import read_text
 from tieredkv.cli.options import DEFAULT_MODEL
 
@@ -70,13 +71,14 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name or a folder")
+    parser.add_argument("--memory", default=spec.DEFAULT)
     parser.add_argument("--skip", type=int, default=30_000, help="characters of front matter to pass over")
     parser.add_argument("--steps", type=int, default=300)
     add_option(parser)
     args = parser.parse_args(arguments)
     recorder = Recorder("agent", args)
 
-    with launched(["--model", args.model]) as server:
+    with launched(["--model", args.model, "--memory", args.memory]) as server:
         messages, tools, results, waits, tokens = loop(server, args, read_text(args.text)[args.skip :])
         asked = results[2 :: max(1, args.steps // 10)]
         by_name, by_step = (
@@ -95,7 +97,7 @@ def main(arguments=None):
     for label, found in {"a name in it": by_name, "the step's number": by_step}.items():
         figures[f"step 3's result is quoted, asked for by {label}"] = int(found[0])
         figures[f"results that are quoted when asked for by {label}, of {len(asked)}"] = sum(found)
-    recorder.save(recorder.part("model"), figures)
+    recorder.save(recorder.part("model", "memory"), figures)
     recalled = verdict("step 3, asked for in two ways", by_name[0] + by_step[0], at_least=2)
     return all([verdict("late / early", late / early, at_most=1.5), recalled])
 

@@ -25,7 +25,7 @@ STYLES = {
 }
 GGUF_STYLES = STYLES | {
     "gguf": {"color": "tab:purple", "marker": "o", "linewidth": 3},
-    "gguf-default": {"color": "orchid", "marker": "s"},
+    "gguf-1024": {"color": "orchid", "marker": "s"},
     PEER: STYLES["llama-16"] | {"linewidth": 3},
     "ours": STYLES["ours"] | {"linewidth": 1.5},
     "ours-compiled": STYLES["ours-compiled"] | {"linewidth": 1.5},

@@ -3,7 +3,7 @@
     gguf_speed.py 135M-Q8_0.gguf long.txt --kl-texts a.txt b.txt                every part
     gguf_speed.py 135M-Q8_0.gguf long.txt --parts decode --with ours dynamic    with speed.py's contenders, for the plot
 
-`--memory` is judged, and the default memory is reported beside it. Each part saves its figures as it ends, in place of
+`--memory` is judged, and a budget of 1,024 is reported beside it. Each part saves its figures as it ends, in place of
 those of its last run. Contenders are speed.py's processes, and take turns in the same way.
 
 prefill  All read the same ids: --read tokens in stretches, each at its median time, and 256 tokens after each stretch.
@@ -38,7 +38,6 @@ from speed import Formatter, count, pieces
 from speed_contender import BURST, GGUF, OURS, PEER, PIECE, STOCK, Setup
 
 from tieredkv.runtimes.loading import load_runtime
-from tieredkv.spec import DEFAULT
 
 POSITIONS = [256, 2048, 8192, 32768, 131072]
 PARTS = ["prefill", "peak", "decode", "kl", "start"]
@@ -50,7 +49,7 @@ def parse(arguments):
     parser.add_argument("gguf", type=Path, help="the file")
     parser.add_argument("text", help="what to read")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="to run, in order")
-    parser.add_argument("--alone", action="store_true", help="leave out the default memory")
+    parser.add_argument("--alone", action="store_true", help="leave out the budget of 1,024")
     parser.add_argument("--model", default=f"{SMOLLM}-Instruct", help="the transformers model that the file came from")
     parser.add_argument("--dtype", default="bfloat16", help="of the contenders in transformers")
     others = {"nargs": "+", "choices": [*OURS, *STOCK], "default": [], "metavar": "NAME"}
@@ -78,7 +77,7 @@ def parse(arguments):
 def measure(args, folder, failures):
     """Yields each part as it ends, with its figures."""
     runtime = load_runtime(str(args.gguf))
-    memories = dict(zip(GGUF, [args.memory] + [DEFAULT] * (not args.alone), strict=False))
+    memories = dict(zip(GGUF, [args.memory] + ["adaptive:budget=1024"] * (not args.alone), strict=False))
     for spec in memories.values():  # compiling and calibrating would stay in a contender's peak
         runtime.step([(runtime.new_cache(spec), [0] * 2 * PIECE)])
 

@@ -19,7 +19,7 @@ from tieredkv.spec import parse
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
 MODEL, LONG, POOL = "HuggingFaceTB/SmolLM2-135M-Instruct", 32_768, 2 << 30
-DEFAULT, PROMPTS, ANSWER = "adaptive:budget=1024", 8, 32
+ROOMY, PROMPTS, ANSWER = "adaptive:budget=1024", 8, 32
 
 
 class Result(NamedTuple):
@@ -86,7 +86,7 @@ def main(arguments=None):
 
     os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # for stock vLLM, which is only to count
     answers, counts = [], []
-    for spec, options in ((None, {}), (DEFAULT, {}), (DEFAULT, {"enable_prefix_caching": True})):
+    for spec, options in ((None, {}), (ROOMY, {}), (ROOMY, {"enable_prefix_caching": True})):
         with engine(args.model, spec, **pool, **options) as llm:
             answers.append([each.tokens for each in generate(llm, short, ANSWER, with_logprobs=False)])
             counts.append(fitting(llm))
@@ -95,14 +95,12 @@ def main(arguments=None):
     distances = [divergence(model, args.memory, each) for each in results]
 
     same = sum(ours == stock for ours, stock in zip(answers[1], answers[0], strict=True))
-    figures = {f"answers of {ANSWER} greedy tokens that are stock vLLM's, of {len(short)} that fit {DEFAULT}": same}
+    figures = {f"answers of {ANSWER} greedy tokens that are stock vLLM's, of {len(short)} that fit {ROOMY}": same}
     figures |= {
         f"KL from the transformers runtime after {length:,} tokens of {x}": y
         for x, y in zip(texts, distances, strict=True)
     }
-    figures[f"requests of {LONG:,} tokens that fit a pool with {DEFAULT}, as a multiple of stock"] = (
-        counts[1] / counts[0]
-    )
+    figures[f"requests of {LONG:,} tokens that fit a pool with {ROOMY}, as a multiple of stock"] = counts[1] / counts[0]
     figures["the same with the prefix cache"] = counts[2] / counts[0]
     recorder.save(recorder.part("model", "memory"), figures)
     met = [verdict("the same answers", same, at_least=len(short)), verdict("KL", max(distances), at_most=0.005)]

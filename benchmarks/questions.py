@@ -13,7 +13,7 @@ import locomo
 import records
 from common import verdict
 
-from tieredkv import Stream, spec
+from tieredkv import Stream
 from tieredkv.archive import recall, semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.loading import load_model
@@ -31,7 +31,7 @@ def parse(arguments):
     parser.add_argument("file", help="locomo.json")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--memory", default=spec.DEFAULT)
+    parser.add_argument("--memory", default="adaptive:budget=1024")
     parser.add_argument("--window", default="sink:4,1020", help="a window of the same bytes")
     parser.add_argument("--conversations", type=int, nargs="+", default=[2, 3], help="0 and 1 served to tune")
     parser.add_argument("--single-hop", type=int, default=27, help="questions from each conversation")

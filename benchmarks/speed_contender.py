@@ -18,7 +18,7 @@ BATCH = 8
 OURS = ("ours", "ours-compiled")
 STOCK = ("dynamic", "static", "static-compiled")
 LLAMA = ("llama-16", "llama-8")
-GGUF = ("gguf", "gguf-default")  # ours inside llama.cpp: the memory under test, and the default one
+GGUF = ("gguf", "gguf-1024")  # ours inside llama.cpp: the memory under test, and a budget of 1,024
 PEER = "llama"
 READERS = ("ours", "dynamic", *LLAMA)  # the others differ from these only in decoding
 ONE_CALL = "dynamic-one-call"
@@ -37,7 +37,7 @@ TITLES = {
 }
 RUNTIMES = {  # the titles in gguf_speed.py, where "ours" would not tell which
     "gguf": "GGUF with the memory",
-    "gguf-default": "GGUF with the default memory",
+    "gguf-1024": "GGUF with a budget of 1,024",
     PEER: "stock llama.cpp",
     "ours": "transformers with the memory",
     "ours-compiled": "transformers with the memory, compiled",

@@ -7,9 +7,9 @@ from speed_contender import BATCH, BURST, PIECE, Contender
 from transformers import DynamicCache, StaticCache
 
 import tieredkv
-import tieredkv.hf
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate.reader import Stopwatch
+from tieredkv.runtimes import hf
 
 
 class InTorch(Contender):
@@ -23,7 +23,7 @@ class InTorch(Contender):
         self.cache = None
 
     def run(self, ids, cache):
-        return self.forward(ids, use_cache=True, logits_to_keep=1, **tieredkv.hf.cache_argument(self.model, cache))
+        return self.forward(ids, use_cache=True, logits_to_keep=1, **hf.cache_argument(self.model, cache))
 
     @torch.no_grad()
     def timed(self, function, ids, cache):
@@ -188,4 +188,4 @@ class OursCompiled(Ours):
     def __init__(self, setup):
         super().__init__(setup)
         tieredkv.attach(self.model, setup.memory)
-        self.advance = tieredkv.hf.CompiledStep(self.model)
+        self.advance = hf.CompiledStep(self.model)

@@ -18,8 +18,7 @@ CLASSES = {
     "llama-8": ("speed_llama", "Llama8"),
     "llama": ("speed_llama", "Llama"),
     "gguf": ("speed_stream", "InLlama"),
-    "gguf-default": ("speed_stream", "InLlama"),
-    "released": ("speed_released", "Released"),
+    "gguf-1024": ("speed_stream", "InLlama"),
 }
 
 
@@ -33,9 +32,9 @@ def make_contender(name, setup):
 
 
 class Worker:
-    def __init__(self, name, setup, environment=None):
+    def __init__(self, name, setup):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([sys.executable, __file__], env=environment, **pipes)
+        self._process = subprocess.Popen([sys.executable, __file__], **pipes)
         _send((name, setup), self._process.stdin)
 
     def call(self, method, *arguments):

@@ -186,13 +186,6 @@ def gguf_speed(records):
     return "\n\n".join(filter(None, map(markdown, (rows, times, settings))))
 
 
-def against(records):
-    for _, arguments, figures in _each(records):
-        for label, each in figures["measures"].items():
-            now, then, ratio = (digits(each[key]) for key in ("now", "then", "ratio"))
-            yield {"measure": label, "now": now, arguments["commit"]: then, "ratio": ratio}
-
-
 def serving(records):
     for _, _, figures in _each(records):
         yield from ({"measure": label, "figure": digits(figure)} for label, figure in figures.items())
@@ -215,7 +208,7 @@ def tuning(records):
 
 TABLES = {
     table.__name__: table
-    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed, against)
+    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed)
 } | {table.__name__: table for table in (gguf_speed, serving, serving_limits, tuning)}
 TABLES |= {"tuning_memory": peak_memory, "agent": serving, "in_vllm": serving}
 

@@ -64,11 +64,11 @@ def test_a_run_saves_each_part(measure, capsys):
     assert {name: [*own] for name, own in rows.items()} == near | {name: ["256", "768"] for name in parts["peak"]}
     assert [row["read"] for row in rows["gguf"].values()] == [256, 768] and len(rows["gguf"]["768"]["blocks"]) == 2
     assert rows["gguf"]["256"]["state_bytes"] == rows["gguf"]["768"]["state_bytes"]
-    assert rows["gguf"]["768"]["state_bytes"] < rows["gguf-default"]["768"]["state_bytes"]
-    assert [*parts["prefill"]["tokens/s"]] == ["gguf", "gguf-default", "llama"]
+    assert rows["gguf"]["768"]["state_bytes"] < rows["gguf-1024"]["768"]["state_bytes"]
+    assert [*parts["prefill"]["tokens/s"]] == ["gguf", "gguf-1024", "llama"]
     short, long = parts["kl"]["short"]["text"], parts["kl"]["long"]["text"]
     assert parts["kl"]["fits"] == 64
-    assert max(*short.values(), long["gguf-default"], long["llama"]) < 1e-3 < 0.025 < long["gguf"]
+    assert max(*short.values(), long["gguf-1024"], long["llama"]) < 1e-3 < 0.025 < long["gguf"]
     out = capsys.readouterr().out
     assert met == ("MISSED" not in out) and "FAILED" not in out and "| decode at 256 | keys " in out
 
@@ -124,14 +124,14 @@ def test_a_command_that_gives_no_answer_has_no_time(setup, tmp_path):
 
 
 def made_up():
-    """Figures that meet every target. The default memory's meet none, and are not judged."""
+    """Figures that meet every target. Those at a budget of 1,024 meet none, and are not judged."""
 
     def at(times):
         rows = ({"median ms": each, "floor ms": 2, "settings": "the best"} for each in times)
         return {"positions": dict(zip(map(str, gguf_speed.POSITIONS), rows, strict=False))}
 
-    speeds = {"gguf": (1500, 1500), "gguf-default": (9, 9), "llama": (1600, 300)}
-    contenders = {"gguf": at([4] * 5), "gguf-default": at([99] * 5), "llama": at([4, 8, 25, 100])}
+    speeds = {"gguf": (1500, 1500), "gguf-1024": (9, 9), "llama": (1600, 300)}
+    contenders = {"gguf": at([4] * 5), "gguf-1024": at([99] * 5), "llama": at([4, 8, 25, 100])}
     return {
         "decode": {"contenders": contenders | {"dynamic": at([40, 90])}},
         "prefill": {"length": 8192, "tokens/s": {name: {"256": a, "8192": b} for name, (a, b) in speeds.items()}},

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import against
 import charts
 import pytest
 import records
@@ -41,7 +40,7 @@ def setup_for(model, folder):
 
 
 class InProcess:
-    def __init__(self, name, setup, environment=None):
+    def __init__(self, name, setup):
         self.contender = make_contender(name, setup)
 
     def call(self, method, *arguments):
@@ -223,21 +222,3 @@ def test_a_run_of_some_contenders_keeps_the_others_and_no_ratio_spans_two_runs(t
     assert old["ratios"]["ours / dynamic"]["256"] == 17.5 and old["ratios"]["ours-compiled / llama"]["256"] == 3
     assert len(kept_after(tmp_path, made_up())) == 1
     assert len(kept_after(tmp_path, some, ["256"])) == 2  # fewer positions replace nothing
-
-
-def test_two_versions_take_turns_over_the_same_tokens(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(against, "PAUSE", 0)
-    workers = {side: InProcess("released", setup_for(saved[0], tmp_path)) for side in ("now", "then")}
-    slow, run = workers["then"].contender, workers["then"].contender._run
-    monkeypatch.setattr(slow, "_run", lambda tokens: run(tokens) + 100)
-    figures = against.measure(SimpleNamespace(positions=[100, 600], rounds=1, turns=1), workers)
-    assert [worker.contender.cache.tokens_seen for worker in workers.values()] == [600 + BURST] * 2
-    assert len(figures["ms"]["now"][100]) == len(figures["ms"]["then"][600]) == BURST
-    measures = figures["measures"]
-    assert measures["decode at 600, mean ms"]["ratio"] < 0.5 < 2 < measures["prefill, tokens/s"]["ratio"]
-
-
-@pytest.mark.parametrize("options", [["no-such-commit", "text"], ["HEAD", "text", "--positions", "256", "300"]])
-def test_against_refuses_bad_arguments(options):
-    with pytest.raises(SystemExit, match="2"):
-        against.main(options)

@@ -41,7 +41,7 @@ __all__ = [
 # torch and transformers take seconds to import, and `tieredkv --help` needs neither.
 _HOMES = {"Stream": "stream", "BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
 _HOMES |= {"tune": "train"}  # not in __all__, since it needs an extra
-_HOMES |= dict.fromkeys(["CompiledStep", "TieredCache", "attach", "detach", "load"], "hf")
+_HOMES |= dict.fromkeys(["CompiledStep", "TieredCache", "attach", "detach", "load"], "runtimes.hf")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from tieredkv import hf, spec, tuned
+from tieredkv import spec, tuned
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError, require_extra
+from tieredkv.runtimes import hf
 from tieredkv.runtimes.gguf.locating import is_gguf
 from tieredkv.runtimes.hf import adapters
 from tieredkv.runtimes.hf.adapter_folders import WEIGHTS, base_of, tokenizer_of

@@ -130,3 +130,9 @@ def test_a_page_in_a_named_encoding_measures_as_its_text(compare, tmp_path):
 
     text = "Привет, a few words are here.\n"
     assert loss("a.html", f"<p>{text}".encode("koi8-r"), "--encoding", "koi8-r") == loss("a.txt", text.encode())
+
+
+def test_auto_is_named_by_its_number(compare):
+    status, out, _ = compare("--memory", "adaptive", "--json")
+    (memory,) = json.loads(out)["memories"]
+    assert status == 0 and memory["memory"].removeprefix("adaptive:budget=").isdigit()

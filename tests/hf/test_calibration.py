@@ -9,6 +9,7 @@ import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv import calibrations
 from tieredkv.policies.head_budgets import MERGES, RETRIEVES
+from tieredkv.runtimes import hf
 from tieredkv.runtimes.hf import calibration
 
 
@@ -52,11 +53,11 @@ def test_a_budget_that_is_too_small_is_refused_first(folder, measured):
 
 
 def test_it_leaves_the_random_state_and_the_training_mode_alone(folder):
-    calm = tieredkv.hf.calibrate(tiny_model(attention_dropout=0.5))
+    calm = hf.calibrate(tiny_model(attention_dropout=0.5))
     model = tiny_model(attention_dropout=0.5).train()
     model.model.norm.eval()
     before = torch.get_rng_state(), [module.training for module in model.modules()]
-    assert tieredkv.hf.calibrate(model) == calm
+    assert hf.calibrate(model) == calm
     assert torch.equal(torch.get_rng_state(), before[0]) and [each.training for each in model.modules()] == before[1]
 
 
@@ -77,7 +78,7 @@ def test_a_folder_that_cannot_be_written_costs_one_calibration_a_process(folder,
     folder.write_text("a file stands in the way, even of root")
     assert heads_of(tiny_model()) == heads_of(tiny_model()) and len(measured) == 1
     with pytest.raises(tieredkv.StateError, match="cannot keep the calibration .* TIEREDKV_CACHE"):
-        tieredkv.hf.calibrate(tiny_model())
+        hf.calibrate(tiny_model())
 
 
 def test_a_calibration_that_another_process_kept_meanwhile_stands(folder, monkeypatch):
@@ -149,4 +150,4 @@ def test_a_calibration_that_is_not_finite_is_not_kept(folder):
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, out: out * torch.nan)
     assert heads_of(model) == ((), ()) and not folder.exists()
     with pytest.raises(tieredkv.StateError, match="not finite"):
-        tieredkv.hf.calibrate(model)
+        hf.calibrate(model)

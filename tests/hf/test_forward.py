@@ -11,6 +11,7 @@ import transformers
 import tieredkv
 from tests.layers import stored
 from tests.models import divergence, logits_of, random_ids, tiny_model
+from tieredkv.runtimes import hf
 from tieredkv.runtimes.hf import cache_argument
 
 SPEC = "adaptive:budget=256"
@@ -322,7 +323,7 @@ def test_a_model_with_parts_offloaded_by_device_map_shares_states_with_a_whole_o
     spread = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "model", device_map=devices | {offloaded: "disk"}, offload_folder=tmp_path / "offload"
     )
-    assert tieredkv.hf.calibrate(spread) == tieredkv.hf.calibrate(model)
+    assert hf.calibrate(spread) == hf.calibrate(model)
     cache, ids = tieredkv.attach(spread, SPEC), random_ids(300)
     logits_of(spread, ids, cache)
     cache.save(tmp_path / "state")

@@ -183,3 +183,9 @@ def test_a_tower_for_images_is_not_tuned(tmp_path, all_weights):
     result = tieredkv.tune(model, tokenizer, PROSE[:3000], tmp_path, SPEC, all_weights=all_weights, steps=1, length=64)
     learning = [name for name, weight in result.model.named_parameters() if weight.requires_grad]
     assert learning and all("language_model" in name or "lm_head" in name for name in learning)
+
+
+def test_auto_tunes_with_a_budget_that_a_sequence_can_fill(tmp_path):
+    model = tiny_model(vocab_size=len(tokenizer := tokenizer_of("bytes")), max_position_embeddings=2048)
+    record = tieredkv.tune(model, tokenizer, PROSE * (1 + 9000 // len(PROSE)), tmp_path, steps=1, length=1000).record
+    assert record.memory == "adaptive:budget=1024,pins=4,bits=8/4,heads=calibrated"

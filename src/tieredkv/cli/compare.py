@@ -36,7 +36,8 @@ Length = Annotated[
     typer.Option(
         "--length",
         metavar="N",
-        help=f"Read the first N tokens.  [default: {DEFAULT_LENGTH}, or the trained length if that is less]",
+        help=f"Read the first N tokens.  [default: {DEFAULT_LENGTH}, or twice what budget=auto keeps exact; "
+        "at most the trained length]",
     ),
 ]
 NoFull = Annotated[
@@ -84,6 +85,7 @@ def compare(
         check_plot(plot)
     opening = Opening(file, encoding)
 
+    from tieredkv.policies.auto import is_auto
     from tieredkv.spec import parse
 
     recorded = None if memories else tuned_memory(model_name, revision)
@@ -101,7 +103,13 @@ def compare(
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
     runtime = load_runtime(model_name, device, dtype, given_length, allow_bfloat16=False, revision=revision)
     subject, tokenizer, trained = subject_of(runtime), runtime.tokenizer, runtime.trained_length
-    count = length or min(DEFAULT_LENGTH, trained)
+    wanted_length = DEFAULT_LENGTH
+    for index, spec in enumerate(specs):
+        if is_auto(parse(spec)):  # the tables name its number, and by default the half that is scored is past it
+            with compile_notice():
+                cache = runtime.new_cache(spec)
+            specs[index], wanted_length = cache.spec, max(wanted_length, 2 * cache.memory.exact_tokens)
+    specs, count = list(dict.fromkeys(specs)), length or min(wanted_length, trained)
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
     if length is not None and len(ids) < length:
         tell(f"{name_of(file)} has only {len(ids):,} tokens")

@@ -26,7 +26,14 @@ def tune(
         ),
     ] = None,
     revision: options.Revision = None,
-    memory: options.Memory = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SPEC",
+            help="Such as tiered, sink:4,252 or a policy's FILE.py.  "
+            "[default: a tuned model's, else adaptive:budget=1024]",
+        ),
+    ] = None,
     steps: Annotated[int, typer.Option(metavar="N", help="Updates of the weights.")] = 60,
     loss: Annotated[
         Literal["distill", "next-token"],

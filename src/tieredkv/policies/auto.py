@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from typing import TypeGuard
 
 from tieredkv.errors import SpecError
 from tieredkv.policies.adaptive import EXACT_TOKENS, PACKED_BLOCK, Adaptive
@@ -16,7 +17,7 @@ FREE_SHARE = 0.25  # of the free memory. The rest is for the fork that a turn ma
 ROUNDING = 256  # tokens. It keeps the budget the same when an adapter adds a few weights
 
 
-def is_auto(policy: Policy) -> bool:
+def is_auto(policy: Policy) -> TypeGuard[Adaptive]:
     return isinstance(policy, Adaptive) and policy.budget == AUTO
 
 
@@ -25,7 +26,7 @@ def resolve(policy: Policy, shapes: tuple[LayerShape, ...], weight_bytes: int, f
 
     `free_bytes` is the free memory of the devices that will hold the cache, or None for no limit.
     """
-    if not (isinstance(policy, Adaptive) and is_auto(policy)):
+    if not is_auto(policy):
         return policy
 
     def most_exact_tokens(nbytes: float) -> int:

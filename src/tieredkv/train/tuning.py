@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, broadcast_object_list
 
-from tieredkv import calibrations, hf, spec, tuned
+from tieredkv import calibrations, spec, tuned
 from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.policies.auto import is_auto
 from tieredkv.progress import progress_bar
+from tieredkv.runtimes import hf
 from tieredkv.runtimes.hf.checkpointing import enable_checkpointing
 from tieredkv.runtimes.hf.families import probed
 from tieredkv.runtimes.hf.mixers import NOT_TRAINED
@@ -24,6 +26,7 @@ from tieredkv.train.corpus import Corpus, tokenise
 from tieredkv.train.learner import Learner
 from tieredkv.train.settings import Settings
 
+AUTO_BUDGET = 1024  # what `budget=auto` means in tuning
 PLOT = "loss.png"
 SAVING_SHARE = 0.02  # of the time, at most, goes into checkpoints
 
@@ -60,6 +63,7 @@ def tune(
     model.eval()
     if accelerator.num_processes > 1 and model.device != accelerator.device:
         model.to(accelerator.device)
+    memory = _with_budget(memory)
     empty = hf.attach(model, memory)
     ids = tokenise(tokenizer, texts)
     settings = settings.fitted(empty, len(ids))
@@ -104,6 +108,12 @@ def tune(
     if scorer or record.calibration:
         calibrations.inherit_scorer(tuned_model.fingerprint, scorer)
     return Tuned(model, record, accelerator.is_main_process)
+
+
+def _with_budget(memory: str) -> str:
+    """A sequence must overfill the memory within the trained length, which the usual `auto` often fills by itself."""
+    policy = spec.parse(memory)
+    return str(replace(policy, budget=AUTO_BUDGET)) if is_auto(policy) else memory
 
 
 def _accelerator(model: Any, settings: Settings) -> Accelerator:

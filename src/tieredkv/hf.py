@@ -1,3 +1,0 @@
-"""The released path of `tieredkv.runtimes.hf`."""
-
-from tieredkv.runtimes.hf import *  # noqa: F403
