@@ -88,6 +88,13 @@ def test_threads_of_python_can_share_a_runtime(runtime):
         torch.testing.assert_close(list(pool.map(read, range(3))), list(map(read, range(3))), atol=0, rtol=0)
 
 
+def test_a_row_that_grows_under_auto_gives_what_its_full_size_does(runtime):
+    growing, ids = runtime.new_cache("adaptive"), random_ids(files.TRAINED + 100)
+    assert growing.memory.exact_tokens == files.TRAINED
+    expected = logits_of(runtime, runtime.new_cache(growing.spec), ids, 65)
+    assert torch.equal(logits_of(runtime, growing, ids, 65), expected)
+
+
 @pytest.mark.parametrize("past_repack", [-1, 0, 1, 300])
 def test_a_state_goes_on_as_if_it_had_never_stopped(runtime, tmp_path, past_repack):
     cache = runtime.new_cache(SPEC)

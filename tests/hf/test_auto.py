@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import tieredkv
+from tests.hf.test_compiled import stepped
+from tests.hf.test_hybrids import new_hybrid
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv import SpecError, spec
 from tieredkv.runtimes import free_memory
+from tieredkv.sizes import readable
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,30 @@ def test_a_short_model_is_exact_for_its_trained_length(family, options, pins):
         assert cache.memory.exact_tokens == 1000
         assert cache.summary.endswith("as the model's trained length is 1,000")
     assert_exact(model, cache, pins, 1000)
+
+
+def test_a_hybrid_is_exact_and_its_summary_counts_its_mixers():
+    model = new_hybrid("lfm2", max_position_embeddings=800)
+    cache = pinned(model, 100)
+    assert_exact(model, cache, 100, 800)
+    assert f"({readable(cache.memory.row_bytes + cache.architecture.recurrent_bytes)})" in cache.summary
+
+
+def test_where_all_layers_slide_the_window_is_the_limit():
+    model = tiny_model("mistral", sliding_window=700)
+    assert pinned(model).summary.endswith("the model's whole sliding window exact")
+    assert pinned(model, 100).summary.endswith("the next 600 exact, as the model's sliding window is 700")
+    with pytest.raises(SpecError, match="leave no room"):
+        pinned(model, 700)
+
+
+def test_pins_that_make_a_wide_sliding_window_fit_leave_a_state_that_opens(tmp_path):
+    model = tiny_model("gemma2", max_position_embeddings=16384, sliding_window=6000, head_dim=16)
+    cache = pinned(model, 100, 2000)
+    assert cache.memory.exact_tokens >= 2000 + 4096 and cache.memory.budgets == pinned(model, 2000).memory.budgets
+    logits_of(model, random_ids(10), cache)
+    cache.save(tmp_path / "state")
+    assert tieredkv.load(model, tmp_path / "state").summary == cache.summary
 
 
 @pytest.mark.parametrize("options", ["", ",bits=16", ",heads=uniform", ",heads=retrieval", ",bits=16,heads=uniform"])
@@ -134,6 +161,24 @@ def test_growing_changes_no_result_even_past_the_repack(family):
     pieces = [259, 1, 1, 1, 253, 1, 1, 1282, 1]  # the longest outgrows two sizes and repacks
     expected = logits_of(model, ids, tieredkv.attach(model, growing.spec), pieces)
     torch.testing.assert_close(logits_of(model, ids, growing, pieces), expected, atol=1e-4, rtol=0)
+
+
+def test_padded_rows_grow_each_by_its_own_tokens(model):
+    ids, cache = random_ids(600, rows=2), tieredkv.attach(model)
+    mask = torch.ones_like(ids)
+    mask[1, :500] = 0
+    got = logits_of(model, ids, cache, attention_mask=mask)
+    torch.testing.assert_close(got[1:, 500:], logits_of(model, ids[1:, 500:]), atol=1e-3, rtol=0)
+    assert cache.memory.rows[0].nbytes > 3 * cache.memory.rows[1].nbytes
+
+
+def test_a_compiled_step_goes_on_while_the_row_grows(graphs):
+    model, ids = tiny_model(), random_ids(270)
+    cache = tieredkv.attach(model)
+    logits_of(model, ids[:, :250], cache)
+    small, got = cache.nbytes, stepped(tieredkv.CompiledStep(model), ids[:, 250:], cache)
+    torch.testing.assert_close(got, logits_of(model, ids)[:, 250:], atol=1e-3, rtol=0)
+    assert cache.nbytes > small and len(graphs) == 1
 
 
 @pytest.mark.parametrize("tokens", [0, 10, 300, 301, 3000, 4800])

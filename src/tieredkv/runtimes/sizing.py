@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 
@@ -18,7 +18,6 @@ from tieredkv.engine.memory import Memory
 from tieredkv.engine.saving import require_room
 from tieredkv.errors import StateError
 from tieredkv.policies import auto
-from tieredkv.policies.adaptive import Adaptive
 from tieredkv.policies.base import Policy
 from tieredkv.policies.head_budgets import Calibration, HeadBudgets
 from tieredkv.policies.pinning import SINKS
@@ -38,10 +37,11 @@ def new_cache(
     devices: Sequence[torch.device],
 ) -> Kind:
     """`devices` hold the model's layers. A bad budget is refused before `scores` is called, which may calibrate."""
-    shapes, pins, is_auto, free = model.shapes, getattr(policy, "pins", 0), auto.is_auto(policy), None
-    if is_auto:  # a spec's pins go on top, as those of `pin` do
-        free = free_memory.free_bytes(devices)
-        policy = auto.resolve(replace(cast(Adaptive, policy), pins=min(pins, SINKS)), shapes, weight_bytes, free)
+    shapes, pins = model.shapes, getattr(policy, "pins", 0)
+    is_auto, free = False, None
+    if auto.is_auto(policy):  # a spec's pins go on top, as those of `pin` do
+        is_auto, free = True, free_memory.free_bytes(devices)
+        policy = auto.resolve(replace(policy, pins=min(pins, SINKS)), shapes, weight_bytes, free)
 
     def made(budgets: HeadBudgets | None) -> Kind:
         cache = kind(model, Memory(policy, shapes, budgets, auto=is_auto))

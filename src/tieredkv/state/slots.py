@@ -27,7 +27,7 @@ class Slots:
 
     @property
     def heat(self) -> Tensor:
-        """The released name of `attention`."""
+        """Another name for `attention`, which the manual gives."""
         return self.attention
 
     @property
