@@ -76,7 +76,7 @@ class Modelfile:
         if jinja and frames_chats and is_custom:
             raise UnsupportedError(
                 f"the Ollama model {name} has a TEMPLATE of its own, which cannot be run here: create it again "
-                f"with its instructions in SYSTEM instead, or use the file's template with --model {path}"
+                f"without one and with its instructions in SYSTEM, or use the file's template with --model {path}"
             )
 
 
