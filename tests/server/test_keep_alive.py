@@ -60,6 +60,11 @@ def post(server, path, **fields):
     return server.http.post(path, json={"model": "tiny"} | POSTS[path] | fields)
 
 
+def anthropic_client(server):
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=http)
+
+
 def data_of(reply):
     lines = (line.removeprefix("data: ") for line in reply.text.splitlines())
     return [json.loads(line) for line in lines if line.startswith("{")]
@@ -93,10 +98,17 @@ def test_a_message_gets_pings_even_while_the_model_writes_what_is_not_shown(serv
     kinds = [event["type"] for event in data_of(post(server, "/v1/messages", stream=True, **options))]
     thinking = kinds.index("content_block_start")
     assert kinds[:3] == kinds[thinking + 1 : thinking + 4] == ["ping"] * 3 and kinds[-1] == "message_stop"
-    http = anthropic.DefaultHttpxClient(trust_env=False)
-    client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=http)
-    with client.messages.stream(model="tiny", messages=HELLO, max_tokens=9, **options) as events:
+    with anthropic_client(server).messages.stream(model="tiny", messages=HELLO, max_tokens=9, **options) as events:
         assert events.get_final_text() == "Hello"
+
+
+def test_a_long_run_of_pings_has_empty_deltas_that_the_client_passes_on(server, monkeypatch):
+    monkeypatch.setattr("tieredkv.server.protocols.anthropic.reply.PINGS_IN_A_ROW", 1)
+    with anthropic_client(server).messages.stream(model="tiny", messages=HELLO, max_tokens=9) as stream:
+        events, message = list(stream), stream.get_final_message()
+    assert [event.type for event in events[:2]] == ["message_start", "message_delta"]
+    assert {event.delta.text for event in events if event.type == "content_block_delta"} == {"Hel", "", "lo"}
+    assert ([block.text for block in message.content], message.stop_reason) == (["Hello"], "end_turn")
 
 
 def test_ollamas_client_gets_lines_with_no_text(server):

@@ -14,6 +14,7 @@ from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.service import Service
 from tieredkv.stream.thinking import Thought
 
+PINGS_IN_A_ROW = 24  # about 4 minutes. Claude Code gives up after 10 of nothing but pings
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {
     401: "authentication_error",
@@ -40,6 +41,7 @@ class Reply(Incremental):
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         self._service, self._chat, self.streams = service, request.as_chat(), request.stream
         self._omits_thoughts = request.thinking.hides_thoughts
+        self._has_started, self._pings = False, 0
         self._blocks: list[Json] = []
         self._open: str | None = None  # the type of the last block, while its text is still being written
         self._text = StringIO(newline="")
@@ -62,6 +64,7 @@ class Reply(Incremental):
         return jobs
 
     def _opening(self) -> Iterator[Json]:
+        self._has_started = True
         yield {"type": "message_start", "message": self._message}
 
     def _chunks(self, event: Event) -> Iterator[Json]:
@@ -79,7 +82,17 @@ class Reply(Incremental):
             yield from self._end(event)
 
     def _idle(self) -> Iterator[Json]:
+        """A ping, and now and then an empty delta, since Anthropic's libraries hide pings from their callers."""
         yield {"type": "ping"}
+        self._pings += 1
+        if self._pings < PINGS_IN_A_ROW or not self._has_started:
+            return
+        self._pings = 0
+        if self._open:
+            yield self._delta(self._open, **{self._open: ""})
+        else:
+            delta = {"stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"]}
 
     def _failure(self, error: ApiError) -> Iterator[Json]:
         yield error_of(error)
