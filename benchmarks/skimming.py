@@ -1,13 +1,18 @@
-"""An archive of a million tokens: its answers, its speed and its size."""
+"""An archive of a million tokens: its answers, its speed and its size. With `--parts folder`, one of 700 MB."""
 
 import argparse
+import json
+import os
 import sqlite3
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import planting
 import records
 from common import verdict
@@ -23,10 +28,15 @@ PARTS = ("speed", "facts", "turns")
 ANSWER_TOKENS = 32
 BARE_PASSAGE = 1000  # characters in a row of the bare index
 
+WORDS, FILE_BYTES = 200_000, 50_000  # of a generated folder's vocabulary, and of each of its files
+TOLD = "My lock code is 4821."
+# By the ranks of their words. The first is in almost every passage, the 10th in a third, and the 100th in 1 of 25.
+QUERIES = {"rare words": (20_000, 50_000), "mixed words": (2, 40, 700, 9000), "the commonest words": (1, 2, 3, 5, 8)}
+
 
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("texts", nargs="+")
+    parser.add_argument("texts", nargs="*", help="for every part but folder")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--memory", default=spec.DEFAULT)
@@ -34,9 +44,13 @@ def parse(arguments):
     parser.add_argument("--facts", type=int, default=64)
     parser.add_argument("--turns", type=int, default=200)
     parser.add_argument("--seed", type=int, default=2, help="0 and 1 served to tune")
-    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=[*PARTS, "folder"])
+    parser.add_argument("--megabytes", type=float, default=700, help="two more folders have a tenth and a hundredth")
     records.add_option(parser)
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if not options.texts and set(options.parts) != {"folder"}:
+        parser.error("these parts need texts")
+    return options
 
 
 def seconds(work, *arguments):
@@ -120,6 +134,84 @@ class Bench:
         self.met &= verdict("answers that loop", figures["looping"], at_most=0)
         return figures | {"right": sum(fact.answer in each for each in answers), "last answer": answers[-1]}
 
+    def folder(self):
+        """Three sizes of folder, each skimmed into a saved chat by the command and then searched."""
+        vocabulary, options = _vocabulary(), self.options
+        with tempfile.TemporaryDirectory() as root:
+            states, skims = [Path(root, f"{share}.tkv") for share in (1, 10, 100)], []
+            for state in states:
+                documents = state.with_suffix("")
+                files = _generate(documents, options.megabytes * 1e6 / int(state.stem), vocabulary)
+                chat = self.empty.fork()
+                chat.resize_archive(DEFAULT_SIZE)
+                "".join(chat.ask(TOLD, 2))
+                chat.save(state)
+                skims.append(_command("run", documents, "--skim", "--state", state, "--model", options.model))
+                skims[-1]["files"] = files
+            searches = {}
+            for name, ranks in QUERIES.items():
+                query = " ".join(vocabulary[rank - 1] for rank in ranks)
+                rounds = [[_command("search", state, query)["cpu"] for state in states[::2]] for _ in range(5)]
+                searches[name] = [*map(statistics.median, zip(*rounds, strict=True))]
+            streams = [Stream.load(self.empty.model, self.empty.tokenizer, state) for state in states[::2]]
+            saves = [[_save_a_turn(*each) for each in zip(streams, states[::2], strict=True)] for _ in range(9)]
+            kept = [name for name in streams[0].sources if name.endswith(".txt")]
+            is_told = json.loads(_command("search", states[0], "my lock code", "--json")["out"])[0]["text"] == TOLD
+            index_bytes = sum(file.stat().st_size for file in Path(root).glob("1.tkv.*/*"))
+            figures = {"state bytes": states[0].stat().st_size, "index bytes": index_bytes, "files": skims[0]["files"]}
+        self.met &= verdict("files and messages that are lost", figures["files"] - len(kept) + (not is_told), at_most=0)
+        self.met &= verdict("peak memory, over a tenth's", skims[0]["peak"] / skims[1]["peak"], at_most=1.5)
+        for name, (large, small) in searches.items():
+            self.met &= verdict(f"a search for {name}, over a hundredth's", large / small, at_most=3)
+        figures |= {"files kept": len(kept), "chat kept": is_told, "search seconds": searches}
+        figures |= {"skim seconds": [each["cpu"] for each in skims[:2]], "peak": [each["peak"] for each in skims[:2]]}
+        return figures | {"save seconds": [*map(statistics.median, zip(*saves, strict=True))]}
+
+
+def _vocabulary():
+    """Made-up words, the shorter ones first. None is a stop word, so the search cannot leave the commonest out."""
+    syllables = [first + second for first in "bdfgklmnprstvz" for second in "aiou"]
+    words = []
+    for number in range(WORDS):
+        word, rest = "k", number + 1
+        while rest:
+            rest, digit = divmod(rest - 1, len(syllables))
+            word = syllables[digit] + word
+        words.append(word)
+    return np.array(words, object)
+
+
+def _generate(folder, nbytes, vocabulary):
+    """Files of sentences whose words follow Zipf's law, a hundred to a subfolder. Returns how many."""
+    chance, shares = np.random.default_rng(0), np.cumsum(1 / np.arange(1, WORDS + 1))
+    files = max(round(nbytes / FILE_BYTES), 1)
+    followed = np.stack([vocabulary + gap for gap in (" ", ". ", ".\n\n")])
+    for number in range(files):
+        ranks = np.searchsorted(shares, chance.random(FILE_BYTES // 5) * shares[-1])
+        words = followed[chance.choice(3, len(ranks), p=[0.93, 0.055, 0.015]), ranks]
+        path = folder / str(number // 100) / f"{number}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(words.tolist())[:FILE_BYTES])
+    return files
+
+
+def _command(*arguments):
+    """Its output, its CPU seconds and its peak memory in MiB, without the extra `search`, which would hide both.
+
+    A small process starts it, because on Linux a child's peak begins at its parent's size.
+    """
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(); print(sum(used[:2]), used.ru_maxrss)"
+    )
+    line = [sys.executable, "-c", measure, sys.executable, "-m", "tieredkv", *map(str, arguments)]
+    done = subprocess.run(
+        line, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | {semantic.SWITCH: "words"}
+    )
+    out, _, usage = done.stdout.rstrip().rpartition("\n")
+    cpu, peak = map(float, usage.split())
+    return {"out": out, "cpu": cpu, "peak": peak / (records.MIB if sys.platform == "darwin" else 1024)}
+
 
 def _around(text, statement):
     at = text.index(statement)
@@ -156,7 +248,10 @@ def main(arguments=None):
     bench = Bench(options)
     setting = f"{recorder.part('model', 'dtype', 'memory', 'tokens')} tokens, search by {options.search}"
     for part in options.parts:
-        recorder.save(f"{setting} | {part}", getattr(bench, part)())
+        name = (
+            f"{recorder.part('model', 'dtype')}, a folder of {options.megabytes:g} MB" if part == "folder" else setting
+        )
+        recorder.save(f"{name} | {part}", getattr(bench, part)())
     return bench.met
 
 

@@ -89,6 +89,20 @@ def skimming(records):
         }.items():
             lines[label] = " and ".join(f"{speed['seconds'][key]:.2f}" for key in keys)
         lines["bytes of the state file"] = f"{speed['state bytes']:,}"
+    if folder := parts.get("folder"):
+        chat = "and the chat" if folder["chat kept"] else "but not the chat"
+        lines["files that are kept"] = f"{folder['files kept']:,} of {folder['files']:,}, {chat}"
+        pairs = {"peak MiB of skimming, and for a tenth of the text": folder["peak"]}
+        pairs["CPU seconds of skimming, and for a tenth"] = folder["skim seconds"]
+        for name, seconds in folder["search seconds"].items():
+            pairs[f"CPU seconds of `search` for {name}, and in a hundredth"] = seconds
+        pairs["seconds to save a turn, and with a hundredth"] = folder["save seconds"]
+        for label, (large, small) in pairs.items():
+            digits = 2 if large < 10 else 0
+            lines[label] = f"{large:,.{digits}f} and {small:,.{digits}f}: {large / small:.2f} ×"
+        lines["MB of the state, and of its index"] = (
+            f"{folder['state bytes'] / 1e6:,.0f} and {folder['index bytes'] / 1e6:,.0f}"
+        )
     if turns := parts.get("turns"):
         label = "turns that keep asking for one fact, in a hundredth of the text"
         counts = f"{turns['original first']} with its passage first, {turns['right']} right, {turns['looping']} looping"

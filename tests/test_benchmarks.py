@@ -194,3 +194,13 @@ def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, results
     assert figures["facts"]["named"] == {"asked": 8, "found": 8, "right": 0}
     assert figures["turns"]["original first"] == 3
     assert "| 0 of 9 |" in table(results, "skimming")
+
+
+def test_a_generated_folder_is_skimmed_into_a_chat_and_searched(tmp_path, results, command, monkeypatch):
+    def in_this_process(*arguments):
+        return {"out": command(*arguments).out, "cpu": 1.0, "peak": 100.0}
+
+    monkeypatch.setattr(skimming, "_command", in_this_process)
+    model = ["--model", str(save_model(tmp_path, TEMPLATE)), "--memory", "adaptive:budget=256"]
+    assert skimming.main([*model, "--parts", "folder", "--megabytes", "0.2"])
+    assert "| 4 of 4, and the chat |" in table(results, "skimming")

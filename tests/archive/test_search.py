@@ -177,13 +177,12 @@ def test_common_words_are_sampled_in_a_large_archive_and_the_best_passage_is_sti
     for number, text in enumerate(["Quince.", "Oak, by a quince.", "Fir, then oak, then yew."]):
         archive.add(text, f"late/{number}")
     talk(archive, "My own tree is an elm.")
-    queries = ["oak quince", "Where is my elm?", "ash box", "elm", "wood"]
+    queries = ["oak quince", "yew or fir or oak", "Where is my elm?", "ash box", "elm", "wood"]
     exact = [search(archive, query, 1) for query in queries]
     monkeypatch.setattr(matching, "EXACT", 100)
     monkeypatch.setattr(matching, "SAMPLE", 50)
     assert [search(archive, query, 1) for query in queries] == exact
-    assert [found.source for (found,) in exact[:2]] == ["late/1", "conversation"]
-    assert search(archive, "yew fir oak", 1)[0].source == "late/2"
+    assert [found.source for (found,) in exact[:3]] == ["late/1", "late/2", "conversation"]
     with work() as done:
         search(archive, "elm", 1)
     assert done.steps < 300  # of a thousand matches

@@ -26,7 +26,8 @@ BEFORE, AFTER, IN_NAME = 0.6, 0.3, 0.5
 NAME = 1.3  # a question that is put in other words keeps its names
 
 EXACT = 1 << 16  # passages. In an archive of no more, every match is read
-SAMPLE = 1 << 11  # matches of a phrase that are read in each segment of a larger one
+SAMPLE = 1 << 11  # matches of a term that are read in each segment of a larger one
+_BONUS_SAMPLE = 1 << 8  # those of a bonus, which is mostly a pair of words, and far slower to find
 _CHECKED = 48  # passages of each kind in which the sampled phrases are looked for
 
 Scores = NDArray[np.float64]
@@ -91,20 +92,25 @@ class Matches:
         return bounds[1:-1]
 
     def _sampled(self, column: Column) -> list[Sample]:
-        most, samples = -1 if self.count <= EXACT else SAMPLE, []
+        samples = []
         for term in self._terms:
+            most = -1 if self.count <= EXACT else _BONUS_SAMPLE if term.is_bonus else SAMPLE
             found = [self._index.sample(phrase, column, most) for phrase in _phrases(term)]
             samples.append(Sample(_union([each.positions for each in found]), sum(each.unseen for each in found)))
         return samples
 
     def _promising(self, told: list[Sample], named: list[Sample]) -> list[int]:
-        """The best passages by the rarer terms, the first that have every term, their neighbours, and all messages."""
+        """The best passages by the rarer terms, the first that have every word or every pair, and all messages.
+
+        Their neighbours come too, since those add to a score.
+        """
         rare = [[each.positions[:0] if each.unseen else each.positions for each in kind] for kind in (told, named)]
         best = [position for position, _ in islice(_best_first(self._bounds(*rare)), _CHECKED)]
         present = [term for term, each in zip(self._terms, told, strict=True) if len(each.positions)]
-        for terms in (present, [term for term in present if not term.is_bonus]):
-            if len(terms) > 1:
-                best += self._index.having([term.words for term in terms], "told", _CHECKED).tolist()
+        needed = [term.words for term in present if not term.is_bonus]
+        pairs = [term.words for term in present if " " in term.words]
+        for phrases in filter(None, [needed, pairs]):
+            best += self._index.having(phrases, "told", _CHECKED).tolist()
         near = {at + step for at in best for step in (-1, 0, 1) if 0 <= at + step < self.count}
         return sorted(near.union(self._index.of_source(CONVERSATION)))
 
