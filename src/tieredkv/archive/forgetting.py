@@ -83,7 +83,7 @@ def drop_sources(archive: Archive, sources: Sequence[str], report: Report) -> in
 def having(archive: Archive, wanted: Wanted) -> list[int]:
     """The passages that hold a text, or a part of it where it runs from one into the next."""
     archive.close()
-    found = set()
+    found: set[int] = set()
     tails: dict[str, deque[tuple[int, str]]] = {}  # for each source, as many passages as a match can reach back over
     for position, (passage, _) in enumerate(archive.index.entries()):
         tail, own = tails.setdefault(passage.source, deque()), _normal(passage.text)

@@ -109,8 +109,9 @@ class Matches:
         present = [term for term, each in zip(self._terms, told, strict=True) if len(each.positions)]
         needed = [term.words for term in present if not term.is_bonus]
         pairs = [term.words for term in present if " " in term.words]
-        for phrases in filter(None, [needed, pairs]):
-            best += self._index.having(phrases, "told", _CHECKED).tolist()
+        for phrases in (needed, pairs):
+            if len(phrases) > 1:
+                best += self._index.having(phrases, "told", _CHECKED).tolist()
         near = {at + step for at in best for step in (-1, 0, 1) if 0 <= at + step < self.count}
         return sorted(near.union(self._index.of_source(CONVERSATION)))
 

@@ -77,7 +77,8 @@ def _settle(archive: Archive) -> list[Part]:
     """Finish the parts that belong in the index beside the state, and return them."""
     if archive.nbytes < LARGE or not sidecar.IS_SUPPORTED:
         return []
-    parts, recent = list(archive.index.parts), []
+    parts = list(archive.index.parts)
+    recent: list[Part] = []
     while parts and parts[-1].segment.can_grow and Index([parts[-1], *recent]).nbytes <= RECENT:
         recent.insert(0, parts.pop())
     parts = [part.finished() for part in parts]
