@@ -18,7 +18,8 @@ from tieredkv.runtimes.hf.loading import load_model
 from tieredkv.spec import parse
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-MODEL, LONG, POOL = "HuggingFaceTB/SmolLM2-135M-Instruct", 32_768, 2 << 30
+MODEL, LONG = "HuggingFaceTB/SmolLM2-135M-Instruct", 32_768
+POOL, SMALL_POOL = 2 << 30, 1 << 26  # bytes
 ROOMY, PROMPTS, ANSWER = "adaptive:budget=1024", 8, 32
 
 
@@ -36,7 +37,7 @@ def engine(model, spec, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     usual = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_logprobs": -1}
-    usual |= {"kv_cache_memory_bytes": 1 << 29, "max_num_seqs": 16, "disable_log_stats": False}
+    usual |= {"kv_cache_memory_bytes": SMALL_POOL, "max_num_seqs": 16, "disable_log_stats": False}
     with ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
         llm = LLM(str(model), **usual | ({"additional_config": {"tieredkv": spec}} if spec else {}) | options)
@@ -44,14 +45,18 @@ def engine(model, spec, **options):
         yield llm
 
 
-def generate(llm, prompts, tokens, with_logprobs=True):
-    """Greedily, and all at once."""
+def generate(llm, prompts, tokens, with_logprobs=True, **chat_options):
+    """Greedily, and all at once. The `prompts` are lists of ids, or else they are all lists of messages."""
     from vllm import SamplingParams
 
     wanted = {"logprobs": -1, "flat_logprobs": True} if with_logprobs else {}
     options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **wanted)
+    if isinstance(prompts[0][0], dict):
+        replies = llm.chat(prompts, options, use_tqdm=False, **chat_options)
+    else:
+        replies = llm.generate([{"prompt_token_ids": each} for each in prompts], options, use_tqdm=False)
     results = []
-    for reply in llm.generate([{"prompt_token_ids": each} for each in prompts], options, use_tqdm=False):
+    for reply in replies:
         (answer,), logprobs = reply.outputs, None
         if flat := answer.logprobs:
             ids, values = (torch.tensor(each).view(tokens, -1) for each in (flat.token_ids, flat.logprobs))
@@ -61,10 +66,16 @@ def generate(llm, prompts, tokens, with_logprobs=True):
 
 
 @torch.no_grad()
-def divergence(model, spec, result):
-    """The mean KL of an answer's predictions from those of our transformers runtime, which reads the request alone."""
-    ids, count = torch.tensor([result.prompt + result.tokens[:-1]]), len(result.tokens)
-    expected = model(ids, past_key_values=tieredkv.attach(model, spec), logits_to_keep=count).logits[0].log_softmax(-1)
+def predictions(model, spec, prompt, answer, pins=0):
+    """The log-probabilities [answer, vocabulary] of our transformers runtime, which reads the request alone."""
+    cache, ids = tieredkv.attach(model, spec), torch.tensor([prompt + answer[:-1]])
+    cache.pin(pins)
+    return model(ids, past_key_values=cache, logits_to_keep=len(answer)).logits[0].log_softmax(-1)
+
+
+def divergence(model, spec, result, pins=0):
+    """The mean KL of an answer's predictions from those."""
+    expected = predictions(model, spec, result.prompt, result.tokens, pins)
     return (expected.exp() * (expected - result.logprobs)).sum(-1).mean().item()
 
 
@@ -90,7 +101,7 @@ def main(arguments=None):
         with engine(args.model, spec, **pool, **options) as llm:
             answers.append([each.tokens for each in generate(llm, short, ANSWER, with_logprobs=False)])
             counts.append(fitting(llm))
-    with engine(args.model, args.memory, max_model_len=LONG) as llm:
+    with engine(args.model, args.memory, **pool) as llm:
         results = generate(llm, [ids[:length] for ids in texts.values()], ANSWER)
     distances = [divergence(model, args.memory, each) for each in results]
 

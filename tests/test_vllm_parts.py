@@ -1,19 +1,21 @@
 """The plugin's division of a memory and its steps over pages, which need no vLLM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import pytest
 import torch
 
 from tests.layers import rotary
+from tieredkv.engine.architecture import Architecture
 from tieredkv.engine.memory import Memory
 from tieredkv.kernels.convention import Projections
 from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.head_budgets import Calibration
 from tieredkv.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
-from tieredkv.runtimes.vllm.paging import Pager, Request
-from tieredkv.runtimes.vllm.sharding import Part, heads_of
+from tieredkv.runtimes.vllm.blueprint import MOST_RESERVE, Blueprint, resolve
+from tieredkv.runtimes.vllm.pages import Pager, Request
+from tieredkv.runtimes.vllm.parts import Part, Parts, Place
 from tieredkv.spec import parse
 from tieredkv.state.layout import LayerShape
 
@@ -36,8 +38,21 @@ class ByLayer(BudgetedPolicy):
         return slots.keys[..., layer]
 
 
-def memory_of(policy):
-    return Memory(policy, SHAPES, policy.head_budgets(SHAPES, Calibration(list, uneven_scorer(8))))
+def memory_of(policy, shapes=SHAPES):
+    calibration = Calibration(lambda: [[0.9, 0.0], [0.8, 0.0], [0.0, 0.0], [0.0, 0.0]], uneven_scorer(8))
+    return Memory(policy, shapes, policy.head_budgets(shapes, calibration))
+
+
+def blueprint_of(spec, trained=1024, pool_bytes=1 << 30, length=1_000_000):
+    shapes = tuple(replace(shape, trained_length=trained) for shape in SHAPES)
+    architecture, policy, reserve = Architecture("tiny", "", shapes, False), parse(spec), None
+    if spec == "adaptive":
+        policy, reserve = resolve(policy, architecture, pool_bytes, length)
+    return Blueprint(architecture, str(policy), memory_of(policy, shapes).budgets, 0, reserve)
+
+
+def pins_of(part):
+    return part.plans[0][0].layout.pins
 
 
 @pytest.mark.parametrize(
@@ -63,12 +78,13 @@ def test_the_parts_in_their_pages_give_what_the_whole_memory_gives(policy, stage
         batch.finish()
 
     for stage, rank in ((stage, rank) for stage in range(stages) for rank in range(ranks)):
-        layers, heads = range(4 * stage // stages, 4 * (stage + 1) // stages), list(heads_of(SHAPES[0], rank, ranks))
-        part, asking = Part(memory, layers, rank, ranks), slice(8 * rank // ranks, 8 * (rank + 1) // ranks)
-        pager = Pager(part, torch.device("cpu"))
+        place = Place(layers := range(4 * stage // stages, 4 * (stage + 1) // stages), rank, ranks)
+        part, heads = Part(memory, place), list(place.heads(SHAPES[0]))
+        pager, asking = Pager(part.shapes), slice(8 * rank // ranks, 8 * (rank + 1) // ranks)
+        pager.parts[0] = part
         pages = torch.randint(256, (len(edges), -(-part.nbytes // 64) * 64), dtype=torch.uint8)  # as others left them
         for number, (start, end) in enumerate(pairwise(edges)):
-            request = Request(start, end - start, page=(number + 1) // 2, source=number // 2)
+            request = Request(0, start, end - start, page=(number + 1) // 2, source=number // 2)
             before = pages[request.source].clone()
             for local, layer in enumerate(layers):
                 given = queries[layer, start:end, asking], *(x[layer, start:end, heads] for x in (keys, values))
@@ -82,7 +98,50 @@ def test_the_parts_in_their_pages_give_what_the_whole_memory_gives(policy, stage
 
 def test_the_parts_hold_what_the_whole_does():
     memory = memory_of(parse("adaptive:budget=128"))
-    parts = [Part(memory, range(first, first + 2), rank, 2) for first in (0, 2) for rank in (0, 1)]
-    whole = Part(memory, range(4))
-    assert whole.nbytes == memory.row_bytes
+    parts = [Part(memory, Place(range(first, first + 2), rank, 2)) for first in (0, 2) for rank in (0, 1)]
+    whole = Part(memory, Place(range(4)))
+    assert whole.nbytes == memory.row_bytes == max(whole.opening.table.nbytes, whole.packed.table.nbytes)
     assert sum(part.packed.table.nbytes for part in parts) == whole.packed.table.nbytes
+
+
+@pytest.mark.parametrize(
+    "spec", ["adaptive:budget=256", "adaptive:budget=256,heads=retrieval", "sink:4,252", "adaptive"]
+)
+def test_all_workers_pin_alike_within_one_size_of_page(spec):
+    places = [Place(layers, rank, 2) for layers in (range(1), range(1, 4)) for rank in (0, 1)]
+    blueprint = blueprint_of(spec, trained=512)
+    workers = [Parts(blueprint, places, place) for place in places]
+    ((page_bytes, most),) = {(worker.page_bytes, worker.most_pins) for worker in workers}
+    assert most > 200
+    for tokens in [*range(5, most, 23), most, most + 1]:
+        parts = [worker.part_for(tokens) for worker in workers]
+        assert {pins_of(part) for part in parts} == {tokens if tokens <= most else most // 2}
+        assert max(part.nbytes for part in parts) <= page_bytes
+
+
+def test_pins_come_out_of_a_budget_that_the_user_gave():
+    parts = Parts(blueprint_of("adaptive:budget=256"), [Place(range(4))], Place(range(4)))
+    assert parts.reserve == 0 and parts.page_bytes <= 1.01 * 256 * 1024  # a token takes 1,024 bytes
+
+
+@pytest.mark.parametrize(
+    ("trained", "pool_bytes", "length", "exact", "on_top"),
+    [
+        (131_072, 1 << 30, 1_000_000, 4096, MOST_RESERVE),
+        (8192, 1 << 30, 8192, 4096, 4096),  # a whole request is exact
+        (131_072, 1 << 30, 1000, 1000, 0),
+        (131_072, 40 << 20, 1_000_000, 4096, 5000),  # four requests must fit
+        (131_072, 16 << 20, 1_000_000, 2048, 1500),
+    ],
+)
+def test_auto_has_a_reserve_for_pins_as_far_as_the_lengths_and_the_pool_allow(
+    trained, pool_bytes, length, exact, on_top
+):
+    blueprint = blueprint_of("adaptive", trained, pool_bytes, length)
+    parts = Parts(blueprint, [Place(range(4))], Place(range(4)))
+    assert on_top <= parts.reserve <= 1.25 * on_top and 4 * parts.page_bytes <= 1.001 * pool_bytes
+    assert exact <= blueprint.memory().exact_tokens < 1.2 * exact
+    assert blueprint.memory(on_top).exact_tokens >= on_top + exact
+    # Past the reserve they are still pinned, and take from the exact tokens. A row never grows out of its page.
+    longer = parts.part_for(tokens := min(parts.reserve + exact // 2, trained - 32))
+    assert pins_of(longer) == tokens and longer.nbytes <= parts.page_bytes and longer.opening.room > length

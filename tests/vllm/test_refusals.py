@@ -8,7 +8,6 @@ from vllm.config import KVTransferConfig
 
 from tests.vllm.test_engine import SPEC, saved
 from tieredkv.errors import InputError, SpecError, UnsupportedError
-from tieredkv.runtimes.vllm import configuring
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +61,7 @@ def test_a_bad_spec_is_refused(folder, spec):
 
 
 def test_an_untested_version_is_refused_only_if_the_plugin_is_asked_for(folder, monkeypatch):
-    monkeypatch.setattr(configuring, "version", lambda _: "0.37.0")
+    monkeypatch.setattr("tieredkv.runtimes.vllm.config.version", lambda _: "0.37.0")
     with pytest.raises(UnsupportedError, match=r"vLLM 0.37.0: install vllm==0.36.0"):
         config(folder)
     stock = EngineArgs(folder, additional_config={"other": 1}).create_engine_config()

@@ -1,5 +1,6 @@
 """The memory as one of vLLM's attention back ends. To the scheduler a page is a Mamba layer's state."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
+from tieredkv.engine import trial
+from tieredkv.engine.program import Program, kernels_for
 from tieredkv.kernels.convention import Projections
-from tieredkv.runtimes.vllm.paging import Pager, Request
+from tieredkv.runtimes.vllm.pages import Pager, Request
 
 NULL_PAGE = 0  # vLLM gives it to the made-up requests of a dummy run
 
@@ -53,8 +56,11 @@ class RequestsBuilder(AttentionMetadataBuilder[list[Request]]):
         ends = step.seq_lens_cpu_upper_bound[: step.num_reqs].long()  # exact, since nothing is speculated
         blocks = (torch.stack([ends, ends - counts], 1) - 1).clamp(min=0) // self.kv_cache_spec.block_size
         pages = step.block_table_tensor.gather(1, blocks.to(self.device)).tolist()
-        requests = zip((ends - counts).tolist(), counts.tolist(), pages, strict=True)
-        return [Request(start, count, *own) for start, count, own in requests if count and own[0] != NULL_PAGE]
+        requests = []
+        for row, (end, count, (page, source)) in enumerate(zip(ends.tolist(), counts.tolist(), pages, strict=True)):
+            if count and page != NULL_PAGE:
+                requests.append(Request(int(step.req_idx[row]), end - count, count, page, source))
+        return requests
 
 
 class TieredAttention(AttentionImpl[list[Request]]):
@@ -64,6 +70,14 @@ class TieredAttention(AttentionImpl[list[Request]]):
         self.scale, self.kv_cache_dtype = stock.scale, "auto"
         self._scoring = stock.scale, stock.logits_soft_cap or 0.0, getattr(stock, "sinks", None)
         self._pager, self._layer, self._scratch_bytes = pager, layer, scratch_bytes
+
+    def try_kernels(self, programs: Iterable[Program], device: torch.device, dtype: torch.dtype) -> None:
+        """Compare the kernels with the reference now, so that it is done before vLLM captures any CUDA graph."""
+        nothing = torch.empty(0, dtype=dtype, device=device)
+        inputs = Projections(nothing, nothing, nothing, *self._scoring)
+        for program in programs:
+            if program.prepared(self._layer, device.type):
+                trial.passes(kernels_for(device.type), program, self._layer, inputs)
 
     def forward(
         self,

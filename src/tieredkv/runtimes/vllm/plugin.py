@@ -15,14 +15,19 @@ def register() -> None:
         setattr(EngineArgs, name, _if_asked_for(getattr(EngineArgs, name), name))
 
 
+def is_asked_for(config: Any) -> bool:
+    """`config` is vLLM's config, or the arguments that it is made from."""
+    given = getattr(config, "additional_config", None)
+    return isinstance(given, dict) and OPTION in given
+
+
 def _if_asked_for(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(usual)
     def create(arguments: Any, *args: Any, **kwargs: Any) -> Any:
-        given = getattr(arguments, "additional_config", None)
-        if not (isinstance(given, dict) and OPTION in given):
+        if not is_asked_for(arguments):
             return usual(arguments, *args, **kwargs)
-        from tieredkv.runtimes.vllm import configuring
+        from tieredkv.runtimes.vllm import config
 
-        return getattr(configuring, name)(arguments, lambda: usual(arguments, *args, **kwargs))
+        return getattr(config, name)(arguments, lambda: usual(arguments, *args, **kwargs))
 
     return create

@@ -1,23 +1,24 @@
-"""A step of the engine over arenas that lie in pages. A page's bytes and a position are all the state there is."""
+"""A step of the engine over arenas that lie in pages. A page's bytes, its Part and a position are all the state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tieredkv.engine.batch import Batch
 from tieredkv.engine.row import Row, Shard
 from tieredkv.kernels.convention import Projections
-from tieredkv.runtimes.vllm.sharding import Part
+from tieredkv.runtimes.vllm.parts import Part
 from tieredkv.state.arena import Arena
 from tieredkv.state.history import History
+from tieredkv.state.layout import LayerShape
 
 
 class Request(NamedTuple):
     """Its share of one step."""
 
+    slot: int  # its place in vLLM's table of requests
     position: int  # of its first token
     tokens: int
     page: int
@@ -25,34 +26,36 @@ class Request(NamedTuple):
 
 
 class Pager:
-    """Call `attend` for each of the part's layers in order."""
+    """Set a request's entry in `parts` when it arrives. In each step, call `attend` for each layer in order."""
 
-    def __init__(self, part: Part, device: torch.device) -> None:
-        self.part, self._blank = part, Arena.empty(part.opening.table, device).data
+    def __init__(self, shapes: tuple[LayerShape, ...]) -> None:
+        self.shapes = shapes
+        self.parts: dict[int, Part] = {}  # by slot. They differ in the tokens that they pin
         self._batch: Batch | None = None
 
     def attend(self, layer: int, requests: Sequence[Request], pages: Tensor, inputs: Projections, out: Tensor) -> None:
         """`pages` is uint8 [pages, bytes]. Any tokens after those of the `requests` are padding."""
         if layer == 0:
             rows = [self._row(request, pages) for request in requests]
-            self._batch = Batch(self.part.shapes, rows, [np.empty(request.tokens) for request in requests])
+            self._batch = Batch(self.shapes, rows, [np.empty(request.tokens) for request in requests])
         assert (batch := self._batch)
         real = [each[: batch.tokens] for each in inputs[:3]]
         batch.attend(layer, Projections._make([*real, *inputs[3:]]), out[: batch.tokens])
         out[batch.tokens :] = 0
-        if layer == len(self.part.shapes) - 1:
+        if layer == len(self.shapes) - 1:
             for request, row in zip(requests, batch.rows, strict=True):
                 self._settle(row, pages[request.page])
             self._batch = None
 
     def _row(self, request: Request, pages: Tensor) -> Row:
-        page, repack_at = pages[request.page], self.part.opening.repack_at
+        page, part = pages[request.page], self.parts[request.slot]
+        repack_at = part.opening.repack_at
         if request.position == 0:
-            page[: len(self._blank)] = self._blank
+            page[: part.opening.table.nbytes] = Arena.empty(part.opening.table, page.device).data
         elif request.source != request.page:
             page.copy_(pages[request.source])
-        program = self.part.packed if request.position > repack_at else self.part.opening
-        row = Row(self.part.plans, History(request.position))
+        program = part.packed if request.position > repack_at else part.opening
+        row = Row(part.plans, History(request.position))
         row.hold(Shard(program, Arena(program.table, page[: program.table.nbytes])))
         if request.position == repack_at:  # a whole batch of answers may get here at once, so they take turns
             for layer in program.layers:

@@ -46,6 +46,9 @@ def create_engine_config(arguments: Any, usual: Callable[[], Any]) -> Any:
     config = usual()
     _refuse(_unserved_config(config))
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
+    from tieredkv.runtimes.vllm import instructions  # not earlier, since another version of vLLM may lack its imports
+
+    instructions.install()
     return config
 
 
