@@ -134,7 +134,7 @@ def test_a_large_state_opens_without_being_read_or_indexed(saved, work, monkeypa
 
 def test_the_index_is_private_and_only_beside_a_large_state(saved):
     path, folder = saved[1], sidecar.folder_of(saved[1])
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (folder, *folder.iterdir())][:3] == [0o700, 0o600, 0o600]
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700 and (folder / ".gitignore").read_text() == "*\n"
     assert {stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()} == {0o600}
     storage.save(holding("Small."), path, b"")
     assert list(path.parent.iterdir()) == [path]
@@ -266,3 +266,9 @@ def test_a_save_in_place_that_finds_the_disk_full_leaves_the_file_as_it_was(save
     assert path.read_bytes() == before
     storage.save(archive, path, b"new")
     assert opened(path)[0].sources == ["first", "a", "b"]
+
+
+def test_the_index_can_be_removed_without_the_state(saved):
+    archive, path = saved
+    storage.remove_index(path)
+    assert list(path.parent.iterdir()) == [path] and passages(opened(path)[0]) == passages(archive)

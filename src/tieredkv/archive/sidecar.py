@@ -118,10 +118,14 @@ def remove(state: FilePath) -> None:
 
 
 def _write_files(folder: Path, state: Stamp, segments: Sequence[tuple[Segment, Log]], stamps: dict[str, Stamp]) -> None:
+    # It keeps the text out of a commit, and the index out of a folder that is skimmed.
+    (folder / ".gitignore").touch(PRIVATE, exist_ok=False)
+    (folder / ".gitignore").write_text("*\n")
     listed = []
     for each, log in segments:
         path = folder / each.name
-        listed.append(Listed(each.name, stamps[each.name] if path.exists() else each.write(path), each.count, log))
+        is_kept = each.name in stamps and path.exists()
+        listed.append(Listed(each.name, stamps[each.name] if is_kept else each.write(path), each.count, log))
     # A change within the same tick as ours would keep the stamp, so let the tick end before the stamps count.
     newest = max(state.changed, *(each.stamp.changed for each in listed)) / 1e9
     time.sleep(min(max(newest + _TICK - time.time(), 0), _TICK))
