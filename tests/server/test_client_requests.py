@@ -205,6 +205,20 @@ def test_options_that_are_new_to_us_do_not_stop_a_client(server):
     assert chat_of(server, OLLAMA, num_predict=5, options=options, think="new").top_k == 3
 
 
+def test_a_schema_in_an_unusual_place_is_enforced_or_refused_and_never_ignored(server):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    wanted = chat_of(server, CHAT, response_format={"type": "json_object", "schema": schema}).response_format
+    assert (wanted.type, wanted.json_schema.body) == ("json_schema", schema)
+    for path, fields in [
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": schema}}),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "input_schema": schema}}]}),
+        (RESPONSES, {"text": {"format": {"type": "json_object", "schema": schema}}}),
+        (RESPONSES, {"response_format": {"type": "json_object"}}),
+        (MESSAGES, {"response_format": {"type": "json_object"}}),
+    ]:
+        assert "is not supported" in refused(post(server, path, **fields), 400)
+
+
 def test_continue_gets_its_thoughts_back_and_is_told_the_context(server):
     chat = chat_of(server, OLLAMA, messages=[HELLO, {"role": "thinking", "content": "Hm."}, YES, HELLO, YES, HELLO])
     assert [(x.role, x.reasoning_content) for x in chat.messages[1::2]] == [("assistant", "Hm."), ("assistant", None)]

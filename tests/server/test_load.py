@@ -16,7 +16,7 @@ def begin(server, body, length=None):
     """A request on a connection that the test can drop."""
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30)
     data = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
 

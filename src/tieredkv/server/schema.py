@@ -183,6 +183,8 @@ class Message(BaseModel):
 
 
 class Function(RequestModel):
+    _REFUSED: ClassVar = {"input_schema": []}  # Anthropic's name for the parameters
+
     name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {}
@@ -243,6 +245,8 @@ class AllowedTools(RequestModel):
 
 
 class Schema(RequestModel):
+    _REFUSED: ClassVar = {"type": [], "properties": []}  # of a schema that was put here, and not under `schema`
+
     name: str = ""
     description: str = ""
     strict: bool = False
@@ -252,6 +256,14 @@ class Schema(RequestModel):
 class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_bare_schema(cls, given: Any) -> Any:
+        """Clients of llama.cpp put the schema beside the type."""
+        if isinstance(given, dict) and given.get("schema") and not given.get("json_schema"):
+            return {"type": "json_schema", "json_schema": {"schema": given["schema"]}}
+        return given
 
 
 class ChatRequest(Generation):

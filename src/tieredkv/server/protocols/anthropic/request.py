@@ -205,7 +205,7 @@ class OutputConfig(RequestModel):
 
 
 class CountRequest(RequestModel):
-    _REFUSED: ClassVar = {"thread": [], "compaction": []}
+    _REFUSED: ClassVar = {"thread": [], "compaction": [], "response_format": []}
 
     model: str
     messages: Array[Message] = Field(min_length=1)

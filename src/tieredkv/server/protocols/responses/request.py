@@ -47,6 +47,8 @@ class AllowedTools(RequestModel):
 
 
 class Format(RequestModel):
+    _REFUSED: ClassVar = {"schema": []}
+
     type: Literal["text", "json_object"] = "text"
 
     def as_chat(self) -> Json:
@@ -76,6 +78,7 @@ class ReasoningOptions(RequestModel):
 
 class ResponseRequest(RequestModel):
     _REFUSED: ClassVar = {"background": [False], "conversation": [], "prompt": [], "moderation": []}
+    _REFUSED |= {"messages": [], "response_format": [], "stop": [[]]}  # of Chat Completions, sent here by mistake
 
     model: str | None = None
     input: Array[Item] = []
