@@ -89,6 +89,17 @@ def test_a_family_gets_what_it_gets_on_transformers_far_past_its_trained_length(
     check_pinned(model, chats, answers)
 
 
+@pytest.mark.parametrize(("max_model_len", "tokens"), [(None, 100), (1024, 300)])
+def test_longrope_has_its_short_factors_unless_requests_may_be_longer(max_model_len, tokens, tmp_path):
+    """The stock model switches factors by the length of its input, so each prompt is on its own side of 256."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": 8 * [1.0], "long_factor": 8 * [4.0]}
+    model = saved(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=256)
+    with engine(tmp_path, "adaptive", max_model_len=max_model_len) as llm:
+        (result,) = generate(llm, prompts([tokens]), 1)
+    expected = model(torch.tensor([result.prompt])).logits[0, -1:].log_softmax(-1)
+    torch.testing.assert_close(result.logprobs, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}],

@@ -52,7 +52,7 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     `budget=auto` goes by `pool_bytes`, which all requests share, and by `length`, the most tokens that one may have.
     """
     from tieredkv.runtimes import hf
-    from tieredkv.runtimes.hf.families import describe, probed
+    from tieredkv.runtimes.hf.families import describe, probed, short_length, trained_length
     from tieredkv.runtimes.hf.loading import load_model
 
     try:
@@ -63,6 +63,8 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     # vLLM's layers are run at position 0, and the memory does nothing by position but rotate.
     if any(layer.scales_queries for layer in probed(model).layers):
         raise UnsupportedError(f"{name} scales its queries by their position, which does not work under vLLM")
+    if (short := short_length(model.config)) and length <= short:  # vLLM then takes LongRoPE's short factors
+        model.config.trained_length = min(short, trained_length(model))
     architecture = describe(model)
     if architecture.limit < UNLIMITED:
         raise UnsupportedError(f"{architecture.limit_reason}, which does not work under vLLM")
