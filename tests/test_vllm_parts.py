@@ -17,7 +17,7 @@ from tieredkv.runtimes.vllm.blueprint import MOST_RESERVE, Blueprint, resolve
 from tieredkv.runtimes.vllm.pages import Pager, Request
 from tieredkv.runtimes.vllm.parts import Part, Parts, Place
 from tieredkv.spec import parse
-from tieredkv.state.layout import LayerShape
+from tieredkv.state.layout import UNLIMITED, LayerShape
 
 SHAPES = 4 * (LayerShape(2, 4, 16, torch.float32, rotary(), 1024),)
 
@@ -43,8 +43,8 @@ def memory_of(policy, shapes=SHAPES):
     return Memory(policy, shapes, policy.head_budgets(shapes, calibration))
 
 
-def blueprint_of(spec, trained=1024, pool_bytes=1 << 30, length=1_000_000):
-    shapes = tuple(replace(shape, trained_length=trained) for shape in SHAPES)
+def blueprint_of(spec, trained=1024, pool_bytes=1 << 30, length=1_000_000, windows=4 * (UNLIMITED,)):
+    shapes = tuple(replace(SHAPES[0], trained_length=trained, window=window) for window in windows)
     architecture, policy, reserve = Architecture("tiny", "", shapes, False), parse(spec), None
     if spec == "adaptive":
         policy, reserve = resolve(policy, architecture, pool_bytes, length)
@@ -119,9 +119,24 @@ def test_all_workers_pin_alike_within_one_size_of_page(spec):
         assert max(part.nbytes for part in parts) <= page_bytes
 
 
+def test_where_one_workers_part_would_not_fit_its_page_all_pin_a_little_less():
+    places = [Place(layers, rank, 2) for layers in (range(2), range(2, 4)) for rank in (0, 1)]
+    blueprint = blueprint_of("adaptive:budget=300,heads=retrieval", trained=700, windows=2 * (400, UNLIMITED))
+    workers, shares = [Parts(blueprint, places, place) for place in places], []
+    for tokens in range(7, workers[0].most_pins, 7):
+        parts = [worker.part_for(tokens) for worker in workers]
+        (pins,) = {pins_of(part) for part in parts}
+        assert max(part.nbytes for part in parts) <= workers[0].page_bytes
+        shares.append(pins / tokens)
+    assert 0.5 < min(shares) < 1
+
+
 def test_pins_come_out_of_a_budget_that_the_user_gave():
     parts = Parts(blueprint_of("adaptive:budget=256"), [Place(range(4))], Place(range(4)))
     assert parts.reserve == 0 and parts.page_bytes <= 1.01 * 256 * 1024  # a token takes 1,024 bytes
+    # With no pins this one leaves some of its budget unused, since a bank is no longer than the model's window.
+    sliding = blueprint_of("adaptive:budget=300,heads=retrieval", windows=4 * (400,))
+    assert Parts(sliding, [Place(range(4))], Place(range(4))).most_pins > 250
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from tieredkv.engine.cache import Cache
 from tieredkv.engine.memory import Memory
 from tieredkv.errors import InputError, SpecError, UnsupportedError
 from tieredkv.policies import auto
+from tieredkv.policies.adaptive import Adaptive
+from tieredkv.policies.budgeted import BudgetedPolicy
 from tieredkv.policies.head_budgets import HeadBudgets
 from tieredkv.policies.pinning import SINKS
 from tieredkv.runtimes.vllm.config import SOURCE
@@ -40,10 +42,10 @@ class Blueprint:
     @property
     def most_bytes(self) -> int:
         """The most that a request may hold, over all workers."""
-        policy: Any = specs.parse(self.spec)
-        if self.reserve is None:
-            return Memory(policy, self.architecture.shapes, self.budgets, self.kept).row_bytes
-        return cache_bytes(self.architecture.shapes, policy.budget + self.reserve)
+        policy, shapes = specs.parse(self.spec), self.architecture.shapes
+        if isinstance(policy, BudgetedPolicy):
+            return cache_bytes(shapes, policy.tokens(shapes) + (self.reserve or 0))
+        return Memory(policy, shapes, self.budgets, self.kept).row_bytes
 
 
 def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_bytes: int, length: int) -> Blueprint:
@@ -69,7 +71,7 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     if architecture.limit < UNLIMITED:
         raise UnsupportedError(f"{architecture.limit_reason}, which does not work under vLLM")
 
-    policy: Any = specs.parse(spec)
+    policy = specs.parse(spec)
     reserve, least_pins = None, 0
     if auto.is_auto(policy):
         least_pins = policy.pins if policy.pins > SINKS else 0
@@ -80,7 +82,7 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     return Blueprint(architecture, str(policy), memory.budgets, memory.kept, reserve, least_pins)
 
 
-def resolve(policy: Any, architecture: Architecture, pool_bytes: int, length: int) -> tuple[Any, int]:
+def resolve(policy: Adaptive, architecture: Architecture, pool_bytes: int, length: int) -> tuple[Adaptive, int]:
     """`policy` with a number in place of `budget=auto`, and the reserve for pinned tokens on top of it.
 
     A large model gets no larger budget, as it would in the library, since here each request has one.

@@ -15,6 +15,7 @@ from tieredkv.engine.program import Program, program_of
 from tieredkv.engine.row import Row
 from tieredkv.errors import SpecError
 from tieredkv.policies.base import Plan, Plans
+from tieredkv.policies.pinning import SINKS
 from tieredkv.runtimes.vllm.blueprint import Blueprint
 from tieredkv.state.layout import UNLIMITED, LayerShape
 
@@ -63,11 +64,12 @@ class Parts:
         self._blueprint, self._places, self._own = blueprint, places, own
         shapes = blueprint.architecture.shapes
         slack = SLACK * sum(shape.token_bytes for shape in shapes)
-        self._most_bytes = max(blueprint.most_bytes, blueprint.memory().row_bytes) + slack
+        self._most_bytes = blueprint.most_bytes + slack
         self.most_pins = bisect_left(range(1, shapes[0].trained_length + 1), True, key=self._is_too_many)
         self.reserve = min(blueprint.reserve or 0, self.most_pins)
-        # Between these numbers of pins, a part's size rises or falls evenly.
-        extremes = [blueprint.memory(pins) for pins in sorted({0, self.reserve, self.most_pins})]
+        # Between these numbers of pins a part's size rises or falls evenly. The first few can change a sliding layer.
+        counts = {0, min(SINKS + 1, self.most_pins), self.reserve, self.most_pins}
+        extremes = [blueprint.memory(pins) for pins in sorted(counts)]
         self.extremes = [Part(memory, own) for memory in extremes]
         self.page_bytes = -(-(max(map(self._largest_part, extremes)) + slack) // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
         self._pinning = lru_cache(maxsize=256)(self._part_pinning)
@@ -87,10 +89,12 @@ class Parts:
         return max(Part(memory, place).nbytes for place in self._places)
 
     def _is_too_many(self, pins: int) -> bool:
+        """A rule may refuse them, have no pins at all, or grow by them as `kmeans` does."""
         try:
-            return self._blueprint.memory(pins).row_bytes > self._most_bytes
+            memory = self._blueprint.memory(pins)
         except SpecError:
             return True
+        return memory.pins < pins or memory.row_bytes > self._most_bytes
 
 
 def _shape(shape: LayerShape, place: Place) -> LayerShape:

@@ -157,7 +157,7 @@ def _pin_instructions(runner: Any, pager: Pager, parts: Parts) -> None:
         if tokens > parts.most_pins:
             _log.warning_once(
                 "tieredkv: a request's instructions are longer than the %s tokens that a page can pin, "
-                "so only their first %s stay exact. A larger budget has room for more.",
+                "so only their first %s stay exact. A larger budget pins more, up to the trained length.",
                 parts.most_pins,
                 parts.most_pins // 2,
             )
