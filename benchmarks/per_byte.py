@@ -22,8 +22,8 @@ from tieredkv.cli.loading import load_model
 from tieredkv.evaluate import recall
 from tieredkv.evaluate.reader import Reader
 from tieredkv.runtimes.hf import trained_length
+from tieredkv.session.turn import CHUNK
 from tieredkv.spec import parse
-from tieredkv.stream.stream import CHUNK
 
 RELEASED = "heads=retrieval"  # the option that gives `adaptive` its rule from before the scorer
 # By compression: the least shares of the full cache's counts, and the greatest KL.

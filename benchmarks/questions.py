@@ -14,11 +14,12 @@ import records
 from common import verdict
 
 from tieredkv import Stream
-from tieredkv.archive import recall, semantic
+from tieredkv.archive import semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.runtimes.hf import trained_length
+from tieredkv.session.retrieval import quoted
 
 MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"
 FOUND, GOLD, FULL = "found passages alone", "gold evidence alone", "full cache"
@@ -71,7 +72,7 @@ def asked(stream, question, has_archive=True, shown=()):
         stream.resize_archive(None)
     if question.before:
         "".join(stream.ask(question.before, ANSWER_TOKENS))
-    answer = stream.ask(recall.quoted(shown, message=question.text) + question.text, ANSWER_TOKENS)
+    answer = stream.ask(quoted(shown, question=question.text) + question.text, ANSWER_TOKENS)
     for _ in answer:
         if locomo.score(answer.text, question.answer) == 1:  # the rest cannot change that
             break

@@ -16,8 +16,8 @@ from tables import FULL
 
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate.reader import Reader
+from tieredkv.session.turn import CHUNK
 from tieredkv.spec import parse
-from tieredkv.stream.text import CHUNK
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 TASKS = list(ruler_samples.NEW_TOKENS)

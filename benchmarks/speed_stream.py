@@ -8,7 +8,8 @@ from speed_contender import BURST, PIECE, Contender
 
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.loading import load_runtime
-from tieredkv.stream.stream import CHUNK, Stream
+from tieredkv.session.turn import CHUNK
+from tieredkv.stream import Stream
 
 
 class InLlama(Contender):

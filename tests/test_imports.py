@@ -12,7 +12,7 @@ from tests.gguf import files
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
-ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "stream"]
+ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "session", "stream"]
 ORDER += ["fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 OPEN = ("runtimes.base", "runtimes.loading")  # the interface, and what picks a runtime
 
@@ -40,7 +40,7 @@ def test_the_memory_knows_nothing_of_transformers():
 
 def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface():
     knowing = set()
-    for path in (path for package in ("stream", "server", "cli") for path in (ROOT / package).rglob("*.py")):
+    for path in (path for package in ("session", "stream", "server", "cli") for path in (ROOT / package).rglob("*.py")):
         for _, name in imports(file := path.relative_to(ROOT).as_posix()):
             assert name[0] not in ("transformers", "huggingface_hub", "peft") and name[:2] != ["llguidance", "hf"], file
             if name[:2] == ["tieredkv", "runtimes"] and ".".join(name[1:3]) not in OPEN:

@@ -19,7 +19,7 @@ from tieredkv.runtimes.hf.adapter_folders import WEIGHTS, base_of, tokenizer_of
 from tieredkv.runtimes.hf.attaching import lend_calibration
 from tieredkv.runtimes.hf.families import require_possible
 from tieredkv.runtimes.hf.loading import folder_of
-from tieredkv.stream.text import CHUNK
+from tieredkv.session.turn import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")
 

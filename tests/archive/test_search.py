@@ -10,7 +10,8 @@ from tieredkv.archive import matching, semantic
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import ASSISTANT, USER, Passage
 from tieredkv.archive.ranking import search
-from tieredkv.archive.recall import quoted, recall
+from tieredkv.archive.recall import recall
+from tieredkv.session.retrieval import quoted
 
 FACTS = {
     "lease": ("The lease of the warehouse was signed by Odalys Ferreira.", "Who signs warehouse leases?"),
@@ -87,9 +88,9 @@ def test_a_statement_that_stands_alone_is_shown_alone(after, question, shown):
 
 def test_a_question_is_labelled_except_after_a_transcript():
     prose, transcript = [Passage("It weighs a ton.")], [Passage("Is it heavy?\nAnn: It weighs a ton.")]
-    assert quoted(prose, message="How heavy?").endswith("ton.\n\nQuestion: ")
-    assert quoted(prose, message="Heavy.").endswith("ton.\n\n") and quoted([], message="How heavy?") == ""
-    assert quoted(transcript, message="How heavy?").endswith("ton.\n\n")
+    assert quoted(prose, question="How heavy?").endswith("ton.\n\nQuestion: ")
+    assert quoted(prose, question="Heavy.").endswith("ton.\n\n") and quoted([], question="How heavy?") == ""
+    assert quoted(transcript, question="How heavy?").endswith("ton.\n\n")
 
 
 def test_a_file_is_found_by_its_name():

@@ -97,7 +97,7 @@ def test_piped_lines_are_messages_of_their_own_and_the_last_is_not_lost(model, c
 
 
 def test_a_resumed_conversation_goes_on_as_an_unbroken_one(model, command):
-    options = [*model, "--max-new-tokens", 12, "--system", "Be brief."]
+    options = [*model, "--max-new-tokens", 12, "--system", "Be brief.", "--temperature", 0]
     first, second = PROSE[:700].replace("\n", "\\\n").encode() + b"\n", b"//and?\n"
     whole = command("chat", *options, stdin=first + second)
     parts = [command("chat", *options, "--state", "s", stdin=lines) for lines in (first, second)]
@@ -107,14 +107,16 @@ def test_a_resumed_conversation_goes_on_as_an_unbroken_one(model, command):
 
 def test_chat_and_run_open_each_others_states(model, command, tmp_path):
     (tmp_path / "book.txt").write_text(PROSE[:1500])
+    greedy = ["--max-new-tokens", 6, "--temperature", 0]
     assert command("run", "book.txt", *model, "--state", "s").code == 0
     asked = command("run", "--from", "s", "--prompt", "Why?", "--max-new-tokens", 6).out
-    assert command("chat", "--state", "s", "--max-new-tokens", 6, stdin=b"Why?\n").out == asked
+    assert command("chat", "--state", "s", *greedy, stdin=b"Why?\n").out == asked
     assert "nothing to continue" in command("run", "--state", "s").err
-    again = command("chat", "--from", "s", "--max-new-tokens", 6, stdin=b"How?\n").out
+    again = command("chat", "--from", "s", *greedy, stdin=b"How?\n").out
     assert command("run", "--from", "s", "--prompt", "How?", "--max-new-tokens", 6).out == again
 
 
 def test_what_cannot_chat_is_named(model, command, tmp_path):
-    assert "system message is pinned, and does not fit" in command("chat", *model, "--system", PROSE[:900]).err
+    done = command("chat", *model, "--system", PROSE[:900], "--archive", "off")
+    assert "system message is pinned, and does not fit" in done.err
     assert "no chat template" in command("chat", "--model", save_model(tmp_path / "base"), "--memory", "sink").err

@@ -180,8 +180,9 @@ def test_the_trained_length_can_be_given(run, folders):
     assert read_header("s").trained_length == 333
 
 
-def test_instructions_too_large_to_pin_are_refused(run, command, folders):
-    assert_refused(command("run", "doc", *fresh(folders["chat"]), "--pin", TEXT, "--state", "s"), "pin")
+def test_instructions_too_large_to_pin_are_refused_without_an_archive(run, command, folders):
+    done = command("run", "doc", *fresh(folders["chat"]), "--pin", TEXT, "--state", "s", "--archive", "off")
+    assert_refused(done, "pin")
     assert not Path("s").exists()
 
 

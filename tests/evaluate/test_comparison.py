@@ -6,7 +6,7 @@ import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.evaluate.comparison import DECODED, compare
 from tieredkv.evaluate.report import summarise
-from tieredkv.stream.stream import CHUNK
+from tieredkv.session.turn import CHUNK
 
 WINDOW, MEMORY = "sink:4,60", "adaptive:budget=160"
 

@@ -17,8 +17,7 @@ from tieredkv.runtimes.gguf.metadata import read
 from tieredkv.runtimes.gguf.pretokenizers import PATTERNS
 from tieredkv.runtimes.gguf.vocabulary import PROBE, tokenizer_of
 from tieredkv.server.grammar import Grammars
-from tieredkv.stream.decoder import Decoder
-from tieredkv.stream.encoder import Encoder
+from tieredkv.session.tokenizer import Decoder, Encoder
 
 FILES = LLAMA_CPP / "models"
 REAL = ["deepseek-coder", "gemma-4", "llama-spm", "mpt", "phi-3", "starcoder"]

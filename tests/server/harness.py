@@ -80,12 +80,14 @@ def in_thread(
     archive=None,
     request_bytes=100_000,
     key=None,
+    nbytes=None,
+    tokenizer=None,
     **model,
 ):
-    tokenizer = tokenizer_of(kind, template)
+    tokenizer = tokenizer or tokenizer_of(kind, template)
     model = model_for(tokenizer, **model)
     runtime = runtime_of(model, tokenizer)
-    store = Store(runtime, spec, states, folder, disk)
+    store = Store(runtime, spec, states, folder, disk, *[nbytes] * bool(nbytes))
     runner = Runner(runtime, store, batch)
     runner.start()
     service = Service("tiny", runtime, store, *[archive] * bool(archive))
@@ -143,7 +145,7 @@ def emit(server, *events):
 def translated(server):
     """A list that gathers the chat requests which the service is given."""
     seen, usual = [], server.service.chat
-    server.service.chat = lambda request: seen.append(request) or usual(request)
+    server.service.chat = lambda request, *owner: seen.append(request) or usual(request, *owner)
     try:
         yield seen
     finally:

@@ -10,8 +10,8 @@ from tests.server.test_process import TOOLS
 from tests.stream.test_chat import NO_SYSTEM
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, record, tokenizer_of
 from tieredkv.runtimes.base import runtime_of
-from tieredkv.server.tools import ToolSyntax
-from tieredkv.stream.template import Template
+from tieredkv.session.template import Template
+from tieredkv.session.tools import ToolSyntax
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CALL = '{"name": "time", "arguments": {"city": "Oslo"}}'

@@ -9,9 +9,9 @@ from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
 from tests.server.harness import conforming, emit, in_thread, say, sent_events, text_of, translated
 from tests.stream.vocabularies import record
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.thinking import Thought
 
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"name": "weather", "description": "In a city.", "input_schema": SCHEMA}]

@@ -103,7 +103,7 @@ def test_a_request_finds_nothing_of_another_or_of_its_system_message(server):
         .sources[0]["text"]
         .endswith("9000.")
     )
-    assert server.chat({"role": "system", "content": FACT}, *FILLER, QUESTION).sources == []
+    assert server.chat({"role": "system", "content": FACT}, *FILLER, QUESTION).sources == []  # it is pinned
 
 
 @pytest.mark.parametrize("form", ["{0}\n\n{1}", "{1}\n\n{0}"])

@@ -11,8 +11,8 @@ from openai.types.responses import ResponseStreamEvent
 from tests.server.harness import conforming, in_thread, sent_events, translated
 from tests.server.test_routes import POSTS, refused
 from tieredkv.server import parsing
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End
+from tieredkv.session.calls import ToolCall
 
 CHAT, RESPONSES, MESSAGES, OLLAMA = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"
 HELLO, YES = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes."}

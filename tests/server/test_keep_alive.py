@@ -16,7 +16,7 @@ from tieredkv.errors import InputError
 from tieredkv.server import writer
 from tieredkv.server.job import End
 from tieredkv.server.refusals import ApiError
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.thinking import Thought
 
 END = End("stop", 1, 0, 2)
 

@@ -6,9 +6,9 @@ import ollama
 import pytest
 
 from tests.server.harness import conforming, emit, in_thread, text_of, translated
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.thinking import Thought
 
 HELLO = {"role": "user", "content": "Hello"}
 GREEDY = {"temperature": 0, "num_predict": 8}

@@ -4,8 +4,8 @@ import json
 import os
 from copy import deepcopy
 
+import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -14,8 +14,8 @@ from tests.server.test_answers import BARE
 from tests.server.test_process import TOOLS
 from tests.stream.vocabularies import PROSE, TEMPLATE
 from tieredkv.server import sizing
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.schema import ChatRequest
+from tieredkv.session.calls import ToolCall
 
 SCALE = int(os.environ.get("TIEREDKV_FUZZ", 1))
 
@@ -112,9 +112,9 @@ def answered(server, pieces, is_cut_short=False, **options):
     ids = [token for piece in pieces for token in server.tokenizer.encode(piece)]
     ids += [] if is_cut_short and ids else server.tokenizer.encode("<|im_end|>")
     body = {"messages": MESSAGES[4:], "tools": TOOLS, "temperature": 0, "max_tokens": len(ids)} | options
-    answer, events = server.service.chat(ChatRequest.parse(json.dumps(body).encode()))[0].answer, []
+    answer, events = server.service.chat(ChatRequest.parse(json.dumps(body).encode()))[0].reply, []
     while not answer.finish_reason:
-        events += answer.advance(100.0 * (torch.arange(len(server.tokenizer)) == ids[answer.tokens]))[1]
+        events += answer.advance(np.float32(100) * (np.arange(len(server.tokenizer)) == ids[len(answer.ids)]))
     calls = [(each.name, each.arguments) for each in events if isinstance(each, ToolCall)]
     return "".join(each for each in events if isinstance(each, str)), calls, answer.finish_reason
 
@@ -143,7 +143,10 @@ ARGUMENTS = st.dictionaries(PLAIN, values(st.none() | st.integers() | st.floats(
 @examples(60)
 @given(st.lists(ARGUMENTS, min_size=1, max_size=2), st.booleans(), st.sampled_from([None, 0]), st.data())
 def test_calls_come_back_as_written_wherever_they_are_cut(server, arguments, is_ascii, indent, data):
-    syntax, dumped = server.service._syntax, [json.dumps(x, ensure_ascii=is_ascii, indent=indent) for x in arguments]
+    syntax, dumped = (
+        server.service._model.syntax,
+        [json.dumps(x, ensure_ascii=is_ascii, indent=indent) for x in arguments],
+    )
     written = "\n".join(f'{syntax.opener}{{"name": "time", "{syntax.arguments}": {each}}}' for each in dumped)
     cut = data.draw(st.integers(1, len(written)))
     text, calls, reason = answered(server, [written[:cut], written[cut:]])

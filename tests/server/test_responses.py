@@ -11,10 +11,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.server.harness import conforming, emit, in_thread, say, sent_events, text_of, translated
 from tests.stream.vocabularies import PROSE
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End
 from tieredkv.server.protocols.responses.history import OVERHEAD, History, Turn, conversation
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.thinking import Thought
 
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "name": name, "parameters": SCHEMA, "strict": None} for name in ("weather", "time")]

@@ -1,13 +1,10 @@
 """Which prefix is found, and where states are kept."""
 
-import hashlib
-import shutil
-from unittest.mock import patch
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.hf.test_formats import FIXTURES
-from tests.server.harness import SPEC, cached, in_thread, say, text_of, until
+from tests.server.harness import cached, in_thread, say, text_of, until
 from tests.stream.vocabularies import PROSE, record
 
 SYSTEM = {"role": "system", "content": "Be brief, and be kind."}
@@ -102,22 +99,42 @@ def test_a_folder_that_fails_costs_no_answer(tmp_path):
         assert text_of(server.chat("One")) and text_of(server.chat("Two"))
 
 
-def test_conversations_that_the_release_kept_go_on_under_its_rule(tmp_path):
-    def released_root(empty, _, vocabulary):
-        budgets, spec = empty.memory.budgets, "adaptive:budget=512,pins=4,bits=8/4,heads=calibrated"
-        sizes = [budgets.retrieval_heads, *map(budgets.most_slots, ("novelty/1", "merge/1"))]
-        allotment = "Allotment(retrieval_heads={}, retrieval_slots={}, local_slots={})".format(*sizes)
-        return hashlib.sha256(
-            f"({empty.architecture.fingerprint!r}, {spec!r}, {allotment}, {vocabulary!r})".encode()
-        ).hexdigest()
+def test_states_in_memory_are_bounded_by_bytes():
+    with in_thread(spec="adaptive", nbytes=(most := 2_000_000)) as server:
+        for index in range(200):
+            server.chat(f"Conversation {index}", max_tokens=1)
+        until(lambda: not server.runner.running)
+        held = [cache.nbytes for cache in server.store.in_memory.values()]
+        assert 1 < len(held) < 32 and most / 2 < sum(held) == server.metric("memory_bytes") <= most
+        assert read_by(server, "Conversation 199") == 1
 
-    with (
-        patch("tieredkv.server.store._root", released_root),
-        in_thread(spec=SPEC + ",heads=retrieval", folder=tmp_path) as old,
-    ):
-        first = old.chat(FIRST)
-    # It takes a file of the release's to make the server look.
-    shutil.copy(FIXTURES / "format-2-adaptive.tkv", tmp_path / f"{'0' * 32}-0-350-{'0' * 32}.tkv")
-    with in_thread(folder=tmp_path) as server:
-        assert server.store.empty.memory.budgets != old.store.empty.memory.budgets
-        assert cached(server.chat(FIRST, text_of(first), SECOND)) >= first.usage.prompt_tokens - 1
+
+def test_answers_wait_until_there_is_memory_for_their_states():
+    with in_thread(nbytes=1) as server, ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda index: server.chat(f"Conversation {index}"), range(4))
+        assert [each.usage.completion_tokens for each in replies] == [8] * 4
+        assert server.metric("decode_steps_total") == 4 * 8  # one at a time
+
+
+def test_deleting_a_response_deletes_the_states_and_the_archive_that_only_it_needs(tmp_path):
+    def respond(text, **options):
+        options |= {"instructions": SYSTEM["content"], "max_output_tokens": 16, "temperature": 0}
+        return server.client.responses.create(model="tiny", input=text, **options)
+
+    def kept():
+        until(lambda: not server.store._unsaved and not server.runner.running)
+        return set(server.store.in_memory), set(tmp_path.iterdir()), set(server.service.archives._kept)
+
+    with in_thread(folder=tmp_path, archive="1MiB") as server:
+        other = respond("Hello")
+        before = kept()
+        first = respond(FIRST)
+        second = respond("What does assert do?", previous_response_id=first.id)
+        during = kept()
+        assert all(old < new for old, new in zip(before, during, strict=True))
+        server.client.responses.delete(first.id)
+        assert kept() == during  # the second goes on from it
+        server.client.responses.delete(second.id)
+        assert kept() == before
+        assert respond("Again", previous_response_id=other.id).usage.input_tokens_details.cached_tokens
+        assert respond(FIRST).usage.input_tokens_details.cached_tokens < 30  # the instructions alone

@@ -10,7 +10,7 @@ from tests.server.test_archive import FACT, FILLER, QUESTION
 from tests.server.test_process import TOOLS
 from tests.stream.vocabularies import PROSE, record, template_of
 from tieredkv.server.schema import CHAT_TOKENS, ChatRequest
-from tieredkv.stream.template import USER
+from tieredkv.session.template import USER
 
 QWEN3, QWEN3_5, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"
 # What each writes before a thought, between it and an answer, and between it and a call.
@@ -119,9 +119,10 @@ def test_a_reply_that_is_cut_within_its_thoughts_has_no_answer(qwen):
 
 def test_no_limit_means_the_default_of_a_model_that_thinks(qwen):
     def most(**fields):
-        return qwen.service.chat(ChatRequest.of({"messages": [USER], **fields}))[0].answer.most_tokens
+        return qwen.service.chat(ChatRequest.of({"messages": [USER], **fields}))[0].reply.max_tokens
 
     assert most(max_tokens=-1) == most() > CHAT_TOKENS
+    assert most(reasoning_effort="none") == CHAT_TOKENS < most(reasoning_effort="none", tools=TOOLS)
 
 
 def test_a_budget_closes_a_thought(qwen):

@@ -49,7 +49,7 @@ def test_while_the_text_fits_the_tokens_are_the_templates(archive, kind):
     first = stream.ask(FACT, 0)
     assert "".join(first) == ""
     second = stream.ask(QUESTION, 1)
-    seen = list(stream._recent)
+    seen = list(stream.transcript.context.recent)
     stream.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.extend(ids[0][0].tolist()))
     next(second)
     assert seen == rendered(tokenizer, ("user", FACT), ("assistant", ""), ("user", QUESTION))
@@ -68,7 +68,7 @@ def test_text_fed_before_any_turn_is_not_cut_off_by_the_templates_opening(fed, b
     stream = begin()
     stream.feed(fed, markup=True)
     "".join(stream.ask("Why?", 0, leave_open=True))
-    assert stream.recent_text == f"{fed}{between}Why?<|im_end|>\n<|im_start|>assistant\n"
+    assert stream.transcript.recent_text == f"{fed}{between}Why?<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_passages_are_shown_for_one_answer_and_enter_neither_memory_nor_archive():
@@ -210,7 +210,7 @@ def test_forgetting_reaches_pinned_text_notes_and_names(tmp_path):
         stream.save(tmp_path / "state")
         data = (tmp_path / "state").read_bytes()
         assert secret.encode() not in data and kept in data and stream.search("milk")
-        assert secret not in TOKENIZER.decode(list(stream._recent))
+        assert secret not in TOKENIZER.decode(list(stream.transcript.context.recent))
 
 
 def test_forgetting_reaches_answers_to_an_earlier_reading_and_answers_not_begun():
@@ -224,7 +224,7 @@ def test_forgetting_reaches_answers_to_an_earlier_reading_and_answers_not_begun(
 
 def test_forgetting_reaches_what_only_the_last_tokens_hold():
     stream = begin()
-    stream.read("My password is Hunter2.")
+    stream.transcript.read("My password is Hunter2.")
     assert stream.holds("Hunter2")
     stream.forget(text="Hunter2")
     assert stream.tokens == 0
@@ -287,3 +287,39 @@ def test_bad_input_is_named_and_changes_nothing(call, cause):
     with pytest.raises(InputError, match=cause):
         call(stream)
     assert (stream.tokens, [each.text for each in stream.archive.newest()]) == (tokens, [FACT])
+
+
+def test_forgetting_takes_only_the_sentence_out_of_instructions_and_notes():
+    stream, gone = begin(), []
+    stream.instruct("Be brief. The safe opens with 4821. Speak Latin.")
+    stream.remind("I avoid peanuts. My code is 4821.")
+    stream.forget(text="4821", report=gone.append)
+    assert (stream.system, stream.reminders) == ("Be brief. Speak Latin.", ("I avoid peanuts.",))
+    assert [each.text.strip() for each in gone] == ["My code is 4821.", "The safe opens with 4821."]
+    assert "Speak Latin." in stream.transcript.recent_text and not stream.holds("4821")
+
+
+@pytest.mark.parametrize("skim", [False, True])
+def test_a_text_that_fails_half_way_does_not_replace_the_old_one(skim):
+    def failing():
+        yield PROSE[:3000]
+        raise OSError("unplugged")
+
+    stream = begin()
+    stream.feed(FACT, source="lease.txt")
+    with pytest.raises(OSError, match="unplugged"):
+        stream.feed(failing(), source="lease.txt", skim=skim, replace=True)
+    assert [each.text for each in stream.archive.newest()] == [FACT]
+
+
+def test_forgetting_that_is_interrupted_changes_nothing():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stream, twin = well_read(), well_read()
+    stream.remind("Ask Odalys.")
+    hook = stream.model.model.layers[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        stream.forget(text="Odalys")
+    hook.remove()
+    assert stream.search("Odalys") and stream.reminders and next_words(stream) == next_words(twin)

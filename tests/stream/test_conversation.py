@@ -3,7 +3,7 @@ import pytest
 from tests.stream.test_chat import rendered
 from tests.stream.vocabularies import TEMPLATE, model_for, script, tokenizer_of
 from tieredkv import InputError, Stream
-from tieredkv.stream.chat import Chat
+from tieredkv.stream import conversation as module
 from tieredkv.stream.conversation import Conversation
 
 # Like Qwen3's: it trims, and drops the reasoning of a past answer.
@@ -16,14 +16,14 @@ MOODY = TEMPLATE.replace("m.role +", "m.role + ('!' if 'brief' in messages[0].co
 
 def begin(template=TEMPLATE, kind="bytes"):
     tokenizer = tokenizer_of(kind, template)
-    chat = Chat(Stream(model_for(tokenizer), tokenizer, "adaptive:budget=128"))
-    chat.instruct(" Be brief. ")
-    return Conversation(chat), tokenizer
+    stream = Stream(model_for(tokenizer), tokenizer, "adaptive:budget=128")
+    stream.instruct(" Be brief. ")
+    return Conversation(stream), tokenizer
 
 
 def answer(conversation, message, text, pieces=None):
     """The model spells `text` a character at a time, which is not how it is tokenised."""
-    stream = conversation.chat.stream
+    stream = conversation.stream
     vocabulary = stream.tokenizer.get_vocab()
     spelled = [vocabulary[character] for character in text.replace(" ", "▁" if "▁" in vocabulary else "Ġ")]
     script(stream.model, tokens := [*spelled, stream.tokenizer.eos_token_id])
@@ -34,11 +34,15 @@ def answer(conversation, message, text, pieces=None):
 
 
 def tokens_at_next_answer(conversation, message):
-    chat = conversation.chat.fork()
-    chat.ask(message)
-    chat.end_message()
-    list(chat.generate(1))
-    return list(chat.stream._recent)
+    stream = conversation.stream.fork()
+    list(stream.ask(message, 1, leave_open=True))
+    return list(stream.transcript.context.recent)
+
+
+def read(conversation, text):
+    with conversation.change() as stream:
+        stream.transcript.add("")
+        stream.feed(text)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "marker-first"])
@@ -56,7 +60,7 @@ def test_the_tokens_are_the_templates_however_an_answer_was_written_or_stopped(t
     ]
     assert (first, second) == ("hm</think> the object ", "the v")
     assert tokens_at_next_answer(conversation, "Three?") == rendered(tokenizer, *turns, ("user", "Three?"))
-    assert conversation.chat.stream.cache.memory.policy.pins > 10
+    assert conversation.stream.cache.memory.policy.pins > 10
 
 
 def test_an_answer_cannot_end_its_own_turn_when_it_is_read_back():
@@ -71,13 +75,26 @@ def test_undo_and_an_interrupted_file_leave_no_trace():
         raise KeyboardInterrupt
 
     conversation, tokenizer = begin()
-    conversation.read(["A file."])
+    read(conversation, ["A file."])
     answer(conversation, "One?", "yes")
     conversation.undo()
     with pytest.raises(KeyboardInterrupt):
-        conversation.read(interrupted())
+        read(conversation, interrupted())
     expected = rendered(tokenizer, ("system", " Be brief. "), ("user", "A file.\n\nTwo?"))
     assert tokens_at_next_answer(conversation, "Two?") == expected
     conversation.undo()
     with pytest.raises(InputError, match="nothing to undo"):
         conversation.undo()
+
+
+def test_the_copies_for_undo_are_bounded_by_bytes_but_one_always_stays(monkeypatch):
+    conversation, _ = begin()
+    answer(conversation, 200 * "One? ", "yes")  # so that the memory has its final size
+    for most_bytes, steps in ((3 * conversation.stream.cache.nbytes, 3), (0, 1)):
+        monkeypatch.setattr(module, "UNDO_BYTES", most_bytes)
+        for _ in range(5):
+            answer(conversation, "Again?", "yes")
+        for _ in range(steps):
+            conversation.undo()
+        with pytest.raises(InputError, match="nothing to undo"):
+            conversation.undo()

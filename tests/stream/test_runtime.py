@@ -6,8 +6,7 @@ import torch
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.runtimes.base import Runtime, runtime_of
-from tieredkv.stream.decoder import Decoder
-from tieredkv.stream.encoder import Encoder
+from tieredkv.session.tokenizer import Decoder, Encoder
 
 SPEC = "adaptive:budget=128"
 TOKENIZER = tokenizer_of("marker-first", TEMPLATE)

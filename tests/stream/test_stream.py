@@ -8,8 +8,9 @@ import tieredkv
 from tests.stream.vocabularies import PROSE, SMALL, model_for, record, script, tokenizer_of, whole
 from tieredkv import InputError, SpecError, StateError, Stream
 from tieredkv.runtimes.hf import cache_argument
+from tieredkv.session.sampling import RECENT
+from tieredkv.session.turn import CHUNK
 from tieredkv.state.files import read_header
-from tieredkv.stream.stream import CHUNK, RECENT
 
 SPEC = "adaptive:budget=128"
 TEXT = PROSE[:1500]  # several budgets long
@@ -65,7 +66,7 @@ def test_feeding_is_in_chunks_with_no_logits_and_a_fixed_memory(model, tokenizer
     assert stream.cache.counts["merges"] > 0
     assert stream.cache.nbytes == size
     assert stream.tokens - stream.cache.tokens_seen < 40
-    assert len(stream._recent) == RECENT
+    assert len(stream.transcript.context.recent) == RECENT
 
 
 def test_an_iterable_is_read_as_it_comes_and_its_failure_loses_nothing(model, tokenizer):

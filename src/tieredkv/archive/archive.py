@@ -103,11 +103,6 @@ class Archive:
         return self.index.count
 
     @property
-    def ids(self) -> range:
-        """The position of every passage."""
-        return range(self.count)
-
-    @property
     def nbytes(self) -> int:
         return self.index.nbytes
 
@@ -134,7 +129,7 @@ class Archive:
     def newest(self) -> Iterator[Passage]:
         """Every passage, from the last to the first."""
         self.close()
-        return map(self.index.passage, reversed(self.ids))
+        return map(self.index.passage, reversed(range(self.count)))
 
     def of_source(self, source: str) -> list[int]:
         self.close()

@@ -11,7 +11,7 @@ from tieredkv.archive import words
 from tieredkv.archive.archive import Archive, with_embeddings
 from tieredkv.archive.cutting import sentence_ends
 from tieredkv.archive.index import Index
-from tieredkv.archive.passage import ASSISTANT, CONVERSATION, UNNAMED, Passage
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, INSTRUCTIONS, UNNAMED, Passage
 from tieredkv.errors import InputError
 
 Report = Callable[[Passage], object]  # is called with each text that is forgotten
@@ -39,6 +39,13 @@ class Wanted:
 
     def is_in(self, other: str) -> bool:
         return bool(self.pattern.search(_normal(other)))
+
+    def split(self, other: str) -> tuple[str, list[str]]:
+        """`other` without the sentences or lines that hold the text, and those."""
+        stretches = _chosen_stretches(other, [0, len(other)], self.sentences_with) if self.is_in(other) else []
+        edges = [0, *chain.from_iterable(stretches), len(other)]
+        parts = [other[start:end] for start, end in pairwise(edges)]
+        return "".join(parts[::2]), parts[1::2]
 
     def sentences_with(self, sentences: list[str]) -> Iterator[int]:
         """The numbers of the sentences that hold the text, or a part of it where it runs from one into the next."""
@@ -107,7 +114,7 @@ def redact_names(archive: Archive, wanted: Wanted) -> bool:
     sources = archive.sources
     taken = set(sources)
     free = (name for number in count(1) if (name := f"{_REDACTED} {number}") not in taken)
-    named = [name for name in sources if name not in (CONVERSATION, UNNAMED) and wanted.is_in(name)]
+    named = [name for name in sources if name not in (CONVERSATION, INSTRUCTIONS, UNNAMED) and wanted.is_in(name)]
     new = dict(zip(named, free, strict=False))
     archive.change(archive.of_sources(named), lambda _, old: [(old[0]._replace(source=new[old[0].source]), old[1])])
     return bool(named)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 USER, ASSISTANT, TOOL = "user", "assistant", "tool"
 SPEAKERS = ("", USER, ASSISTANT, TOOL)  # a document has none
 CONVERSATION, UNNAMED = "conversation", "text"  # the sources of messages, and of text that was given no name
+INSTRUCTIONS = "system instructions"  # the source of those that are not pinned
 
 
 class Passage(NamedTuple):

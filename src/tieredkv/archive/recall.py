@@ -1,28 +1,21 @@
-"""What a model is shown of the archive before it answers."""
+"""Chooses the passages that a model is shown before it answers."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 
 from tieredkv.archive import words
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.excerpt import lone_statement
-from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
+from tieredkv.archive.passage import TOOL, USER, Passage
 from tieredkv.archive.ranking import Hit, adds_nothing, rank
 from tieredkv.archive.words import Term
 
-MOST_TOKENS = 320  # of passages for one answer
 LONGEST_QUESTION = 1000  # characters. A longer message holds a text as well as a question
+MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedded, which is slow
 NEAR = 0.5  # of the best score, below which a passage only distracts
 RIVAL = 0.75  # the same, beside a sentence that answers by itself
 EARLIER = 0.6  # what the words of the turn before count for in a follow-up
 _LOOK_BACK = 32  # passages
-_SPEAKER = re.compile(r"(?:^|\] )[A-Z]\w*(?: \w+)?: \S", re.MULTILINE)
-
-
-def tokens_for(exact_tokens: int) -> int:
-    """Passages must not push each other out of a small memory."""
-    return min(MOST_TOKENS, exact_tokens // 2)
 
 
 def is_long(message: str) -> bool:
@@ -42,10 +35,12 @@ def question_of(message: str) -> str:
     return last[-1] if last else cut.partition(" ")[2] or cut
 
 
-def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Callable[[str], int]) -> list[Passage]:
+def recall(
+    archive: Archive, message: str, most_tokens: int, count_tokens: Callable[[str], int], tool_result: str | None = None
+) -> list[Passage]:
     """The passages that bear on `message`, best first, with neighbours joined. The best is given whatever it costs.
 
-    The archive must not hold the message yet.
+    The archive holds all but the last message of the prompt, which is `tool_result` if there is one, else `message`.
     """
     question = question_of(message)
     terms, asked = words.terms(question), frozenset(words.words_of(question))
@@ -56,9 +51,10 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
     elif words.points_back(question):
         earlier = [term._replace(is_bonus=True) for term in _subject(archive)[1] if term.is_name]
     terms = list({term.words.casefold(): term for term in [*earlier, *terms]}.values())
-    if is_long(message):  # its own text may be more than the memory holds
+    last, speaker = (message, USER) if tool_result is None else (tool_result, TOOL)
+    if is_long(last):  # its own text may be more than the memory holds
         archive = archive.fork()
-        archive.add_message(message, USER, embed=False)
+        archive.add_message(last, speaker, embed=len(last) <= MOST_EMBEDDED)
     hits = [hit for hit in rank(archive, question, terms) if hit.is_relevant and not adds_nothing(hit.passage, asked)]
     if hits and (lone := lone_statement(_with_neighbours(archive, hits[0].position), question, terms)):
         rivals = [hit for hit in hits[1:] if hit.score >= RIVAL * hits[0].score and not hit.is_context]
@@ -70,25 +66,6 @@ def recall(archive: Archive, message: str, most_tokens: int, count_tokens: Calla
             chosen.append(hit)
             most_tokens -= cost
     return _joined(chosen)
-
-
-def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), message: str = "") -> str:
-    """What comes before `message`. It is plain text, and must be tokenised as such."""
-    blocks = [_origin(passage) + passage.text.strip() for passage in reversed(passages)]
-    # Without a label a small model often leaves the passages aside. After a transcript it takes one for a speaker.
-    is_labelled = passages and not _SPEAKER.search(passages[0].text) and words.told_and_asked(question_of(message))[1]
-    label = "Question: " if is_labelled else ""
-    return "".join(block + "\n\n" for block in [*blocks, *notes]) + label
-
-
-def heading(source: str, page: int | None = None) -> str:
-    """How the model is told where a text comes from."""
-    return f"[From {source}, page {page}]\n" if page else f"[From {source}]\n"
-
-
-def _origin(passage: Passage) -> str:
-    said = {USER: "I wrote earlier", ASSISTANT: "You wrote earlier", TOOL: "A tool returned earlier"}
-    return f"[{said[passage.speaker]}]\n" if passage.speaker else heading(passage.source, passage.page)
 
 
 def _subject(archive: Archive) -> tuple[str, list[Term]]:
@@ -105,7 +82,7 @@ def _subject(archive: Archive) -> tuple[str, list[Term]]:
 
 
 def _with_neighbours(archive: Archive, position: int) -> Passage:
-    near = range(max(position - 1, 0), min(position + 2, len(archive.ids)))
+    near = range(max(position - 1, 0), min(position + 2, archive.count))
     return _joined([Hit(at, archive.passage(at), 0, True) for at in sorted(near, key=lambda at: at != position)])[0]
 
 

@@ -9,6 +9,8 @@ from tieredkv.cli.inputs import Encoding
 from tieredkv.documents import check_encoding, check_patterns
 from tieredkv.errors import InputError
 
+NEW_TOKENS = 1024
+
 
 def chat(
     state: options.State = None,
@@ -17,7 +19,12 @@ def chat(
         str | None,
         typer.Option("--system", "--pin", metavar="TEXT", help="The system message, which stays exact for good."),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most for one answer.")] = 1024,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help=f"The most for one answer.  [default: {NEW_TOKENS}, or more if the model thinks]"
+        ),
+    ] = None,
     model: options.Model = None,
     revision: options.Revision = None,
     memory: options.Memory = None,
@@ -37,7 +44,7 @@ def chat(
 
     Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the commands. With --state each turn is saved.
     """
-    sampling = startup.sampling(temperature, top_p)
+    given = startup.sampling(temperature, top_p)
     startup.check_text("--system", system)
     startup.check_archive(archive)
     check_encoding(encoding)
@@ -49,10 +56,17 @@ def chat(
         stream.think = think
 
         from tieredkv.cli.terminal import Terminal
+        from tieredkv.session.sampling import chat_options
 
+        stream.transcript.model.require_chat()
         if system and stream.tokens and system != stream.system:
             raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
-        stream.system = system or stream.system
+        if not stream.tokens:
+            startup.instruct(stream, system or stream.system)
+        sampling = chat_options(stream.runtime.generation_defaults, given)
+        if seed is not None:
+            sampling["seed"] = None  # one from the model's files would take the place of torch's
+        max_new_tokens = max_new_tokens or stream.transcript.model.max_tokens(NEW_TOKENS, stream.transcript.options)
         startup.seed(seed)
         if compile:
             startup.warm_up(stream)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 from tieredkv.errors import ArchiveFullWarning, UntestedVersionWarning
 
 if TYPE_CHECKING:
+    from tieredkv.session.thinking import Thought
     from tieredkv.stream.answer import Answer
-    from tieredkv.stream.thinking import Thought
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

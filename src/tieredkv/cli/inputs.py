@@ -93,7 +93,7 @@ class Opening:
 
     def text(self, tokenizer: Any, tokens: int) -> str:
         """A text whose first `tokens` tokens are those of the whole."""
-        from tieredkv.stream.encoder import Encoder
+        from tieredkv.session.tokenizer import Encoder
 
         encoder, settled = Encoder(tokenizer), 0
         for stretch in self._stretches():

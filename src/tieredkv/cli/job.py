@@ -10,9 +10,10 @@ from tieredkv.archive.words import told_and_asked
 from tieredkv.cli.console import show, tell, tell_sources
 from tieredkv.cli.inputs import Input
 from tieredkv.cli.reader import Reader
+from tieredkv.cli.startup import instruct
+from tieredkv.session.thinking import Thought
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import Prose, framing
-from tieredkv.stream.thinking import Thought
+from tieredkv.stream.stream import NEW_TOKENS
 
 
 class Job:
@@ -20,7 +21,7 @@ class Job:
 
     def __init__(self, stream: Stream, notes: dict[str, str]) -> None:
         self.stream = stream
-        self._notes, self._chat = notes, framing(stream)
+        self._notes = notes
         self._report: list[str] = []
 
     def save(self, path: Path) -> None:
@@ -28,8 +29,8 @@ class Job:
 
     def read(self, instructions: str | None, inputs: list[Input], skim: bool, raw: bool) -> None:
         tokens, started = self.stream.tokens, time.perf_counter()
-        if instructions:
-            self._chat.instruct(instructions)
+        if instructions or (self.stream.runtime.default_messages and not tokens):
+            instruct(self.stream, instructions)
         reader = Reader(self.stream, self._notes, skim=skim, raw=raw)
         reader.read(inputs)
         self._notes = self._notes | reader.sources.notes
@@ -39,23 +40,23 @@ class Job:
             self._record("read", self.stream.tokens - tokens, "tokens", started)
         self._report += reader.remarks
 
-    def write(self, prompt: str | None, count: int, sampling: dict[str, Any], must_search: bool = False) -> None:
+    def write(self, prompt: str | None, count: int | None, sampling: dict[str, Any], must_search: bool = False) -> None:
         """Prints the text as it comes. Passages would break into a text that a base model is to continue."""
-        is_continued = isinstance(self._chat, Prose) and not must_search and not self.stream.memory_lacks_text
+        stream = self.stream
+        is_continued = not (stream.runtime.has_chat_template or must_search or stream.memory_lacks_text)
         if prompt and is_continued and not told_and_asked(prompt)[1]:
-            self.stream.feed(prompt)
+            stream.feed(prompt)
             prompt = None
         if prompt:
-            answer = self.stream.ask(prompt, count, leave_open=True, **sampling)
+            answer = stream.ask(prompt, count, leave_open=True, **sampling)
             started = self._show(answer.with_thoughts())
-            written, is_cut_short = answer.turn.tokens, answer.turn.is_cut_short
+            count, written, is_cut_short = answer.reply.max_tokens, len(answer.reply.ids), answer.is_cut_short
             if count:
                 tell_sources(answer)
-        elif count:
-            before = self.stream.tokens
-            started = self._show(self._chat.generate(count, **sampling))
-            written = self.stream.tokens - before
-            is_cut_short = self.stream.speaker == "assistant" and not self._chat.answered
+        elif count := NEW_TOKENS if count is None else count:
+            before = stream.tokens
+            started = self._show(stream.generate(count, **stream.transcript.options_to_go_on() | sampling))
+            written, is_cut_short = stream.tokens - before, stream.transcript.is_answering
         if count:
             if is_cut_short:
                 tell(f"the answer was cut short by --max-new-tokens {count}")
@@ -64,6 +65,8 @@ class Job:
     def summary(self) -> str:
         cache, archive = self.stream.cache, self.stream.archive
         memory = f"{self.stream.tokens:,} tokens in a memory of {cache.nbytes:,} bytes ({cache.spec})"
+        if cache.memory.auto:
+            memory = f"{self.stream.tokens:,} tokens in {cache.nbytes:,} bytes of {cache.summary}"
         return "; ".join([*self._report, memory, *([archive.summary] if archive else [])])
 
     @staticmethod

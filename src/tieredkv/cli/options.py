@@ -87,7 +87,10 @@ Source = Annotated[
     Path | None, typer.Option("--from", metavar="FILE", help="Resume from this file and leave it alone.")
 ]
 Temperature = Annotated[
-    float | None, typer.Option(metavar="T", help="Sample at this temperature.  [default: 0, greedy]")
+    float | None,
+    typer.Option(
+        metavar="T", help="Sample at this temperature; 0 is greedy.  [default: 0 in run; in chat the model's, else 0.8]"
+    ),
 ]
 TopP = Annotated[float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")]
 Think = Annotated[

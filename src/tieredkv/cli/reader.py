@@ -5,14 +5,13 @@ from itertools import groupby
 
 from rich.progress import Progress
 
-from tieredkv.archive.recall import heading
 from tieredkv.cli.console import counted, printable, tell
 from tieredkv.cli.inputs import Input
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import Document, Part, UnreadableError
 from tieredkv.progress import progress_bar
+from tieredkv.session.retrieval import heading
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import Chat, framing
 
 _STEP = 1024  # characters that the model reads between updates of the progress bar
 
@@ -24,7 +23,7 @@ class Reader:
         self.characters = 0
         self.remarks: list[str] = []
         self.sources = Sources(stream.sources, notes)
-        self._stream, self._chat, self._skim, self._raw = stream, framing(stream), skim, raw
+        self._stream, self._skim, self._raw = stream, skim, raw
         self._replaced: set[str] = set()
 
     def read(self, inputs: list[Input]) -> None:
@@ -68,13 +67,20 @@ class Reader:
     def _read(self, document: Document, source: str, apart: bool, replace: bool, bar: Progress) -> None:
         if not self._skim:
             if self._is_headed(document):
-                self._chat.add(heading(source))
+                self._stream.transcript.add(heading(source))
             elif apart:
-                self._chat.add("")
+                self._stream.transcript.add("")
             else:
-                self._chat.say("")
+                self._stream.transcript.say("")
         task = bar.add_task(printable(f"{'Skimming' if self._skim else 'Reading'} {source}"), total=document.size and 1)
         done = 0.0
+        failures: list[UnreadableError] = []
+
+        def readable_parts() -> Iterator[Part]:  # a `feed` that fails would take back what came before the fault
+            try:
+                yield from document.parts()
+            except UnreadableError as error:
+                failures.append(error)
 
         def pieces(parts: Iterable[Part]) -> Iterator[str]:
             nonlocal done
@@ -86,17 +92,19 @@ class Reader:
                 self.characters += len(text)
 
         try:
-            for page, parts in groupby(document.parts(), lambda part: part.page):
+            for page, parts in groupby(readable_parts(), lambda part: part.page):
                 self._stream.feed(pieces(parts), source=source, page=page, skim=self._skim, replace=replace)
                 replace = False
         finally:
             bar.remove_task(task)
+        if failures:
+            raise failures[0]
 
     def _is_headed(self, document: Document) -> bool:
         """Pieces of one text, and a text that a base model is to continue, are read with nothing between them."""
         if self._raw or not document.path:
             return False
-        is_named = isinstance(self._chat, Chat) and bool(document.path.suffix)
+        is_named = self._stream.runtime.has_chat_template and bool(document.path.suffix)
         return document.in_folder or not document.is_plain or is_named
 
 

@@ -10,8 +10,6 @@ from tieredkv.cli.inputs import Encoding, Input, is_input_begun, open_input, pip
 from tieredkv.documents import STANDARD_INPUT, check_encoding, check_patterns
 from tieredkv.errors import InputError
 
-DEFAULT_NEW_TOKENS = 256
-
 
 def run(
     files: Annotated[
@@ -28,7 +26,7 @@ def run(
     max_new_tokens: Annotated[
         int | None,
         typer.Option(
-            metavar="N", help=f"[default: {DEFAULT_NEW_TOKENS}, or 0 when files are read into --state with no prompt]"
+            metavar="N", help="[default: 256, more if the model thinks, or 0 when files go into --state with no prompt]"
         ),
     ] = None,
     state: options.State = None,
@@ -61,6 +59,7 @@ def run(
       tieredkv run --from book.tkv --prompt "What is it about?"
     """
     sampling = startup.sampling(temperature, top_p)
+    sampling = {"do_sample": True, **sampling} if sampling and temperature != 0 else {}
     if max_new_tokens is not None and max_new_tokens < 0:
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
     startup.check_text("--prompt", prompt)
@@ -77,9 +76,8 @@ def run(
         inputs = _inputs(files or [], prompt is not None, raw, encoding, exclude or [])
         if not resumed:
             _check_for_text(inputs, prompt)
-        if max_new_tokens is None:
-            # A continuation would be saved as if it were part of the document.
-            max_new_tokens = 0 if state and inputs and not prompt else DEFAULT_NEW_TOKENS
+        if max_new_tokens is None and state and inputs and not prompt:
+            max_new_tokens = 0  # a continuation would be saved as if it were part of the document
 
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
         startup.set_archive(stream, archive, resumed, state)
@@ -91,7 +89,7 @@ def run(
 
         job = Job(stream, notes)
         startup.seed(seed)
-        if compile and max_new_tokens:  # first, so that a refusal does not cost the reading
+        if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
         with compile_notice():
             job.read(pin, inputs, skim, raw)

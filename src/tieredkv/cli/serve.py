@@ -19,6 +19,7 @@ from tieredkv.cli import options
 from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.errors import InputError, StateError
+from tieredkv.sizes import readable
 
 MIB = 1 << 20
 LAST_SECONDS = 5  # that open requests get when the server is stopped
@@ -42,6 +43,12 @@ def serve(
         Path | None, typer.Option(metavar="DIR", help="Keep more states here. They outlast a restart.")
     ] = None,
     max_states: Annotated[int, typer.Option(metavar="N", min=1, help="States kept in memory.")] = 32,
+    max_memory: Annotated[
+        int | None,
+        typer.Option(
+            metavar="MIB", min=1, help="The size of all states in memory.  [default: 4096, less if memory is short]"
+        ),
+    ] = None,
     max_disk: Annotated[int, typer.Option(metavar="MIB", min=1, help="The size of the states in --state-dir.")] = 4096,
     max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Answers decoded together.")] = 8,
     max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 64,
@@ -113,7 +120,7 @@ def serve(
         logging.basicConfig(format="tieredkv: %(message)s")
         threading.stack_size(grammar_check.STACK_BYTES)
         with compile_notice():
-            store = Store(runtime, memory, max_states, state_dir, max_disk * MIB)
+            store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
             service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size, aliases or ())
             runner = Runner(runtime, store, max_batch)
             if compile:
@@ -134,7 +141,8 @@ def serve(
         if "*" in origins and not api_key:
             tell("any web page that is opened on this machine can use the model: consider --api-key")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        tell(f"serving {service.name} with {memory} at {url}")
+        kept = f"up to {readable(store.most_bytes)} of states"
+        tell(f"serving {service.name} with {store.empty.summary}, and {kept}, at {url}")
         uvicorn.Server(config).run([listener])
 
 

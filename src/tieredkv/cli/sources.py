@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 
-from tieredkv.archive.passage import CONVERSATION, UNNAMED
+from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, UNNAMED
 from tieredkv.checked import parsed
 from tieredkv.documents import STANDARD_INPUT, Folder, name_of
 from tieredkv.errors import StateError
 
 FILES_NOTE, PARENTS_NOTE, ORIGINS_NOTE = "files", "files.parents", "files.origins"
-_NO_FILES = (CONVERSATION, UNNAMED, name_of(STANDARD_INPUT))
+_NO_FILES = (CONVERSATION, INSTRUCTIONS, UNNAMED, name_of(STANDARD_INPUT))
 _RENAMED = "[forgotten] "  # begins the new name of a source whose name was forgotten
 _MOST_GUESSES = 500_000  # at the paths of deleted files, which take about a second
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from tieredkv.atomic import hidden_beside
 from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.cli.policies import short_spec
-from tieredkv.errors import InputError, StateError
+from tieredkv.errors import InputError, SpecError, StateError
 from tieredkv.sizes import readable
 
 if TYPE_CHECKING:
@@ -74,6 +75,16 @@ def set_archive(stream: "Stream", size: str | None, resumed: Path | None, state:
     stream.resize_archive(None if size == OFF else size)
 
 
+def instruct(stream: "Stream", system: str | None) -> None:
+    try:
+        stream.instruct(system)
+    except SpecError as error:
+        raise SpecError(f"the system message is pinned, and does not fit: {error}") from None
+    if not stream.transcript.is_all_pinned:
+        pinned = f"{stream.cache.memory.pins:,} of the {stream.tokens:,} tokens of the instructions"
+        tell(f"this memory can pin only {pinned}; the rest is looked up in the archive")
+
+
 def warm_up(stream: "Stream") -> None:
     if stream.compiles:  # a GGUF model has nothing to compile
         tell("compiling the step; the first time for a model this takes minutes")
@@ -103,14 +114,19 @@ def _begin(chosen: _Chosen) -> Opened:
 
 def _resume(path: Path, chosen: _Chosen) -> Opened:
     from tieredkv import spec
+    from tieredkv.policies.adaptive import Adaptive
+    from tieredkv.policies.auto import is_auto
     from tieredkv.runtimes.loading import resumed_name
     from tieredkv.state.files import read_header
 
     model, memory, device, dtype, compile, trained_length, revision = chosen
     header = read_header(path)
     if memory is not None:
-        memory, saved = short_spec(memory), str(spec.parse(header.spec))
-        if memory not in (saved, header.notes.get(_MEMORY_NOTE)):
+        memory, saved = short_spec(memory), spec.parse(header.spec)
+        asked: Any = spec.parse(memory)
+        if is_auto(asked) and isinstance(saved, Adaptive):  # it leaves the size to the state
+            asked = replace(asked, budget=saved.budget, pins=saved.pins)
+        if asked != saved and memory != header.notes.get(_MEMORY_NOTE):
             raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
     if dtype not in (None, header.dtype):
         raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")
@@ -121,19 +137,19 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
     runtime = load_runtime(resumed_name(header.model, model), device, header.dtype, revision=revision)
 
     from tieredkv.stream import Stream
-    from tieredkv.stream.notes import OWN_NOTES
+    from tieredkv.stream.record import OWN_NOTES
 
     notes = {name: note for name, note in header.notes.items() if name not in OWN_NOTES}
     return Stream.load(runtime, None, path, compile=compile), notes
 
 
 def sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
+    """Those that were given."""
     if temperature is not None and not 0 <= temperature < math.inf:
         raise InputError(f"--temperature must be 0 or more, not {temperature}")
     if top_p is not None and not 0 < top_p <= 1:
         raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")
-    given = {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
-    return {"do_sample": True, **given} if given and temperature != 0 else {}
+    return {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
 
 
 def check_text(option: str, text: str | None) -> None:

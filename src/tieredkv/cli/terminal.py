@@ -12,7 +12,7 @@ from typing import Any
 
 from tieredkv import interrupts
 from tieredkv.archive.forgetting import Wanted
-from tieredkv.archive.passage import CONVERSATION, Passage
+from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, Passage
 from tieredkv.cli.console import compile_notice, counted, show, tell, tell_sources
 from tieredkv.cli.inputs import open_input
 from tieredkv.cli.keyboard import HISTORY_NOTE, History, Message, history_notes, read_message, set_up_input
@@ -20,10 +20,10 @@ from tieredkv.cli.reader import Reader
 from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT
-from tieredkv.errors import InputError, SpecError, TieredKVError
+from tieredkv.errors import InputError, TieredKVError
 from tieredkv.stream import Stream
-from tieredkv.stream.chat import Chat
 from tieredkv.stream.conversation import UNDO_DEPTH, Conversation
+from tieredkv.stream.stream import NOTE
 
 HELP = """\
 /read FILE     add a file or a folder to your next message
@@ -61,22 +61,16 @@ class Terminal:
         self._speed: float | None = None
         self._unsaved = False
         self._doubted: str | None = None  # a text to forget that no passage had
-        chat = Chat(stream)
-        if not stream.tokens:
-            try:
-                chat.instruct(stream.system)
-            except SpecError as error:
-                raise SpecError(f"the system message is pinned, and does not fit: {error}") from None
-        self._conversation = Conversation(chat)
+        self._conversation = Conversation(stream)
 
     @property
     def _stream(self) -> Stream:
-        return self._conversation.chat.stream
+        return self._conversation.stream
 
     def run(self) -> None:
-        seen, spec = self._stream.cache.tokens_seen, self._stream.cache.spec
-        resumed = f", resumed after {seen:,} tokens" if seen else ""
-        tell(f"{self._stream.cache.architecture.name} with {spec}{resumed}. /help lists the commands")
+        cache = self._stream.cache
+        resumed = f", resumed after {cache.tokens_seen:,} tokens" if cache.tokens_seen else ""
+        tell(f"{cache.architecture.name} with {cache.summary}{resumed}. /help lists the commands")
         set_up_input()
         while True:
             try:
@@ -126,9 +120,9 @@ class Terminal:
             started = time.perf_counter()
             show(answer.with_thoughts())
             tell_sources(answer)
-            if self._conversation.is_cut_short:
+            if answer.is_cut_short:
                 tell(f"the answer was cut short by --max-new-tokens {self._most_tokens}")
-            self._speed = self._conversation.answer_tokens / (time.perf_counter() - started)
+            self._speed = len(answer.reply.ids) / (time.perf_counter() - started)
         except KeyboardInterrupt:
             tell("stopped")
         finally:
@@ -207,8 +201,7 @@ class Terminal:
 
     def _undo(self, _: str) -> None:
         with interrupts.ignored():
-            if not self._earlier:  # the line to take back may have failed, and so be only under the arrow keys
-                self._history.reset(self._history.lines)
+            self._history.reset(self._history.lines)  # a line that failed is only under the arrow keys
             self._conversation.undo()
             self._notes, lines = self._earlier.pop()
             self._history.reset(lines)
@@ -225,13 +218,13 @@ class Terminal:
         if lines is None:
             lines = self._history.plus(self._line)
         with ExitStack() as ending:
-            with self._conversation.change() as chat:
-                yield chat.stream, notes
-                if chat.stream.archive:
-                    chat.stream.archive.close()  # indexing can fail too
+            with self._conversation.change() as stream:
+                yield stream, notes
+                if stream.archive:
+                    stream.archive.close()  # indexing can fail too
                 ending.enter_context(interrupts.ignored())
                 if self._state:
-                    chat.stream.save(self._state, notes | history_notes(lines))
+                    stream.save(self._state, notes | history_notes(lines))
             self._unsaved = False
             self._record_step(notes, lines)
 
@@ -275,7 +268,8 @@ class _Forgotten:
         elif len(self._quotes) < _LISTED:
             text = " ".join(passage.text.split())
             ending = "..." if len(text) > _LISTED_LENGTH else ""
-            self._quotes.append(f"{passage.place}: {text[:_LISTED_LENGTH]}{ending}")
+            place = passage.source if passage.source in (NOTE, INSTRUCTIONS) else passage.place
+            self._quotes.append(f"{place}: {text[:_LISTED_LENGTH]}{ending}")
         else:
             self._unquoted += 1
 
@@ -286,9 +280,6 @@ class _Forgotten:
         lines += self._quotes
         if self._unquoted:
             lines.append(f"and {counted(self._unquoted, 'more text')}")
-        lines += [f"the note: {note}" for note in before.reminders if note not in after.reminders]
-        if before.system != after.system:
-            lines.append("the system message")
         if renamed := set(after.sources) - set(before.sources):
             lines.append(f"the names of {counted(len(renamed), 'source')}, whose text stays")
         passages = counted(count, "passage") if self._sources else f"text in {counted(count, 'passage')}"

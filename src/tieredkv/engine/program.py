@@ -1,5 +1,6 @@
 """What is worked out once for all the rows that are laid out alike."""
 
+import warnings
 from collections import defaultdict
 from functools import cache, lru_cache
 from importlib import import_module
@@ -73,5 +74,8 @@ def program_of(first_layer: int, plans: Plans) -> Program:
 def kernels_for(device: str) -> Any:
     """A device's module, if it has one. Numba and Triton are slow to import."""
     if device == "cuda" and find_spec("triton"):
-        return import_module("tieredkv.kernels.gpu.launch")
+        try:
+            return import_module("tieredkv.kernels.gpu.launch")
+        except (AttributeError, ImportError, OSError, RuntimeError) as error:
+            warnings.warn(f"Triton cannot be loaded, so the memory runs in PyTorch: {error}", stacklevel=1)
     return import_module("tieredkv.kernels.cpu.launch") if device == "cpu" else None

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tieredkv.errors import InputError
 from tieredkv.evaluate.reader import Model, Reader, Stopwatch, subject_of
-from tieredkv.stream.text import CHUNK
+from tieredkv.session.turn import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
 SHORTEST = 4

@@ -10,7 +10,7 @@ from tieredkv.archive import storage
 from tieredkv.archive.archive import UNLIMITED
 from tieredkv.evaluate.inspection import Inspection
 from tieredkv.state.files import FilePath, read_header
-from tieredkv.stream.notes import Record
+from tieredkv.stream.record import Record
 
 STRETCHES, BAR, MOST_SOURCES = 16, 30, 50
 MARKS = "#+."  # for exact, folded and faded; any terminal has them

@@ -11,7 +11,7 @@ from tieredkv.evaluate.asking import Question, ask
 from tieredkv.evaluate.facts import Fact, Passage, plant
 from tieredkv.evaluate.reader import Model, Reader
 from tieredkv.evaluate.tokens import opens_texts
-from tieredkv.stream.text import CHUNK
+from tieredkv.session.turn import CHUNK
 
 FACTS = 108  # at least
 PLACES = 60  # to quote from, at least

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from tieredkv.stream.encoder import Encoder
+from tieredkv.session.tokenizer import Encoder
 
 
 def first_tokens(tokenizer: Any, text: str, count: int) -> torch.Tensor:

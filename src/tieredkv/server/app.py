@@ -46,7 +46,7 @@ def create(
     guarded, handler = APIRouter(dependencies=[Depends(authorise)]), RequestHandler(runner, limits)
     openai, anthropic = OpenAI(service), Anthropic(service)
     ollama = Ollama(service, runner.store.empty.architecture, limits.request_bytes)
-    responses = Responses(service, limits.request_bytes)
+    responses = Responses(service, runner, limits.request_bytes)
     protocols = openai, responses, anthropic, ollama
 
     def protocol_of(request: Request) -> Protocol:

@@ -1,20 +1,36 @@
 """The archives of the conversations that were met last."""
 
 import hashlib
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tieredkv.archive.archive import Archive, parse_size
+from tieredkv.archive.passage import ASSISTANT, INSTRUCTIONS, TOOL, USER
+from tieredkv.archive.recall import MOST_EMBEDDED
+from tieredkv.server import schema
+from tieredkv.server.claims import ANYONE, Claims, Owner
+from tieredkv.session.thinking import without_thoughts
 
 KEPT = 64
-MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedded, which is slow
+_SPEAKERS = {"user": USER, "assistant": ASSISTANT, "tool": TOOL}
 
 
 class Utterance(NamedTuple):
-    speaker: str
+    speaker: str  # none for instructions
     text: str
+
+
+def utterances(messages: Sequence[schema.Message], tools: Sequence[schema.Tool], is_pinned: bool) -> list[Utterance]:
+    """What an archive keeps of a history. It needs no opening instructions and tools if they are all pinned."""
+    opening = next((at for at, each in enumerate(messages) if each.role in _SPEAKERS), len(messages))
+    found = [Utterance(_SPEAKERS.get(each.role, ""), _text_of(each)) for each in messages]
+    if is_pinned:
+        return found[opening:]
+    described = [json.dumps(tool.function.model_dump(exclude_unset=True), ensure_ascii=False) for tool in tools]
+    return [*found[:opening], *(Utterance("", each) for each in described), *found[opening:]]
 
 
 class Archives:
@@ -26,10 +42,11 @@ class Archives:
     def __init__(self, size: str | int) -> None:
         self._size = parse_size(size)
         self._kept: OrderedDict[bytes, Archive] = OrderedDict()
+        self._claims: Claims[bytes] = Claims()
         self._lock = threading.Lock()
 
-    def of(self, history: Sequence[Utterance], settled: int) -> Archive:
-        """An archive of `history`, whose first `settled` messages are likely to open a later one."""
+    def of(self, history: Sequence[Utterance], owner: Owner = ANYONE) -> Archive:
+        """It extends the archive of the longest prefix of `history` that has one."""
         names = _names(history)
         with self._lock:
             known = next((count for count in range(len(history), 0, -1) if names[count] in self._kept), 0)
@@ -38,17 +55,37 @@ class Archives:
                 self._kept.move_to_end(names[known])
         archive = longest.fork() if longest else Archive(self._size)
         embed = sum(len(message.text) for message in history[known:]) <= MOST_EMBEDDED
-        for count, message in enumerate(history[known:], known + 1):
-            archive.add_message(message.text, message.speaker, embed)
-            if count in (settled, len(history)):
-                self._keep(names[count], archive.fork())
+        for speaker, text in history[known:]:
+            if speaker:
+                archive.add_message(text, speaker, embed)
+            else:
+                archive.add(text + "\n\n", INSTRUCTIONS, skimmed=not embed)
+        archive.close()
+        if history:
+            self._keep(names[-1], archive.fork(), owner)
         return archive
 
-    def _keep(self, name: bytes, archive: Archive) -> None:
+    def drop_abandoned(self) -> None:
+        with self._lock:
+            for name in self._claims.abandoned():
+                self._drop(name)
+
+    def _keep(self, name: bytes, archive: Archive, owner: Owner) -> None:
         with self._lock:
             self._kept[name] = archive
+            self._claims.add(name, owner)
             while len(self._kept) > KEPT:
-                self._kept.popitem(last=False)
+                self._drop(next(iter(self._kept)))
+
+    def _drop(self, name: bytes) -> None:
+        del self._kept[name]
+        self._claims.remove(name)
+
+
+def _text_of(message: schema.Message) -> str:
+    calls = [f"{call.function.name} {call.function.arguments}" for call in message.tool_calls or []]
+    said = without_thoughts(message.content or "") if message.role == "assistant" else message.content
+    return "\n\n".join(filter(None, [said, *calls]))
 
 
 def _names(history: Sequence[Utterance]) -> list[bytes]:

@@ -1,13 +1,12 @@
-"""How many tokens the memory can pin or hold exactly, and the model can take."""
+"""How many tokens the memory can pin or hold exactly, how many the model can take, and what they cost."""
 
 import logging
-from bisect import bisect_left
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 
-from tieredkv.errors import TieredKVError
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ApiError
 from tieredkv.server.store import Store
+from tieredkv.session.model import pinnable
 from tieredkv.state.layout import UNLIMITED
 
 _COUNTED_PAST = 1 << 16  # tokens. Counting all of a prompt that is far too long would only delay its refusal
@@ -19,19 +18,17 @@ class Capacity:
 
     def __init__(self, store: Store) -> None:
         self._store, self._model, self._has_warned = store, store.empty.architecture, False
-        self.exact_tokens = lru_cache(maxsize=256)(self._exact_tokens)
+        self._pinnable = lru_cache(maxsize=256)(partial(pinnable, store.empty))
 
     def pins_for(self, opening: Prompt) -> tuple[int, int]:
-        """Its tokens, and how many are pinned. One that is cut anyway leaves half of the memory to the conversation."""
+        """Its tokens, and how many of them are pinned."""
         tokens = opening.count(enough=self._model.limit)
-        if tokens <= self._most_pins:
-            return tokens, tokens
-        pins = self._most_pins // 2
-        if not self._has_warned and tokens <= self._model.limit:
+        pins = self._pinnable(tokens)
+        if pins < tokens <= self._model.limit and not self._has_warned:
             self._has_warned = True
             _log.warning(
-                f"a system message and tools of {tokens:,} tokens are more than the {self._most_pins:,} that this "
-                f"memory can pin, so only their first {pins:,} stay exact; --memory can give a larger budget"
+                f"a system message and tools of {tokens:,} tokens are more than this memory can pin, so only their "
+                f"first {pins:,} stay exact, and the rest is looked up in the archive if there is one"
             )
         return tokens, pins
 
@@ -51,16 +48,15 @@ class Capacity:
         """How many tokens can follow a prompt of this length."""
         return min(wanted, self._model.limit + 1 - length)
 
-    def _exact_tokens(self, pins: int) -> int:
-        return self._store.pinned(pins).memory.exact_tokens
+    def exact_tokens(self, prompt: Prompt) -> int:
+        return self._store.pinned(prompt.pins).memory.exact_tokens
 
-    @cached_property
-    def _most_pins(self) -> int:
-        return bisect_left(range(1, self._model.shapes[0].trained_length + 1), True, key=self._is_too_many)
-
-    def _is_too_many(self, pins: int) -> bool:
-        try:
-            self._store.pinned(pins)
-        except TieredKVError:
-            return True
-        return False
+    def state_bytes(self, prompt: Prompt, tokens: int) -> int:
+        """The most that a state takes on its way to this many tokens."""
+        memory = self._store.pinned(prompt.pins).memory
+        plans = [plan for layer in memory.plans for plan in layer]
+        sizes = (
+            sum(plan.after(at).layout.nbytes(plan.shape) for plan in plans)
+            for at in (min(tokens, memory.exact_tokens), tokens)
+        )
+        return max(sizes) + self._model.recurrent_bytes

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from tieredkv.server.job import End, Event
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.thinking import Thought
 
 Events = AsyncIterator[tuple[int, Event]]  # each with the index of its choice
 

@@ -6,15 +6,14 @@ from copy import copy
 from typing import Any, Self
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from tieredkv.errors import InputError
 from tieredkv.server import grammar_check
 from tieredkv.server.depth import require_shallow
-from tieredkv.server.tools import ToolSyntax
+from tieredkv.session.tools import ToolSyntax
 
 # One way to space JSON, or a small model can write blanks for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,10 +40,10 @@ class Grammar:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def forbidden(self) -> Tensor:
+    def forbidden(self) -> NDArray[np.bool_]:
         allowed = np.frombuffer(self._own().compute_logit_bias(), np.uint8)
         self._require_sound()
-        return torch.from_numpy(allowed == 0)
+        return allowed == 0
 
     def take(self, token: int) -> None:
         self._own().consume_token(token)

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tieredkv.archive.passage import Passage
-from tieredkv.engine.cache import Cache
-from tieredkv.server.answer import Answer
-from tieredkv.server.calls import ToolCall
-from tieredkv.server.logprobs import Chosen
-from tieredkv.server.prompt import Prompt, Suffix, TokenSequence
-from tieredkv.stream.thinking import Thought
+from tieredkv.server.claims import ANYONE, Owner
+from tieredkv.server.prompt import Prompt, TokenSequence
+from tieredkv.session.reply import Output, Reply
+from tieredkv.session.turn import Branch, Turn
 
 
 class End(NamedTuple):
@@ -23,7 +21,7 @@ class End(NamedTuple):
     stop_string: str | None = None  # that ended it
 
 
-Event = Thought | Chosen | str | ToolCall | End | Exception
+Event = Output | End | Exception
 
 
 @dataclass(eq=False)
@@ -31,29 +29,30 @@ class Job:
     """One choice of a request."""
 
     prompt: Prompt
-    answer: Answer
+    reply: Reply
+    nbytes: int  # the most that its states can take
     send: Callable[[Event], None] = field(init=False)  # set by whoever submits it
     follows: "Job | None" = None  # has the same prompt, so it is left to prefill that first
     is_over: bool = False  # any thread may set it
     is_prefilling: bool = True
     passages: Sequence[Passage] | None = None  # what the archive gave, if it was searched
-    suffix: Suffix | None = None  # the end of the prompt, with those passages in it
+    branch: Branch | None = None  # the end of the prompt, with those passages in it
     request: object = None  # the same for all that were submitted together
+    owner: Owner = ANYONE  # of the states that it leaves behind
 
     @property
     def pending(self) -> int:
         """The tokens at the end of its prompt that no kept state may hold."""
-        return self.suffix.replaces if self.suffix else 1
+        return self.branch.replaces if self.branch else 1
 
 
 @dataclass(eq=False)
 class Running:
     job: Job
-    cache: Cache
-    sequence: TokenSequence
+    turn: Turn
+    sequence: TokenSequence  # the prompt and the reply, by which the turn's states are named
     prompt_tokens: int
     cached_tokens: int
-    checkpoints: deque[int] = field(default_factory=deque)  # the positions, still to come, at which a state is kept
+    checkpoints: deque[int]  # the positions, still to come, at which a state is kept
     passed_over: int = 0  # iterations since its last chunk of prefill
     work: int = 0  # in decode steps, since it got its row
-    base: tuple[Cache, TokenSequence] | None = None  # the state without the suffix, while one is in use

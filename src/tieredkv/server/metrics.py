@@ -18,6 +18,7 @@ def render(runner: Runner, responses: Counter[int]) -> str:
         ("waiting", "Choices in the queue.", len(runner.waiting)),
         ("set_aside", "Those of them that were preempted.", len(runner.scheduler.preempted)),
         ("states_in_memory", "States kept in memory.", len(store.in_memory)),
+        ("memory_bytes", "The size of those.", store.nbytes),
         ("states_on_disk", "States kept in the state folder.", len(store.on_disk)),
         ("disk_bytes", "The size of those.", store.disk_bytes),
     ]

@@ -9,11 +9,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from copy import copy
-from itertools import accumulate, chain, takewhile
-from typing import NamedTuple, Self
+from itertools import accumulate, chain
+from typing import NamedTuple
 
-from tieredkv.stream.encoder import Encoder
-from tieredkv.stream.template import BREAK
+from tieredkv.session.template import BREAK
+from tieredkv.session.tokenizer import Encoder
+from tieredkv.session.turn import Branch, shared_length
 
 
 class Key(NamedTuple):
@@ -21,13 +22,6 @@ class Key(NamedTuple):
     before: int  # tokens up to the anchor
     tokens: int  # in all
     rest: str  # a digest of those after the anchor
-
-
-class Suffix(NamedTuple):
-    """What replaces the end of a prompt, for one answer."""
-
-    replaces: int  # tokens of the prompt
-    ids: list[int]
 
 
 class Prompt:
@@ -75,13 +69,12 @@ class Prompt:
                 break
         return tokens
 
-    def suffix_for(self, other: "Prompt") -> Suffix:
-        """What turns this prompt into `other`. It replaces at least one token with at least one."""
-        first = min(_shared(self._parts, other._parts) // 2, self.last_anchor, other.last_anchor)
-        first = max(0, first - 1) if not (self.segment(first) and other.segment(first)) else first
-        ours, theirs = array("q", self._each_from(first)), array("q", other._each_from(first))
-        shared = min(_shared(ours, theirs), len(ours) - 1, len(theirs) - 1)
-        return Suffix(len(ours) - shared, theirs[shared:].tolist())
+    def branch_to(self, other: "Prompt") -> Branch:
+        """What turns this prompt into `other`."""
+        first = min(shared_length(self._parts, other._parts) // 2, self.last_anchor, other.last_anchor)
+        if not (self.segment(first) and other.segment(first)):
+            first = max(0, first - 1)
+        return Branch.between(array("q", self._each_from(first)), array("q", other._each_from(first)))
 
     def _each_from(self, anchor: int) -> Iterator[int]:
         return chain.from_iterable(map(self.segment, range(anchor, self.last_anchor + 1)))
@@ -105,7 +98,9 @@ class TokenSequence:
 
     def __init__(self, prompt: Prompt, anchors: list[str], first: int, before: int) -> None:
         self._anchors, self._first = anchors[first:], first
-        self._set_segments([prompt.segment(index) for index in range(first, len(anchors))], before)
+        segments = [prompt.segment(index) for index in range(first, len(anchors))]
+        self._pieces = [*segments, array("q")]
+        self._starts = list(accumulate(map(len, segments), initial=before))
 
     def __len__(self) -> int:
         return self._starts[-1] + len(self._pieces[-1])
@@ -113,8 +108,8 @@ class TokenSequence:
     def append(self, token: int) -> None:
         self._pieces[-1].append(token)
 
-    def between(self, start: int, stop: int) -> list[int]:
-        return list(chain.from_iterable(self._slices(start, stop)))
+    def between(self, start: int, stop: int) -> Iterator[int]:
+        return chain.from_iterable(self._slices(start, stop))
 
     def position(self, anchor: int) -> int:
         return self._starts[min(max(0, anchor - self._first), len(self._anchors) - 1)]
@@ -130,22 +125,6 @@ class TokenSequence:
             digest.update(ids)
         return digest.hexdigest()[:32]
 
-    def branch(self, position: int, suffix: Suffix) -> Self:
-        """The sequence from `position` on, with another ending. It has no keys, since no other request shares it."""
-        twin = copy(self)
-        twin._anchors = []
-        twin._set_segments([array("q", self.between(position, len(self) - suffix.replaces) + suffix.ids)], position)
-        return twin
-
-    def _set_segments(self, segments: "list[array[int]]", before: int) -> None:
-        self._pieces = [*segments, array("q")]
-        self._starts = list(accumulate(map(len, segments), initial=before))
-
     def _slices(self, start: int, stop: int) -> "Iterator[array[int]]":
         for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop)):
             yield self._pieces[index][max(0, start - self._starts[index]) : stop - self._starts[index]]
-
-
-def _shared(left: Sequence[object], right: Sequence[object]) -> int:
-    """The length of their common start."""
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))

@@ -7,16 +7,16 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import TieredKVError
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server.job import End, Job, Running
 from tieredkv.server.prompt import TokenSequence
 from tieredkv.server.scheduler import CHUNK_WORK, Scheduler, next_to_prefill
 from tieredkv.server.store import Store
-from tieredkv.stream.stream import CHUNK
+from tieredkv.session.turn import CHUNK, Context, Turn
 
 NEAR = 32  # tokens that are quicker to prefill again than to keep a state for
 _log = logging.getLogger(__name__)
@@ -25,9 +25,10 @@ _log = logging.getLogger(__name__)
 class Runner:
     def __init__(self, runtime: Runtime, store: Store, batch: int) -> None:
         self._runtime, self.store, self.batch = runtime, store, batch
-        self.scheduler = Scheduler(batch, store.most_states)
+        self.scheduler = Scheduler(batch, store.most_states, store.most_bytes)
         self.totals: Counter[str] = Counter()
-        self._arrived: list[Job] = []  # all that other threads change, so they never wait for the model
+        self._arrived: list[Job] = []  # other threads change only this and the next, so they never wait for the model
+        self._deletions: list[Future[None]] = []
         self._changed, self._stopping = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="tieredkv runner", daemon=True)
 
@@ -68,20 +69,29 @@ class Runner:
             self._arrived += jobs
             self._changed.notify()
 
+    def drop_abandoned(self) -> Future[None]:
+        """Has the store drop the states that only deleted responses need."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # so that a client which leaves cannot cancel it
+        with self._changed:
+            self._deletions.append(done)
+            self._changed.notify()
+        return done
+
     def _run(self) -> None:
         while not self._stopping:
             self._release()
             self._admit()
-            if prefilling := [each for each in self.running if each.checkpoints and not each.job.is_over]:
+            if prefilling := [each for each in self.running if each.turn.to_prefill and not each.job.is_over]:
                 chosen = next_to_prefill(prefilling)
                 with self._failing([chosen.job]):
                     self._prefill(chosen)
-            if decoding := [each for each in self.running if not each.checkpoints and not each.job.is_over]:
+            if decoding := [each for each in self.running if not each.turn.to_prefill and not each.job.is_over]:
                 with self._failing([each.job for each in decoding]):
                     self._decode(sorted(decoding, key=lambda each: each.job.prompt.pins))
             if not (self.running or self.scheduler.preempted or self.waiting or self.store.save_one()):
                 with self._changed:
-                    self._changed.wait_for(lambda: self._arrived or self._stopping)
+                    self._changed.wait_for(lambda: self._arrived or self._deletions or self._stopping)
         self._release()
         while self.store.save_one(newest=False):
             pass
@@ -94,79 +104,58 @@ class Runner:
             with self._failing([job]):
                 self._start_job(job)
         with self._failing([]):
-            self.store.lend(len(self.scheduler.preempted))
+            self.store.lend(len(self.scheduler.preempted), self.scheduler.nbytes)
 
     def _start_job(self, job: Job) -> None:
-        cache, sequence = self.store.resume(job.prompt, job.pending)
-        running = Running(
-            job, cache, sequence, len(sequence), cache.tokens_seen, _checkpoints(job, sequence, cache.tokens_seen)
-        )
-        self.running.append(running)
-        self.totals.update(prompt_tokens=len(sequence), cached_tokens=cache.tokens_seen)
-        if not running.checkpoints:
-            self._after_prefill(running, cache.fork() if job.suffix else cache)
+        cache, sequence = self.store.resume(job.prompt, job.pending, job.owner)
+        length, cached = len(sequence), cache.tokens_seen
+        turn = Turn(Context(self._runtime, cache, sequence.between(cached, length)), job.reply, job.branch)
+        checkpoints = _checkpoints(job, sequence, cached)
+        job.is_prefilling = bool(checkpoints)
+        self.running.append(Running(job, turn, sequence, length, cached, checkpoints))
+        self.totals.update(prompt_tokens=length, cached_tokens=cached)
 
     def _release(self) -> None:
-        """The state is kept even if the client has gone: it may ask again."""
+        """Keeps the states of the jobs that are over, even if the client has gone: it may ask again."""
+        with self._changed:  # first, since a response can be deleted as soon as its job is over
+            deletions, self._deletions = self._deletions, []
         for each in self.scheduler.finished():
-            if each.cache.tokens_seen > each.cached_tokens and not each.base:
+            cache = each.turn.context.cache
+            if cache.tokens_seen > each.cached_tokens:
                 with self._failing([]):
-                    self.store.keep(each.sequence.key(each.cache.tokens_seen), each.cache)
+                    self.store.keep(each.sequence.key(cache.tokens_seen), cache, each.job.owner)
+        for done in deletions:
+            with self._failing([]):
+                self.store.drop_abandoned()
+            done.set_result(None)
 
     def _prefill(self, running: Running) -> None:
-        cache, start = running.cache, running.cache.tokens_seen
-        ids = running.sequence.between(start, min(start + CHUNK, running.checkpoints[0]))
-        self._runtime.step([(cache, ids)], logits=False)
+        turn, checkpoints = running.turn, running.checkpoints
+        cache = turn.context.cache
+        turn.prefill(checkpoints[0] - cache.tokens_seen if checkpoints else CHUNK)
         running.work += CHUNK_WORK
-        if cache.tokens_seen < running.checkpoints[0]:
-            return
-        running.checkpoints.popleft()
-        if running.job.answer.finish_reason:
-            self._end(running)
-        elif not running.base:
-            self.store.keep(running.sequence.key(cache.tokens_seen), kept := cache.fork())
-            if not running.checkpoints:
-                self._after_prefill(running, kept)
-
-    def _after_prefill(self, running: Running, kept: Cache) -> None:
-        """Passages are prefilled from here on, so `kept`, a copy of the state, is what the next turn builds on."""
-        running.job.is_prefilling = False
-        if suffix := running.job.suffix:
-            running.base = kept, running.sequence
-            running.sequence = running.sequence.branch(kept.tokens_seen, suffix)
-            if (last := len(running.sequence) - 1) > kept.tokens_seen:
-                running.checkpoints.append(last)
+        if checkpoints and checkpoints[0] == cache.tokens_seen:
+            self.store.keep(running.sequence.key(checkpoints.popleft()), cache.fork(), running.job.owner)
+            running.job.is_prefilling = bool(checkpoints)
+        self._end_if_over(running)
 
     def _decode(self, rows: list[Running]) -> None:
-        inputs = [(each.cache, each.sequence.between(len(each.sequence) - 1, len(each.sequence))) for each in rows]
         self.totals.update(decode_steps=1, completion_tokens=len(rows))
-        for each, logits in zip(rows, self._runtime.step(inputs), strict=True):
-            job, answer = each.job, each.job.answer
+        for each, logits in zip(rows, Turn.predict([each.turn for each in rows]), strict=True):
             each.work += 1
-            with self._failing([job]):
-                token, ready = answer.advance(logits)
-                each.sequence.append(token)
-                for event in ready:
-                    job.send(event)
-                if answer.finish_reason and each.base:
-                    self._extend_base(each, *each.base)
-                elif answer.finish_reason:
-                    self._end(each)
+            with self._failing([each.job]):
+                outputs = each.turn.advance(logits)
+                each.sequence.append(each.job.reply.ids[-1])
+                for output in outputs:
+                    each.job.send(output)
+                self._end_if_over(each)
 
-    def _extend_base(self, running: Running, kept: Cache, sequence: TokenSequence) -> None:
-        """Prefill the question and the answer on the base state, as if there had been no passages."""
-        written = len(running.sequence)
-        for token in running.sequence.between(written - running.job.answer.tokens, written):
-            sequence.append(token)
-        running.cache, running.sequence, running.base = kept.fork(), sequence, None
-        running.checkpoints.append(len(sequence) - 1)
-
-    def _end(self, running: Running) -> None:
-        job, answer = running.job, running.job.answer
-        assert answer.finish_reason
-        job.is_over = True
-        counts = running.prompt_tokens, running.cached_tokens, answer.tokens, answer.reasoning_tokens
-        job.send(End(answer.finish_reason, *counts, answer.stop_string))
+    def _end_if_over(self, running: Running) -> None:
+        job, reply = running.job, running.job.reply
+        if reply.finish_reason and not running.turn.to_prefill:
+            job.is_over = True
+            counts = running.prompt_tokens, running.cached_tokens, len(reply.ids), reply.thought_tokens
+            job.send(End(reply.finish_reason, *counts, reply.stop_string))
 
     @contextmanager
     def _failing(self, jobs: list[Job]) -> Iterator[None]:
@@ -185,7 +174,7 @@ class Runner:
 def _checkpoints(job: Job, sequence: TokenSequence, start: int) -> deque[int]:
     """The positions at which to keep a state: where other requests are likely to diverge from this one.
 
-    The last is where a suffix begins, or else before the last token, which is left for the first decode step.
+    The last is where passages begin, or else before the last token, which is left for the first decode step.
     """
     prompt, last = job.prompt, len(sequence) - job.pending
     # After the instructions; before the last message; before a question at the end of a long one.
@@ -194,4 +183,4 @@ def _checkpoints(job: Job, sequence: TokenSequence, start: int) -> deque[int]:
     for position in sorted(wanted):
         if position < last and position > checkpoints[-1] + NEAR * (position != prompt.opening):
             checkpoints.append(position)
-    return deque(checkpoints[1:] + [last] * (last > (checkpoints[-1] + NEAR if job.suffix else start)))
+    return deque(checkpoints[1:] + [last] * (last > (checkpoints[-1] + NEAR if job.branch else start)))

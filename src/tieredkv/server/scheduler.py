@@ -13,15 +13,25 @@ PATIENCE = 8  # iterations for which a prompt gives way to shorter ones
 class Scheduler:
     """Round robin. A preempted job keeps its state, and goes to the back of the queue."""
 
-    def __init__(self, batch: int, states: int) -> None:
-        """Preempted jobs take the places of some of the `states` that are kept in memory."""
+    def __init__(self, batch: int, states: int, nbytes: int) -> None:
+        """Jobs take up to three quarters of the `states` and the `nbytes` that the store may have in memory."""
         self.waiting: list[Job] = []
         self.running: list[Running] = []
         self.preempted: dict[Job, Running] = {}  # they are among the waiting too
         spare = states - states // 4
         self._batch, self._most_started = batch, batch + spare
+        self._most_bytes = nbytes - nbytes // 4
         # Answers that may never end leave some places to those that will.
         self._most_long = self._most_started - max(1, spare // 4)
+
+    @property
+    def nbytes(self) -> int:
+        """What the states of the jobs that have started can come to."""
+        return sum(job.nbytes for job in self._started)
+
+    @property
+    def _started(self) -> list[Job]:
+        return [*(each.job for each in self.running), *self.preempted]
 
     def finished(self) -> list[Running]:
         """Takes out the jobs that are over, and gives those that had started."""
@@ -35,12 +45,17 @@ class Scheduler:
 
     def schedule(self) -> Iterator[Job]:
         """Hands out the rows that can be had. The caller adds each job that it is given to `running`, or ends it."""
+        lacks_memory = False  # for a job that came earlier, which smaller ones must not keep out for ever
         for job in list(self.waiting):
             victim = max(self.running, key=lambda each: each.work) if len(self.running) >= self._batch else None
             if victim and victim.work < TIME_SLICE:
                 return
             if job.is_over or not (job in self.preempted or self._can_start(job)):
                 continue
+            if job not in self.preempted and self._started:
+                lacks_memory = lacks_memory or self.nbytes + job.nbytes > self._most_bytes
+                if lacks_memory:
+                    continue
             if victim:
                 self.running.remove(victim)
                 self.preempted[victim.job], victim.work = victim, 0
@@ -54,7 +69,7 @@ class Scheduler:
     def _can_start(self, job: Job) -> bool:
         if job.follows and job.follows.is_prefilling and not job.follows.is_over:
             return False
-        started = [*(each.job for each in self.running), *self.preempted]
+        started = self._started
         if len(started) < self._batch:
             return True
         # A request's further choices take only spare rows, or a few requests would use up all the places.
@@ -67,11 +82,11 @@ def next_to_prefill(prefilling: list[Running]) -> Running:
     """The shortest, so that a document holds up no chat; but a stream of chats must not hold up a document for ever."""
     chosen = max(prefilling, key=lambda each: each.passed_over)
     if chosen.passed_over < PATIENCE:
-        chosen = min(prefilling, key=lambda each: len(each.sequence) - each.cache.tokens_seen)
+        chosen = min(prefilling, key=lambda each: each.turn.to_prefill)
     for each in prefilling:
         each.passed_over = 0 if each is chosen else each.passed_over + 1
     return chosen
 
 
 def _is_long(job: Job) -> bool:
-    return job.answer.most_tokens > CHAT_TOKENS
+    return job.reply.max_tokens > CHAT_TOKENS

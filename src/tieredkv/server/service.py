@@ -1,36 +1,34 @@
 """From a request to the jobs that answer it. All that can be refused is refused here, before any is run."""
 
 import logging
+import secrets
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
-from tieredkv.archive import recall
-from tieredkv.archive.passage import Passage
+from tieredkv.archive.passage import USER, Passage
 from tieredkv.errors import StateError, UnsupportedError
-from tieredkv.runtimes.base import Runtime
+from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.server import schema
-from tieredkv.server.answer import Answer
-from tieredkv.server.archives import Archives
+from tieredkv.server.archives import Archives, Utterance, utterances
 from tieredkv.server.capacity import Capacity
+from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.constraints import Constraints, blaming
 from tieredkv.server.grammar import Grammars
 from tieredkv.server.job import Job
-from tieredkv.server.logprobs import Logprobs
-from tieredkv.server.prompt import Prompt, Suffix
-from tieredkv.server.rendering import Renderer, opens_with_a_space
-from tieredkv.server.retrieval import retrieve, warm_up
-from tieredkv.server.sampling import RequestSampler
+from tieredkv.server.prompt import Prompt
+from tieredkv.server.rendering import messages_of, options_of, prompt_of
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
-from tieredkv.server.stops import stops_of
 from tieredkv.server.store import Store
-from tieredkv.server.tools import ToolSyntax
-from tieredkv.stream.decoder import Decoder
-from tieredkv.stream.encoder import Encoder
-from tieredkv.stream.template import Template
+from tieredkv.session.logprobs import Logprobs
+from tieredkv.session.model import ChatModel, ChatOptions
+from tieredkv.session.reply import Reply
+from tieredkv.session.retrieval import Question, retrieve
+from tieredkv.session.sampling import CHAT_OPTIONS, Sampler, chat_options
+from tieredkv.session.turn import Branch
 
-THINKING_TOKENS = 4 * CHAT_TOKENS  # thoughts alone often take more than a whole answer
 _log = logging.getLogger(__name__)
 
 
@@ -42,84 +40,85 @@ class Service:
 
         Clients are shown the `aliases` in place of `name`, which they can still use.
         """
-        self.names, self._own_name = list(dict.fromkeys(aliases or [name])), name
-        self.name, self._vocabulary, self._store, self._capacity = (
-            self.names[0],
-            runtime.vocabulary,
-            store,
-            Capacity(store),
-        )
-        self._archives = None if archive is None else Archives(archive)
-        self._encoder, self._size = Encoder(self._vocabulary), runtime.vocab_size
-        self._ends, self._specials = runtime.end_tokens, runtime.special_tokens
-        self._template: Template | UnsupportedError
-        try:
-            self._template = template = Template(runtime)
-        except UnsupportedError as error:  # it can still complete text
-            self._template = error
-        else:
-            self._syntax = syntax = ToolSyntax.of(template, runtime.call_parser)
-            self._renderer = Renderer(template, syntax, self._encoder)
-            self._drops_space = opens_with_a_space(template, self._encoder, self._vocabulary)
-            self._grammars = Grammars(self._vocabulary, self._size, template.stops)
-            self._constraints = Constraints(template, syntax, self._encoder, self._grammars)
-            if self._archives:
-                warm_up(self._archives)
+        self.names, self.own_name = list(dict.fromkeys(aliases or [name])), name
+        self.name, self._runtime, self._store, self._capacity = self.names[0], runtime, store, Capacity(store)
+        self.archives = None if archive is None else Archives(archive)
+        self._model = model = ChatModel(runtime)
+        self.can_chat, self.thinks = model.can_chat, model.thinks
+        if self.can_chat:
+            self._constraints = Constraints(model, self._grammars)
+            if self.archives:  # loads the search's models, which the first long conversation would wait for
+                known = self.archives.of([Utterance(USER, "The ferry leaves at noon.")])
+                retrieve(Question("When does the ferry leave?"), known, 0, len)
 
     @cached_property
     def _grammars(self) -> Grammars:
         """With no chat template, only `logprobs` needs them."""
-        return Grammars(self._vocabulary, self._size, self._ends)
-
-    @property
-    def can_chat(self) -> bool:
-        return isinstance(self._template, Template)
-
-    @property
-    def thinks(self) -> bool:
-        return isinstance(self._template, Template) and bool(self._template.thinking)
+        ends = self._model.template.stops if self.can_chat else self._runtime.end_tokens
+        return Grammars(self._runtime.vocabulary, self._runtime.vocab_size, ends)
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self._own_name, *self.names):
+        if name not in (None, self.own_name, *self.names):
             served = ", ".join(self.names)
             raise ApiError(f"the model {name} is not served here, only {served}", "model", 404, "model_not_found")
 
     def completion(self, request: CompletionRequest) -> list[Job]:
         self._check(request)
-        if len(request.prompt) * request.n > schema.MOST_CHOICES:
+        choices = len(request.prompt) * request.n
+        if choices > schema.MOST_CHOICES:
             raise ApiError(f"a request can have at most {schema.MOST_CHOICES} choices, over all its prompts", "prompt")
         jobs = []
         for given in request.prompt:
-            prompt = Prompt(self._encoder, [self._ids(given)])
-            most = self._capacity.max_new_tokens(
-                self._capacity.length(prompt, "prompt"), request.max_tokens or COMPLETION_TOKENS
-            )
-            jobs += _chained(prompt, [self._answer(request, index, self._ends, most) for index in range(request.n)])
+            prompt = Prompt(self._model.encoder, [self._ids(given)])
+            length = self._capacity.length(prompt, "prompt")
+            most = self._capacity.max_new_tokens(length, request.max_tokens or COMPLETION_TOKENS)
+            replies = [
+                self._model.continuation(
+                    self._sampler(request, index, self._runtime.end_tokens),
+                    most,
+                    request.stop,
+                    self._logprobs(request, most * choices),
+                )
+                for index in range(request.n)
+            ]
+            jobs += _chained(prompt, replies, self._capacity.state_bytes(prompt, length + most))
         return jobs
 
-    def chat(self, request: ChatRequest) -> list[Job]:
-        template = self._template_for(request)
+    def chat(self, request: ChatRequest, owner: Owner = ANYONE) -> list[Job]:
+        """The states and the archive that it leaves behind belong to `owner`."""
+        self._check_chat(request)
+        model, messages, options = self._model, messages_of(request), options_of(request)
         calling, grammar = self._constraints.calling(request), self._constraints.format(request)
         with blaming("messages"):
-            prompt = self._renderer.prompt(request, self._capacity.pins_for)
+            prompt = prompt_of(model, messages, options, self._capacity)
             length = self._capacity.length(prompt, "messages")
-            passages, suffix = self._retrieve(request, prompt, length)
-        length += len(suffix.ids) - suffix.replaces if suffix else 0
-        usual = THINKING_TOKENS if self.thinks and request.likeliest is None else CHAT_TOKENS
+            passages, branch = self._retrieve(request, messages, options, prompt, length, owner)
+        if branch:
+            length += len(branch.ids) - branch.replaces
+        usual = model.max_tokens(CHAT_TOKENS, options)
+        if request.likeliest is not None:
+            usual = min(usual, CHAT_TOKENS)
         most = self._capacity.max_new_tokens(length, request.max_completion_tokens or request.max_tokens or usual)
-        answers = []
-        for index in range(request.n):
-            own: dict[str, Any] = {"grammar": grammar and grammar.fork(), "calling": calling and calling.fork()}
-            own["prelude"] = self._constraints.prelude(request, prompt, calling)
-            own["drops_space"] = self._drops_space and not request.prefill
-            answers.append(self._answer(request, index, template.stops, most, **own))
-        return _chained(prompt, answers, passages=passages, suffix=suffix)
+        replies = [
+            model.reply(
+                prompt.ending,
+                options,
+                self._sampler(request, index, model.template.stops),
+                most,
+                grammar and grammar.fork(),
+                calling and calling.fork(),
+                self._logprobs(request, most * request.n),
+            )
+            for index in range(request.n)
+        ]
+        nbytes = self._capacity.state_bytes(prompt, length + most) * (2 if branch else 1)
+        return _chained(prompt, replies, nbytes, passages=passages, branch=branch, owner=owner)
 
     def count(self, request: ChatRequest) -> int:
         """The tokens of its prompt."""
-        self._template_for(request)
+        self._check_chat(request)
         with blaming("messages"):
-            return self._renderer.tokens_alone(request).count()
+            return self._markup(self._model.render(messages_of(request), options_of(request))).count()
 
     def expected_tokens(self, job: Job) -> tuple[int, int]:
         """Those of its prompt, and how many of them are cached. That can change before it runs."""
@@ -128,70 +127,104 @@ class Service:
 
     def ids_of_markup(self, text: str) -> list[int]:
         """For a completion of a text in which the names of special tokens stand for those."""
-        ids, first = Prompt.of_markup(self._encoder, text).tokens_from(0), self._encoder.first_tokens
+        ids, first = self._model.encode(text), self._model.encoder.first_tokens
         return ids if ids[: len(first)] == first else first + ids
-
-    def _template_for(self, request: ChatRequest) -> Template:
-        self._check(request)
-        if isinstance(self._template, UnsupportedError):
-            raise ApiError(f"{self._template}, or use /v1/completions", "model")
-        return self._template
 
     def _check(self, request: Generation) -> None:
         self.require_model(request.model)
-        if max(request.logit_bias, default=0) >= self._size:
-            raise ApiError(f"logit_bias names a token past the model's last, {self._size - 1}", "logit_bias")
+        if max(request.logit_bias, default=0) >= (size := self._runtime.vocab_size):
+            raise ApiError(f"logit_bias names a token past the model's last, {size - 1}", "logit_bias")
+
+    def _check_chat(self, request: ChatRequest) -> None:
+        self._check(request)
+        try:
+            self._model.require_chat()
+        except UnsupportedError as error:
+            raise ApiError(f"{error}, or use /v1/completions", "model") from None
+
+    def _markup(self, text: str) -> Prompt:
+        return Prompt.of_markup(self._model.encoder, text)
 
     def _ids(self, given: str | list[int]) -> Sequence[int]:
+        encoder, size = self._model.encoder, self._runtime.vocab_size
         ids: Sequence[int]
         if isinstance(given, str):
-            text = Prompt(self._encoder, [given])
-            self._capacity.require_fit(text, "prompt", besides=len(self._encoder.first_tokens))
-            ids = array("q", self._encoder.first_tokens) + text.segment(0)
+            text = Prompt(encoder, [given])
+            self._capacity.require_fit(text, "prompt", besides=len(encoder.first_tokens))
+            ids = array("q", encoder.first_tokens) + text.segment(0)
         else:
             ids = given
-        if not ids or max(ids) >= self._size:
-            raise ApiError(f"a prompt needs at least one token, and the ids end at {self._size - 1}", "prompt")
+        if not ids or max(ids) >= size:
+            raise ApiError(f"a prompt needs at least one token, and the ids end at {size - 1}", "prompt")
         return ids
 
-    def _answer(self, request: Generation, index: int, ends: list[int], most: int, **rest: Any) -> Answer:
-        stops, sampler, decoder = (
-            stops_of(request.stop, self._specials),
-            RequestSampler(request, index),
-            Decoder(self._vocabulary),
-        )
-        if request.likeliest is not None:
-            if most * request.n * len(getattr(request, "prompt", [""])) > schema.MOST_LOGPROBS:
-                limit = (
-                    f"with logprobs a request can have at most {schema.MOST_LOGPROBS:,} tokens, over all its choices"
-                )
-                raise ApiError(f"max_tokens is too large: {limit}", "max_tokens")
-            rest["logprobs"] = Logprobs(request.likeliest, self._grammars.spelling)
-        return Answer(sampler, decoder, ends, stops, most, **rest)
+    def _sampler(self, request: Generation, index: int, ends: list[int]) -> Sampler:
+        """Each choice has a seed of its own, so its neighbours in a batch make no difference."""
+        given = {name: getattr(request, name) for name in request.model_fields_set.intersection(CHAT_OPTIONS)}
+        if "top_k" in given:
+            given["top_k"] = max(0, request.top_k)
+        defaults = self._runtime.generation_defaults
+        options = chat_options(defaults, given) | {"suppress_tokens": defaults.get("suppress_tokens")}
+        seed = secrets.randbits(64) if options.get("seed") is None else options["seed"] + index
+        return Sampler({}, options | {"seed": seed, "eos_token_id": ends}, request.logit_bias)
+
+    def _logprobs(self, request: Generation, tokens: int) -> Logprobs | None:
+        """`tokens` is the most that all the choices of the request can have."""
+        if request.likeliest is None:
+            return None
+        if tokens > schema.MOST_LOGPROBS:
+            limit = f"with logprobs a request can have at most {schema.MOST_LOGPROBS:,} tokens, over all its choices"
+            raise ApiError(f"max_tokens is too large: {limit}", "max_tokens")
+        return Logprobs(request.likeliest, self._grammars.spelling)
 
     def _retrieve(
-        self, request: ChatRequest, prompt: Prompt, length: int
-    ) -> tuple[list[Passage] | None, Suffix | None]:
+        self,
+        request: ChatRequest,
+        messages: list[Message],
+        options: ChatOptions,
+        prompt: Prompt,
+        length: int,
+        owner: Owner,
+    ) -> tuple[list[Passage] | None, Branch | None]:
         """Nothing is searched, or even indexed, while the memory holds the whole prompt."""
-        if not self._archives or length <= (exact := self._capacity.exact_tokens(prompt.pins)):
+        exact = self._capacity.exact_tokens(prompt)
+        if not self.archives or length <= exact or not (question := _question(messages)):
             return None, None
+        at = _last_spoken(messages)
+        history = list(request.messages)
+        del history[at]
         try:
-            found = retrieve(request, self._archives, recall.tokens_for(exact), self._count_tokens)
+            archive = self.archives.of(utterances(history, request.tools, 0 < prompt.pins == prompt.opening), owner)
+            passages, shown = retrieve(question, archive, exact, self._model.count_tokens)
         except StateError as error:
             _log.warning("%s; the answer does without it", error)
             return None, None
-        if not found or not found.passages:
-            return [] if found else None, None
-        suffix = prompt.suffix_for(self._renderer.tokens_alone(found.request))
-        if self._capacity.max_new_tokens(length - suffix.replaces + len(suffix.ids), 1) < 1:
+        if shown is None:
+            return passages, None
+        messages = list(messages)
+        messages[at] = {**messages[at], "content": shown}
+        branch = prompt.branch_to(self._markup(self._model.render(messages, options)))
+        if self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
             return [], None
-        self._store.longest(prompt, suffix.replaces)  # it may have to resume earlier, and so need more tokens
-        return found.passages, suffix
-
-    def _count_tokens(self, text: str) -> int:
-        return Prompt(self._encoder, [text]).count()
+        self._store.longest(prompt, branch.replaces)  # it may have to resume earlier, and so need more tokens
+        return passages, branch
 
 
-def _chained(prompt: Prompt, answers: list[Answer], **rest: Any) -> list[Job]:
-    first = Job(prompt, answers[0], **rest)
-    return [first, *(Job(prompt, answer, follows=first, **rest) for answer in answers[1:])]
+def _last_spoken(messages: Sequence[Message]) -> int:
+    """The place of the last message that is no instruction, counted from the end."""
+    return next(at for at in range(-1, -len(messages) - 1, -1) if messages[at]["role"] != "system")
+
+
+def _question(messages: Sequence[Message]) -> Question | None:
+    """None if no question waits for an answer."""
+    asked = next((each["content"] for each in reversed(messages) if each["role"] == "user"), None)
+    if not asked or (last := messages[_last_spoken(messages)])["role"] == "assistant":
+        return None
+    since = takewhile(lambda each: each["role"] != "user", reversed(messages))
+    steps = sum(each["role"] == "assistant" for each in since)
+    return Question(asked, last["content"] if last["role"] == "tool" else None, steps)
+
+
+def _chained(prompt: Prompt, replies: list[Reply], nbytes: int, **rest: Any) -> list[Job]:
+    first = Job(prompt, replies[0], nbytes, **rest)
+    return [first, *(Job(prompt, reply, nbytes, follows=first, **rest) for reply in replies[1:])]

@@ -5,19 +5,20 @@ import logging
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from tieredkv import spec
 from tieredkv.atomic import DRAFT
 from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES, HeadBudgets
 from tieredkv.runtimes.base import Runtime
+from tieredkv.server.claims import ANYONE, Claims, Owner
 from tieredkv.server.prompt import Key, Prompt, TokenSequence
-from tieredkv.state.files import Header, read_header
+from tieredkv.state.files import read_header
 
+MOST_BYTES = 4 << 30  # of the states in memory, by default
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)-([0-9a-f]{32})\.tkv")
 _log = logging.getLogger(__name__)
@@ -25,42 +26,47 @@ _log = logging.getLogger(__name__)
 
 def holds_float32(folder: Path) -> bool:
     """Whether any state in it is in float32."""
-    return any(header.dtype == "float32" for header in _headers(folder))
-
-
-def _headers(folder: Path) -> Iterator[Header]:
     for path in folder.glob("*.tkv"):
         with suppress(StateError):
-            if _NAME.fullmatch(path.name):
-                yield read_header(path)
+            if _NAME.fullmatch(path.name) and read_header(path).dtype == "float32":
+                return True
+    return False
 
 
 class Store:
-    """Any thread may call `longest`; the rest is for one. The least recently used state goes first."""
+    """Any thread may call `longest` and `pinned`; the rest is for one. The least recently used state goes first."""
 
-    def __init__(self, runtime: Runtime, memory: str, states: int, folder: Path | None, disk_bytes: int) -> None:
-        self._runtime, empty, vocabulary = runtime, runtime.new_cache(memory), runtime.vocabulary.to_str()
-        self.empty, self.most_states, self._folder, self._most_bytes = empty, states, folder, disk_bytes
-        self._roots = [_root(empty, empty.memory.budgets, vocabulary)]
+    def __init__(
+        self,
+        runtime: Runtime,
+        memory: str,
+        states: int,
+        folder: Path | None,
+        disk_bytes: int,
+        nbytes: int | None = None,
+    ) -> None:
+        """`states` and `nbytes` bound what is in memory, though the latest state always stays."""
+        self._runtime, self.empty = runtime, runtime.new_cache(memory)
+        free = self.empty.free_bytes  # only `budget=auto` has looked
+        self.most_states, self.most_bytes = states, nbytes or min(MOST_BYTES, free // 2 if free else MOST_BYTES)
+        self._folder, self._most_disk_bytes = folder, disk_bytes
+        self._root = _root(self.empty, runtime.vocabulary.to_str())
+        self._with_pins = lru_cache(maxsize=64)(self._pin)
         self.in_memory: OrderedDict[Key, Cache] = OrderedDict()
         self.on_disk: OrderedDict[Key, int] = OrderedDict()  # with the size of each file
-        self.disk_bytes = self._lent = 0
+        self.nbytes = self.disk_bytes = self._lent_states = self._lent_bytes = 0
         self._unsaved: dict[Key, None] = {}
+        self._claims: Claims[Key] = Claims()
         self._by_anchor: dict[str, frozenset[Key]] = {}  # a set is replaced, never changed, so it is safe to share
         if folder:
             self._index(folder)
-            self._roots += _released_roots(runtime, empty, folder, vocabulary)
             for key in list(self.on_disk)[-min(PRELOADED, states) :]:
                 with suppress(StateError):  # it may be another model's, which is left alone
-                    self.in_memory[key] = self._load(key)
+                    self._hold(key, self._load(key))
 
     def longest(self, prompt: Prompt, pending: int = 1) -> tuple[Key | None, TokenSequence]:
         """The longest kept prefix that leaves `pending` tokens to prefill, and the prompt's tokens from there."""
-        found = (self._longest(prompt, pending, root) for root in self._roots)
-        return max(found, key=lambda each: each[0].tokens if each[0] else 0)
-
-    def _longest(self, prompt: Prompt, pending: int, root: str) -> tuple[Key | None, TokenSequence]:
-        anchors = prompt.anchors(root)
+        anchors = prompt.anchors(self._root)
         for index in reversed(range(len(anchors))):
             sequence = None
             for key in sorted(self._by_anchor.get(anchors[index], ()), key=lambda key: -key.tokens):
@@ -69,33 +75,38 @@ class Store:
                     return key, sequence
         return None, TokenSequence(prompt, anchors, 0, 0)
 
-    def resume(self, prompt: Prompt, pending: int = 1) -> tuple[Cache, TokenSequence]:
+    def resume(self, prompt: Prompt, pending: int, owner: Owner) -> tuple[Cache, TokenSequence]:
         """A cache of the caller's own, which holds the longest kept prefix."""
         while True:
             key, sequence = self.longest(prompt, pending)
             if key is None:
                 return self.pinned(prompt.pins), sequence
-            if cache := self._open(key):
+            if cache := self._open(key, owner):
                 return cache, sequence
 
     def pinned(self, pins: int) -> Cache:
-        """Raises SpecError if so many pinned tokens do not fit."""
-        cache = self.empty.emptied()
-        cache.pin(pins)
-        return cache
+        """An empty cache. Raises SpecError if so many pinned tokens do not fit."""
+        return self._with_pins(pins).emptied()
 
-    def keep(self, key: Key, cache: Cache) -> None:
+    def keep(self, key: Key, cache: Cache, owner: Owner = ANYONE) -> None:
         """`cache` must not be stepped any more."""
-        self.in_memory[key] = cache
-        self.in_memory.move_to_end(key)
-        self._list(key)
+        self._claims.add(key, owner)
         if self._folder and key not in self.on_disk:
             self._unsaved[key] = None
-        self._shrink()
+        self._hold(key, cache)
 
-    def lend(self, states: int) -> None:
-        """Keep this many fewer in memory, until it is called again."""
-        self._lent = states
+    def drop_abandoned(self) -> None:
+        """Drops the states that only deleted responses need, from memory and from the folder."""
+        for key in self._claims.abandoned():
+            self._unsaved.pop(key, None)
+            if key in self.in_memory:
+                self._let_go(key)
+            if key in self.on_disk:
+                self._delete(key)
+
+    def lend(self, states: int, nbytes: int) -> None:
+        """Keep this much less in memory, until it is called again."""
+        self._lent_states, self._lent_bytes = states, nbytes
         self._shrink()
 
     def save_one(self, newest: bool = True) -> bool:
@@ -104,15 +115,32 @@ class Store:
             self._save(next(reversed(self._unsaved) if newest else iter(self._unsaved)))
         return found
 
+    def _pin(self, pins: int) -> Cache:
+        cache = self.empty.emptied()
+        cache.pin(pins)
+        return cache
+
+    def _hold(self, key: Key, cache: Cache) -> None:
+        old = self.in_memory.get(key)
+        self.nbytes += cache.nbytes - (old.nbytes if old else 0)
+        self.in_memory[key] = cache
+        self.in_memory.move_to_end(key)
+        self._list(key)
+        self._shrink()
+
+    def _let_go(self, key: Key) -> None:
+        self.nbytes -= self.in_memory.pop(key).nbytes
+        self._list(key)
+
     def _shrink(self) -> None:
-        while len(self.in_memory) > max(1, self.most_states - self._lent):
+        states, nbytes = self.most_states - self._lent_states, self.most_bytes - self._lent_bytes
+        while len(self.in_memory) > 1 and (len(self.in_memory) > states or self.nbytes > nbytes):
             oldest = next(iter(self.in_memory))
             if oldest in self._unsaved:
                 self._save(oldest)
-            del self.in_memory[oldest]
-            self._list(oldest)
+            self._let_go(oldest)
 
-    def _open(self, key: Key) -> Cache | None:
+    def _open(self, key: Key, owner: Owner) -> Cache | None:
         if key in self.on_disk:
             self.on_disk.move_to_end(key)
             with suppress(OSError):
@@ -125,7 +153,7 @@ class Store:
                 _log.warning("%s; it is dropped", error)
                 self._delete(key)
                 return None
-        self.keep(key, cache)
+        self.keep(key, cache, owner)
         return cache.fork()
 
     def _load(self, key: Key) -> Cache:
@@ -137,7 +165,7 @@ class Store:
     def _save(self, key: Key) -> None:
         del self._unsaved[key]
         cache = self.in_memory[key]
-        if cache.nbytes > self._most_bytes:
+        if cache.nbytes > self._most_disk_bytes:
             return
         self._evict(cache.nbytes)
         try:
@@ -165,7 +193,7 @@ class Store:
         self._list(key)
 
     def _evict(self, size: int) -> None:
-        while self.on_disk and self.disk_bytes + size > self._most_bytes:
+        while self.on_disk and self.disk_bytes + size > self._most_disk_bytes:
             self._delete(next(iter(self.on_disk)))
 
     def _delete(self, key: Key) -> None:
@@ -176,8 +204,13 @@ class Store:
 
     def _list(self, key: Key) -> None:
         """Bring the index up to date with whether `key` is kept."""
-        others = self._by_anchor.get(key.anchor, frozenset()) - {key}
-        if keys := others | {key} if key in self.in_memory or key in self.on_disk else others:
+        keys = self._by_anchor.get(key.anchor, frozenset())
+        if key in self.in_memory or key in self.on_disk:
+            keys |= {key}
+        else:
+            keys -= {key}
+            self._claims.remove(key)
+        if keys:
             self._by_anchor[key.anchor] = keys
         else:
             self._by_anchor.pop(key.anchor, None)
@@ -187,20 +220,11 @@ class Store:
         return self._folder / f"{'-'.join(map(str, key))}.tkv"
 
 
-def _root(empty: Cache, sizes: HeadBudgets | str | None, vocabulary: str) -> str:
+def _root(empty: Cache, vocabulary: str) -> str:
     """The names of kept states derive from this."""
-    sizes = f"{sizes} {hashlib.sha256(sizes.scorer).hexdigest()}" if isinstance(sizes, HeadBudgets) else sizes
+    budgets = empty.memory.budgets
+    sizes = budgets and f"{budgets} {hashlib.sha256(budgets.scorer).hexdigest()}"
     root = f"({empty.architecture.fingerprint!r}, {spec.in_full(empty.memory.policy)!r}, {sizes}, {vocabulary!r})"
+    if empty.memory.auto:  # the same number pins otherwise when the user gave it
+        root += " auto"
     return hashlib.sha256(root.encode()).hexdigest()
-
-
-def _released_roots(runtime: Runtime, empty: Cache, folder: Path, vocabulary: str) -> list[str]:
-    """Conversations that were kept when `adaptive` had two sizes of head go on under that rule."""
-    if not (empty.memory.budgets and any(header.allotment for header in _headers(folder))):
-        return []
-    two_sizes = spec.in_full(empty.memory.policy).replace("heads=calibrated", "heads=retrieval")
-    budgets = runtime.new_cache(two_sizes).memory.budgets
-    assert budgets is not None
-    local = budgets.most_slots(MERGES)
-    slots = f"retrieval_slots={budgets.most_slots(RETRIEVES) or local}, local_slots={local}"
-    return [_root(empty, f"Allotment(retrieval_heads={budgets.retrieval_heads}, {slots})", vocabulary)]

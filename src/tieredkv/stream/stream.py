@@ -2,33 +2,44 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
-from tieredkv import container
-from tieredkv.archive import forgetting, recall, storage
-from tieredkv.archive.archive import Archive, parse_size
+from tieredkv import container, interrupts
+from tieredkv.archive import forgetting, ranking, storage
+from tieredkv.archive.archive import Archive, check_source, parse_size
 from tieredkv.archive.forgetting import Report
-from tieredkv.archive.passage import USER
+from tieredkv.archive.passage import ASSISTANT, INSTRUCTIONS, UNNAMED, USER, Passage
+from tieredkv.checked import parsed
+from tieredkv.engine.cache import Cache
 from tieredkv.errors import InputError, StateError
+from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.loading import load_runtime, resumed_name
+from tieredkv.session.model import ChatModel
+from tieredkv.session.reply import Reply
+from tieredkv.session.retrieval import Question, Retrieval, retrieve
+from tieredkv.session.sampling import Sampler, is_count
+from tieredkv.session.thinking import Thought, without_thoughts
+from tieredkv.session.turn import Branch, Turn
 from tieredkv.spec import DEFAULT
 from tieredkv.spec import parse as parse_spec
 from tieredkv.state import files
-from tieredkv.stream.answer import Answer, Turn
-from tieredkv.stream.archiving import ArchivingStream
-from tieredkv.stream.chat import framing
-from tieredkv.stream.notes import RECORD_NOTE, WAITING_NOTE, Record
+from tieredkv.stream.answer import Answer
+from tieredkv.stream.record import RECORD_NOTE, WAITING_NOTE, Record, Waiting
 from tieredkv.stream.replay import replay
-from tieredkv.stream.text import CHUNK, RECENT, checked_pieces
-from tieredkv.stream.thinking import Thought
+from tieredkv.stream.transcript import Text, checked_pieces, transcript_for
 
-__all__ = ["CHUNK", "RECENT", "Stream"]
-
+NEW_TOKENS = 256  # by default
 MOST_REMINDER_TOKENS = 256  # they are prefilled again for every answer
+NOTE = "the note"  # the source by which `forget` reports the text of a reminder
+_EFFORTS = {None: None, True: "medium", False: "none"}
 
 
-class Stream(ArchivingStream):
+class Stream:
     """Feeds text to a model and generates from it, in constant memory.
 
     With an `archive` it also keeps the text, and `ask` shows the model the passages that bear on a question.
@@ -45,10 +56,11 @@ class Stream(ArchivingStream):
     ) -> None:
         """`model` is a transformers model, or a Runtime, which needs no `tokenizer`.
 
-        `archive` is a size, such as "64MiB". With `compile`, tokens are decoded by a compiled step.
+        `archive` is "unlimited" or a size, such as "64MiB". With `compile`, tokens are decoded by a compiled step.
         """
         kept = None if archive is None else Archive(archive)
-        super().__init__(model, tokenizer, spec, compile=compile)
+        self.runtime = runtime_of(model, tokenizer)
+        self._begin(self.runtime.new_cache(spec), compile)
         self.archive = kept
 
     @classmethod
@@ -67,100 +79,6 @@ class Stream(ArchivingStream):
         if archive is not None:
             parse_size(archive)
         return cls(load_runtime(os.fspath(model), device, dtype, revision=revision), None, memory, archive=archive)
-
-    def _set_up(self, model: Any, tokenizer: Any, compile: bool) -> None:
-        super()._set_up(model, tokenizer, compile)
-        self.reminders: tuple[str, ...] = ()
-        self._turn: Turn | None = None  # whose answer is in progress
-        self._forgettings = 0
-
-    def ask(self, question: str, max_new_tokens: int = 256, *, leave_open: bool = False, **options: Any) -> Answer:
-        """One turn in the model's chat template, with the options of `generate`. Iterating the answer writes it.
-
-        The question and the answer join the stream; the passages do not. The answer is read back as the template
-        writes a past turn, unless `leave_open`, which lets `generate` go on with one that was cut short.
-        """
-        if not isinstance(question, str) or not "".join(checked_pieces(question)):
-            raise InputError(f"a question is a string that is not empty, not {question!r}")
-        self._sampler(max_new_tokens, options)
-        framing(self)  # refuses a template that cannot be used
-        self.keep_answer()
-        exact, passages = self.cache.memory.exact_tokens, []
-        searches = bool(self.archive) and (self.memory_lacks_text or self.tokens + self.count_tokens(question) > exact)
-        if self.archive and searches:
-            passages = recall.recall(self.archive, question, recall.tokens_for(exact), self.count_tokens)
-        turn = Turn(question, recall.quoted(passages, self.reminders, question), leave_open, bool(passages))
-        return Answer(self._write(turn, self._forgettings, max_new_tokens, options), turn, passages, searches)
-
-    def keep_answer(self) -> None:
-        turn, self._turn = self._turn, None
-        if turn and turn.is_on_a_fork:
-            turn.read_into(framing(self))
-            self._generated += turn.pieces
-        super().keep_answer()
-
-    def remind(self, note: str) -> None:
-        """Show `note` to the model before every later question. Unlike pinning, it can come at any time."""
-        if not _is_text(note):
-            raise InputError(f"a note is a string that is not empty, not {note!r}")
-        notes = tuple(dict.fromkeys([*self.reminders, note]))
-        most, size = min(MOST_REMINDER_TOKENS, self.cache.memory.exact_tokens // 4), self.count_tokens("\n".join(notes))
-        if size > most:
-            raise InputError(f"the notes would take {size:,} tokens, and this memory has room for {most:,}")
-        self.reminders = notes
-
-    def holds(self, text: str) -> bool:
-        """Whether a passage, a name, a note, pinned text or the last tokens have it, as `forget` would match it."""
-        archive, wanted = self._require_archive("forgetting"), forgetting.Wanted(text)
-        others = [*archive.sources, *self.reminders, self.system or "", self._pinned_text, self.recent_text]
-        return any(map(wanted.is_in, others)) or bool(forgetting.having(archive, wanted))
-
-    def forget(
-        self, *, source: str | Sequence[str] | None = None, text: str | None = None, report: Report | None = None
-    ) -> int:
-        """Drop sources, or what holds `text`, with the answers drawn from them. Returns how many passages that touched.
-
-        `report` is called with each text that goes. A memory cannot unlearn, so it is built again from what is left.
-        """
-        archive = self._require_archive("forgetting")
-        sources = [source] if isinstance(source, str) else list(source or ())
-        if bool(sources) == (text is not None) or not all(map(_is_text, sources or [text])):
-            raise InputError("forget takes either a source or a text, as a string that is not empty")
-        self.keep_answer()
-        wanted, report = forgetting.Wanted(text) if text else None, report or (lambda passage: None)
-        if wanted:
-            count = forgetting.drop_text(archive, wanted, report)
-        else:
-            count = forgetting.drop_sources(archive, sources, report)
-        self._forgettings += 1
-        is_elsewhere = wanted and self._forget_elsewhere(archive, wanted)
-        if count or is_elsewhere or self.archive_lacks_text:
-            self._rebuild_memory(archive)
-        return count
-
-    def discard(self, sources: Iterable[str]) -> None:
-        """Take sources out of the archive, as `replace` does. The memory keeps what it has read of them."""
-        archive = self._require_archive("discarding")
-        if ids := archive.of_sources(sources):
-            archive.remove(ids)
-            self._archive_lacks_text = True
-
-    def save(self, path: str | os.PathLike[str], notes: dict[str, str] | None = None) -> None:
-        """Write the memory, the waiting text and the archive to one file, atomically. The stream does not change."""
-        if self._turn or self._generated:
-            self.fork().save(path, notes)
-            return
-        archive = self.archive
-        if archive:
-            archive.close()
-        record = Record(self.speaker, self.system, list(self._pinned), list(self.reminders))
-        record.archive_limit, record.dropped = (archive.limit, archive.dropped) if archive else (None, 0)
-        record.memory_lacks_text, record.archive_lacks_text = self.memory_lacks_text, self._archive_lacks_text
-        notes = {**(notes or {}), WAITING_NOTE: self._waiting_text(), RECORD_NOTE: str(record)}
-        if archive:
-            storage.save(archive, path, files.serialised(*self.cache.exported(notes)))
-        else:
-            self.cache.save(path, notes)
 
     @classmethod
     def load(
@@ -184,71 +102,435 @@ class Stream(ArchivingStream):
         elif revision is not None:
             raise InputError("a revision goes with a model's name, not with a model that is loaded already")
         stream = cls.__new__(cls)
-        stream._set_up(model, tokenizer, compile)
+        stream.runtime = runtime_of(model, tokenizer)
         with container.opened(path) as file:
-            cache, notes = stream.runtime.load_cache(file or path), files.read_header(file or path).notes
+            stream._begin(stream.runtime.load_cache(file or path), compile)
             try:
-                stream._resume(cache, notes.get(WAITING_NOTE) and str(notes[WAITING_NOTE]))
-                stream._adopt(Record.of(notes), file)
+                stream._restore(files.read_header(file or path).notes, file)
             except ValueError as error:
                 raise StateError(f"{path} has a note named {WAITING_NOTE!r} that no Stream wrote ({error})") from None
         if archive is not None:
             stream.resize_archive(archive)
         return stream
 
-    def _adopt(self, record: Record, file: container.Container | None) -> None:
-        self.speaker, self.system = record.speaker, record.system
-        self.reminders, self._pinned = tuple(record.reminders), tuple(record.opening)
-        self.memory_lacks_text, self._archive_lacks_text = record.memory_lacks_text, record.archive_lacks_text
-        if file:
-            self.archive = storage.load(file, parse_size(record.archive_limit or 0))
-            self.archive.dropped = record.dropped
+    def _begin(self, cache: Cache, compile: bool) -> None:
+        self.model, self.tokenizer = self.runtime.model, self.runtime.tokenizer
+        if compile:
+            self.runtime.compile()
+        self.transcript = transcript_for(ChatModel(self.runtime), cache)
+        self.archive = None
+        self.reminders: tuple[str, ...] = ()
+        self.memory_lacks_text = self._archive_lacks_text = False  # that the other has
+        self._pinned: tuple[tuple[str, bool], ...] = ()  # each text that `feed` pinned, and whether it is markup
+        self._turn: Turn | None = None  # of the answer in progress
+        self._leaves_open = False  # that answer
+        self._generated: list[str] = []  # not yet in the archive
+        self._forgettings = 0
 
-    def _write(
-        self, turn: Turn, forgettings: int, max_new_tokens: int, options: dict[str, Any]
+    @property
+    def cache(self) -> Cache:
+        return self.transcript.context.cache
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        self.transcript.context.cache = cache
+
+    @property
+    def tokens(self) -> int:
+        """The tokens fed and generated so far, with those that still wait outside the cache."""
+        return self.transcript.tokens
+
+    @property
+    def last_token(self) -> int | None:
+        """The id that the stream ends with, which tells whether `generate` stopped at an end token."""
+        return self.transcript.last_token
+
+    @property
+    def system(self) -> str | None:
+        """What `instruct` was given."""
+        return self.transcript.system
+
+    @property
+    def think(self) -> bool | None:
+        """A chat template's switch, or None for its default."""
+        effort = self.transcript.options.effort
+        return None if effort is None else effort != "none"
+
+    @think.setter
+    def think(self, think: bool | None) -> None:
+        self.transcript.options = replace(self.transcript.options, effort=_EFFORTS[think])
+
+    @property
+    def compiles(self) -> bool:
+        return self.runtime.compiles
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of what the archive holds, oldest first."""
+        return self.archive.sources if self.archive else []
+
+    @property
+    def archive_lacks_text(self) -> bool:
+        """Whether the memory may hold something that is in no passage."""
+        return not self.archive or self._archive_lacks_text or self.archive.dropped > 0
+
+    def warm_up(self) -> None:
+        """Compile now rather than in the middle of an answer. The stream does not change."""
+        if self.compiles:
+            self.runtime.step([(self.cache.emptied(), [0])])
+
+    def fork(self) -> Self:
+        """An independent copy. The archive's text is shared, not copied."""
+        twin = copy(self)
+        twin.transcript, twin.archive = self.transcript.fork(), self.archive and self.archive.fork()
+        twin._turn, twin._generated = None, list(self._generated)
+        if self._turn and self._turn.branch:
+            twin.transcript.read_back(self._turn.reply, self._leaves_open)
+        twin.keep_answer()
+        return twin
+
+    # Reading
+
+    def instruct(self, system: str | None) -> None:
+        """Open with a system message, which is pinned. With None, the chat template's own opening is.
+
+        What the budget cannot pin goes to the archive, to be looked up. Without an archive that is a SpecError.
+        """
+        if system is not None and not _is_text(system):
+            raise InputError(f"instructions are a string that is not empty, not {system!r}")
+        self.transcript.instruct(system, may_overflow=bool(self.archive))
+        defaults = [each["content"] for each in self.runtime.default_messages if each["role"] == "system"]
+        if self.archive and not self.transcript.is_all_pinned:
+            self.archive.add(system or "\n\n".join(defaults), INSTRUCTIONS)
+
+    def feed(
+        self,
+        text: Text,
+        *,
+        pin: bool = False,
+        markup: bool = False,
+        source: str | None = None,
+        page: int | None = None,
+        skim: bool = False,
+        replace: bool = False,
+    ) -> None:
+        """Read more text. How it is cut into calls and items does not change its tokens.
+
+        With `pin` it stays exact for good, as `instruct` describes; only the opening of a stream can be pinned.
+        With `markup` the special tokens that it spells count as such, as in the output of a chat template.
+        The archive adds it to what it has of `source`, or with `replace` drops that first.
+        With `skim` only the archive takes it.
+        """
+        name = check_source(UNNAMED if source is None else source, page)
+        if pin and skim:
+            raise InputError("text cannot be both pinned and skimmed")
+        if skim:
+            self._require_archive("skimming")
+        self.keep_answer()
+        if pin:
+            self._pin(text, markup)
+        elif not (archive := self.archive):
+            self.transcript.read(text, markup)
+        else:
+
+            def archived() -> Iterator[str]:
+                for number, piece in enumerate(checked_pieces(text)):
+                    if replace and not number:  # not before there is text to take the place of the old
+                        self.discard([name])
+                    archive.add(self._plain(piece, markup), name, page, skim)
+                    self.memory_lacks_text |= skim
+                    if not skim:
+                        yield piece
+
+            # Text that the model has read before a failure stays, unless it would cost the source its old text.
+            with archive.transaction() if skim or replace else nullcontext():
+                self.transcript.read(archived(), markup)
+                if not skim:  # now, so that no question waits for the embeddings
+                    archive.store()
+
+    def _pin(self, text: Text, markup: bool) -> None:
+        pieces: list[tuple[str, bool]] = []
+
+        def noted() -> Iterator[str]:  # one at a time, so that too long a text is refused before its end
+            for piece in checked_pieces(text):
+                pieces.append((piece, markup))
+                yield piece
+
+        was_all_pinned = self.transcript.is_all_pinned
+        self.transcript.pin(noted(), markup, may_overflow=bool(self.archive))
+        self._pinned += tuple(pieces)
+        if self.archive and not self.transcript.is_all_pinned:
+            if was_all_pinned:
+                self.discard([INSTRUCTIONS])
+            for piece in self._pinned if was_all_pinned else pieces:
+                self.archive.add(self._plain(*piece), INSTRUCTIONS)
+
+    def _plain(self, text: str, markup: bool) -> str:
+        """With a line break for each special token."""
+        parts = self.transcript.encoder.split_markup(text) if markup else [text]
+        return "".join(part if isinstance(part, str) else "\n" for part in parts)
+
+    # Writing
+
+    def generate(self, max_new_tokens: int = NEW_TOKENS, **options: Any) -> Iterator[str]:
+        """Yield the continuation in pieces of whole characters, up to an end token or `max_new_tokens`.
+
+        Greedy unless `do_sample=True`. The options are transformers': temperature, top_k, top_p, min_p, typical_p,
+        repetition_penalty, no_repeat_ngram_size, min_new_tokens, eos_token_id and suppress_tokens. It also takes seed,
+        frequency_penalty and presence_penalty.
+        What is generated becomes part of the stream, and the iterator can be dropped at any point.
+        """
+        sampler = self._sampler(max_new_tokens, options)
+        self.keep_answer()
+        if self.last_token is None:
+            raise InputError("there is nothing to read: feed some text before generating")
+        return self._continue(sampler, max_new_tokens)
+
+    def ask(
+        self, question: str, max_new_tokens: int | None = None, *, leave_open: bool = False, **options: Any
+    ) -> Answer:
+        """One turn in the model's chat template, with the options of `generate`. Iterating the answer writes it.
+
+        The question and the answer join the stream; the passages do not. The answer is read back as the template
+        writes a past turn, unless `leave_open`, which lets `generate` go on with one that was cut short.
+        By default it has at most 256 tokens, or room to think if the model does.
+        """
+        if not isinstance(question, str) or not "".join(checked_pieces(question)):
+            raise InputError(f"a question is a string that is not empty, not {question!r}")
+        transcript, model = self.transcript, self.transcript.model
+        if max_new_tokens is None:
+            max_new_tokens = model.max_tokens(NEW_TOKENS, transcript.options)
+        sampler = self._sampler(max_new_tokens, transcript.end_tokens() | options)
+        self.keep_answer()
+        if self.runtime.default_messages and not self.tokens:
+            self.instruct(None)
+        exact = self.cache.memory.exact_tokens
+        is_whole = not self.memory_lacks_text and self.tokens + model.count_tokens(question) <= exact
+        archive = None if is_whole else self.archive
+        found = retrieve(Question(question), archive, exact, model.count_tokens, self.reminders)
+        reply = transcript.reply(sampler, max_new_tokens)
+        return Answer(self._answer(question, found, reply, leave_open, self._forgettings), reply, found.passages)
+
+    def remind(self, note: str) -> None:
+        """Show `note` to the model before every later question. Unlike pinning, it can come at any time."""
+        if not _is_text(note):
+            raise InputError(f"a note is a string that is not empty, not {note!r}")
+        notes = tuple(dict.fromkeys([*self.reminders, note]))
+        most = min(MOST_REMINDER_TOKENS, self.cache.memory.exact_tokens // 4)
+        if (size := self.transcript.model.count_tokens("\n".join(notes))) > most:
+            raise InputError(f"the notes would take {size:,} tokens, and this memory has room for {most:,}")
+        self.reminders = notes
+
+    def keep_answer(self) -> None:
+        """End the answer in progress where it is. Whatever changes the stream does this first."""
+        turn, self._turn = self._turn, None
+        if turn:
+            # A step that is interrupted spoils the cache, which would lose an answer that has been shown.
+            with interrupts.put_off() if turn.reply.ids else nullcontext():
+                turn.commit()
+                turn.context.prefill()
+        text, self._generated = without_thoughts("".join(self._generated)), []
+        if self.archive and text.strip():
+            self.archive.add_message(text, ASSISTANT)
+
+    def _sampler(self, max_new_tokens: int, options: dict[str, Any]) -> Sampler:
+        if not is_count(max_new_tokens):
+            raise InputError(f"max_new_tokens must be a whole number, 0 or more, not {max_new_tokens!r}")
+        return Sampler(self.runtime.generation_defaults, options)
+
+    def _continue(self, sampler: Sampler, max_new_tokens: int) -> Iterator[str]:
+        transcript, context = self.transcript, self.transcript.context
+        sampler.look_back(chain(context.recent, context.pending, transcript.encoder.peek()))
+        turn = Turn(context, Reply(sampler, transcript.decoder, max_new_tokens))
+        while not turn.reply.finish_reason and transcript is self.transcript:
+            yield from (piece for piece in self._decode(turn) if isinstance(piece, str))
+        self.keep_answer()
+
+    def _answer(
+        self, question: str, found: Retrieval, reply: Reply, leave_open: bool, forgettings: int
     ) -> Iterator[Thought | str]:
         if forgettings != self._forgettings:  # its passages may be gone
             return
         self.keep_answer()
-        writer = turn.begin(framing(self))
-        if self.archive:  # not before: a fork would index it
-            self.archive.add_message(turn.question, USER, defer=True)
-        if turn.is_on_a_fork:
-            writer.stream.archive = None
-        splitter = writer.await_thoughts()
-        pieces, before = writer.generate(max_new_tokens, **options), writer.stream.tokens
-        self._turn = turn
-        for piece in chain(pieces, [None]):
-            thought, said = splitter.push(piece or "", is_last=piece is None)
-            turn.thoughts += [thought] * bool(thought)
-            turn.pieces += [said] * bool(said)
-            yield from [Thought(thought)] * bool(thought) + [said] * bool(said)
-            if self._turn is not turn:
-                return
-        turn.tokens, turn.has_ended, turn.is_cut_short = writer.stream.tokens - before, True, not writer.answered
+        turn = self._begin_turn(question, found, reply, leave_open)
+        self._turn, self._leaves_open = turn, leave_open
+        if self.archive:
+            self.archive.add_message(question, USER, defer=True)
+        while self._turn is turn and not reply.finish_reason:
+            yield from self._decode(turn)
+        if self._turn is turn:
+            self.keep_answer()
+
+    def _begin_turn(self, question: str, found: Retrieval, reply: Reply, leave_open: bool) -> Turn:
+        """Queues the question, and on a branch what the model is shown in its place."""
+        transcript, shown = self.transcript, self.transcript.draft()
+        if found.shown and not found.shown.startswith(question):
+            shown.set_apart(has_passages=bool(found.passages))
+        shown.ask(found.shown or question)
+        shown.end_message()
+        shown.flush()
+        reply.sampler.look_back(chain(shown.context.recent, shown.context.pending))
+        transcript.ask(question)
+        if not found.shown and transcript.keeps_its_tokens(leave_open):
+            transcript.end_message()
+            transcript.decoder = reply.decoder  # so that `generate` can finish a character
+            return Turn(transcript.context, reply)
+        branch = Branch.between(transcript.context.pending, shown.context.pending)
+        return Turn(transcript.context, reply, branch, partial(transcript.read_back, leave_open=leave_open))
+
+    def _decode(self, turn: Turn) -> list[Thought | str]:
+        """One more token of the reply."""
+        if turn.branch:
+            outputs = turn.decode()
+        else:
+            self.transcript.flush()
+            outputs = turn.decode()
+            self.transcript.encoder.follow(turn.reply.ids[-1])
+        if self.archive:
+            self._generated += [each for each in outputs if isinstance(each, str)]
+        return [each for each in outputs if isinstance(each, Thought | str)]
+
+    # The archive
+
+    def search(self, query: str, limit: int = 5) -> list[Passage]:
+        """The passages that match `query` best. It is only words: nothing in it is syntax."""
+        if not isinstance(query, str) or not is_count(limit):
+            raise InputError(f"search takes a string and a limit of 0 or more, not {query!r} and {limit!r}")
+        return ranking.search(self._require_archive("searching"), "".join(checked_pieces(query)), limit)
+
+    def resize_archive(self, size: str | int | None) -> None:
+        """Give the stream an archive from here on, change its size, or with None take it away."""
         self.keep_answer()
+        if size is None:
+            self.archive = None
+        elif self.archive:
+            self.archive.limit = parse_size(size)
+            self.archive.fit()
+        else:
+            self.archive, self._archive_lacks_text = Archive(size), self.tokens > 0
+
+    def discard(self, sources: Iterable[str]) -> None:
+        """Take sources out of the archive, as `replace` does. The memory keeps what it has read of them."""
+        archive = self._require_archive("discarding")
+        if ids := archive.of_sources(sources):
+            archive.remove(ids)
+            self._archive_lacks_text = True
+
+    def holds(self, text: str) -> bool:
+        """Whether a passage, a name, a note, pinned text or the last tokens have it, as `forget` would match it."""
+        archive, wanted = self._require_archive("forgetting"), forgetting.Wanted(text)
+        is_elsewhere = self._holds_elsewhere(wanted) or any(map(wanted.is_in, archive.sources))
+        return is_elsewhere or bool(forgetting.having(archive, wanted))
+
+    def forget(
+        self, *, source: str | Sequence[str] | None = None, text: str | None = None, report: Report | None = None
+    ) -> int:
+        """Drop sources, or what holds `text`, with the answers drawn from them. Returns how many passages that touched.
+
+        `report` is called with each text that goes. A memory cannot unlearn, so it is built again from what is left.
+        """
+        archive = self._require_archive("forgetting")
+        sources = [source] if isinstance(source, str) else list(source or ())
+        if bool(sources) == (text is not None) or not all(map(_is_text, sources or [text])):
+            raise InputError("forget takes either a source or a text, as a string that is not empty")
+        self.keep_answer()
+        report = report or (lambda passage: None)
+        before = dict(vars(self))
+        try:
+            with archive.transaction():
+                return self._forget(archive, sources, text, report)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        finally:
+            before.clear()
+
+    def _require_archive(self, purpose: str) -> Archive:
+        if not self.archive:
+            raise InputError(f"{purpose} needs an archive, and this stream has none")
+        return self.archive
 
     @property
     def _pinned_text(self) -> str:
         return "".join(piece for piece, _ in self._pinned)
 
-    def _forget_elsewhere(self, archive: Archive, wanted: forgetting.Wanted) -> bool:
-        """Drop the names, notes and instructions that have the text, and tell if they or the last tokens had it."""
-        before = (self.reminders, self.system, self._pinned)
-        self.reminders = tuple(note for note in self.reminders if not wanted.is_in(note))
-        self.system = None if wanted.is_in(self.system or "") else self.system
-        self._pinned = () if wanted.is_in(self._pinned_text) else self._pinned
-        is_changed = forgetting.redact_names(archive, wanted) or before != (self.reminders, self.system, self._pinned)
-        return is_changed or wanted.is_in(self.recent_text)
+    def _forget(self, archive: Archive, sources: list[str], text: str | None, report: Report) -> int:
+        """It changes no attribute in place, so that `forget` can restore them."""
+        system, is_elsewhere = self.system, False
+        if text:
+            wanted = forgetting.Wanted(text)
+            count = forgetting.drop_text(archive, wanted, report)
+            is_elsewhere = forgetting.redact_names(archive, wanted) or self._holds_elsewhere(wanted)
 
-    def _rebuild_memory(self, archive: Archive) -> None:
-        in_turns, self.memory_lacks_text = bool(self.speaker), True
-        self.restart()
+            def rest(kept: str, source: str) -> str:
+                left, gone = wanted.split(kept)
+                for sentence in gone if self.transcript.is_all_pinned or source == NOTE else ():
+                    report(Passage(sentence, source))
+                return "" if wanted.is_in(left) else left
+
+            self.reminders = tuple(filter(None, (rest(note, NOTE).strip() for note in self.reminders)))
+            system = rest(system or "", INSTRUCTIONS)
+            # Taking a sentence out of markup could leave a turn without its start or its end.
+            pinned = [(piece if markup else rest(piece, INSTRUCTIONS), markup) for piece, markup in self._pinned]
+            self._pinned = tuple(pinned)
+            if wanted.is_in(self._pinned_text):
+                report(Passage(self._pinned_text, INSTRUCTIONS))
+                self._pinned = ()
+        else:
+            count = forgetting.drop_sources(archive, sources, report)
+            if INSTRUCTIONS in sources:
+                system, self._pinned = None, ()
+        self._forgettings += 1
+        if count or is_elsewhere or self.archive_lacks_text:
+            self._rebuild_memory(archive, system if system and system.strip() else None)
+        return count
+
+    def _holds_elsewhere(self, wanted: forgetting.Wanted) -> bool:
+        texts = [*self.reminders, self.system or "", self._pinned_text, self.transcript.recent_text]
+        return any(map(wanted.is_in, texts))
+
+    def _rebuild_memory(self, archive: Archive, system: str | None) -> None:
+        old = self.transcript
+        new = transcript_for(old.model, self.cache.emptied())
+        new.options = old.options
         for piece, markup in self._pinned:
-            self.read(piece, pin=True, markup=markup)
-        if self.system:
-            framing(self).instruct(self.system)
-        self.memory_lacks_text, self._archive_lacks_text = not replay(self, archive, in_turns), False
+            new.pin(piece, markup, may_overflow=True)
+        if system or (old.speaker and self.runtime.default_messages and not self._pinned):
+            new.instruct(system, may_overflow=True)
+        is_whole = replay(new, archive, in_turns=bool(old.speaker))
+        self.transcript, self.memory_lacks_text, self._archive_lacks_text = new, not is_whole, False
+
+    # Files
+
+    def save(self, path: str | os.PathLike[str], notes: dict[str, str] | None = None) -> None:
+        """Write the memory, the waiting text and the archive to one file, atomically. The stream does not change."""
+        if self._turn or self._generated:
+            self.fork().save(path, notes)
+            return
+        archive = self.archive
+        if archive:
+            archive.close()
+        record = Record(self.transcript.speaker, self.system, list(self._pinned), list(self.reminders))
+        record.archive_limit, record.dropped = (archive.limit, archive.dropped) if archive else (None, 0)
+        record.memory_lacks_text, record.archive_lacks_text = self.memory_lacks_text, self._archive_lacks_text
+        notes = {**(notes or {}), WAITING_NOTE: str(Waiting.of(self.transcript)), RECORD_NOTE: str(record)}
+        if archive:
+            storage.save(archive, path, files.serialised(*self.cache.exported(notes)))
+        else:
+            self.cache.save(path, notes)
+            storage.remove_index(path)  # of an earlier state by this name
+
+    def _restore(self, notes: dict[str, Any], file: container.Container | None) -> None:
+        """Raises ValueError for a note that no stream wrote."""
+        if waiting := notes.get(WAITING_NOTE):
+            parsed(Waiting, str(waiting)).restore(self.transcript)
+        record = Record.of(notes)
+        self.transcript.speaker, self.transcript.system = record.speaker, record.system
+        self.reminders, self._pinned = tuple(record.reminders), tuple(record.opening)
+        self.memory_lacks_text, self._archive_lacks_text = record.memory_lacks_text, record.archive_lacks_text
+        if file:
+            self.archive = storage.load(file, parse_size(record.archive_limit or 0))
+            self.archive.dropped = record.dropped
 
 
 def _is_text(value: Any) -> bool:

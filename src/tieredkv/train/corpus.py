@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tieredkv.errors import InputError
-from tieredkv.stream.encoder import Encoder
+from tieredkv.session.tokenizer import Encoder
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 4  # sequences

@@ -7,8 +7,8 @@ from typing import Self
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.hf import TieredCache
+from tieredkv.session.sampling import is_count
 from tieredkv.state.layout import UNLIMITED
-from tieredkv.stream.sampling import is_count
 
 LOSSES = ("distill", "next-token")
 USUAL_LENGTH = 2048

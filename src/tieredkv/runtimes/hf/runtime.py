@@ -40,7 +40,8 @@ class TransformersRuntime(Runtime):
 
     @property
     def generation_defaults(self) -> Mapping[str, Any]:
-        return vars(self.model.generation_config)
+        # A config's length is mostly left over from an example, and would cut answers short.
+        return vars(self.model.generation_config) | {"max_new_tokens": None}
 
     @property
     def end_tokens(self) -> list[int]:

@@ -7,16 +7,17 @@ from collections.abc import AsyncIterator, Callable
 from io import StringIO
 from typing import ClassVar
 
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.events import Events
 from tieredkv.server.job import End, Job
-from tieredkv.server.logprobs import Chosen, of_chat, of_completion
 from tieredkv.server.protocols.base import Exchange, Json, Protocol, sources_of
+from tieredkv.server.protocols.logprobs import of_chat, of_completion
 from tieredkv.server.protocols.turns import custom_input
 from tieredkv.server.refusals import ApiError, public
 from tieredkv.server.schema import ChatRequest, CompletionRequest, CustomTool
 from tieredkv.server.service import Service
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.logprobs import Chosen
+from tieredkv.session.thinking import Thought
 
 
 class OpenAI(Protocol):

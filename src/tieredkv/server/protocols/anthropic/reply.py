@@ -5,14 +5,14 @@ import secrets
 from collections.abc import Iterator
 from io import StringIO
 
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End, Event, Job
 from tieredkv.server.protocols.anthropic.request import NAMES, MessagesRequest, signature_of
 from tieredkv.server.protocols.base import Incremental, Json, sources_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.service import Service
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.thinking import Thought
 
 PINGS_IN_A_ROW = 24  # about 4 minutes. Claude Code gives up after 10 of nothing but pings
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from io import StringIO
 
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.job import End, Event, Job
-from tieredkv.server.logprobs import Chosen, of_chat
 from tieredkv.server.protocols.base import Incremental, Json, sources_of
+from tieredkv.server.protocols.logprobs import of_chat
 from tieredkv.server.protocols.ollama.context import packed
 from tieredkv.server.protocols.ollama.request import Chat, Generate
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.schema import ChatRequest
 from tieredkv.server.service import Service
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.logprobs import Chosen
+from tieredkv.session.thinking import Thought
 
 
 def loaded(request: Chat | Generate) -> Json:

@@ -32,7 +32,8 @@ def served_name(service: Service, given: str) -> str:
     if given in service.names:
         return given
     untagged = _untagged(given)
-    name = next((each for each in service.names if _untagged(each).lower() == untagged.lower()), untagged)
+    known = [*service.names, service.own_name]
+    name = next((each for each in known if _untagged(each).lower() == untagged.lower()), untagged)
     service.require_model(name)
     return name
 

@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import asyncio
 from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
@@ -10,6 +11,7 @@ from tieredkv.server.protocols.responses.history import History
 from tieredkv.server.protocols.responses.reply import Reply
 from tieredkv.server.protocols.responses.request import ResponseRequest
 from tieredkv.server.refusals import ApiError
+from tieredkv.server.runner import Runner
 from tieredkv.server.service import Service
 
 KEPT_REQUESTS = 32  # responses are kept in as many bytes as so many of the largest requests have
@@ -18,9 +20,10 @@ KEPT_REQUESTS = 32  # responses are kept in as many bytes as so many of the larg
 class Responses(OpenAI):
     prefixes = ("/v1/responses",)
 
-    def __init__(self, service: Service, request_bytes: int) -> None:
+    def __init__(self, service: Service, runner: Runner, request_bytes: int) -> None:
         """A conversation that is kept can be as long as one that is sent whole."""
         super().__init__(service)
+        self._runner = runner
         self._history = History(KEPT_REQUESTS * request_bytes, request_bytes)
 
     def exchanges(self) -> dict[str, Callable[[bytes], Exchange]]:
@@ -37,8 +40,11 @@ class Responses(OpenAI):
 
         @router.delete("/v1/responses/{identity}")
         async def delete(identity: str) -> Json:
-            if not self._history.forget(identity):
+            if not self._history.delete(identity):
                 raise _unknown(identity)
+            if self._service.archives:
+                self._service.archives.drop_abandoned()
+            await asyncio.wrap_future(self._runner.drop_abandoned())
             return {"id": identity, "object": "response", "deleted": True}
 
     def _reply(self, body: bytes) -> Reply:

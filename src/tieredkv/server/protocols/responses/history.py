@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tieredkv.server.claims import Owner
+
 OVERHEAD = 512  # bytes for the objects around a turn or a body
 ITEM_OVERHEAD = 64
 
@@ -16,9 +18,13 @@ ITEM_OVERHEAD = 64
 class Turn:
     """What one response added to a conversation. Each item is the JSON of a part of a message."""
 
-    __slots__ = ("conversation_bytes", "holders", "inputs", "outputs", "parent", "size")
+    __slots__ = ("conversation_bytes", "holders", "inputs", "outputs", "owner", "parent", "size")
 
-    def __init__(self, parent: "Turn | None", inputs: Sequence[bytes], outputs: Sequence[bytes]) -> None:
+    def __init__(
+        self, parent: "Turn | None", inputs: Sequence[bytes], outputs: Sequence[bytes], owner: Owner | None = None
+    ) -> None:
+        """`owner` has the states and the archive that the response left behind."""
+        self.owner = owner or Owner()
         self.parent, self.inputs, self.outputs = parent, b",".join(inputs), tuple(outputs)
         text = len(self.inputs) + sum(map(len, outputs))
         self.size = text + OVERHEAD + ITEM_OVERHEAD * len(outputs)
@@ -72,6 +78,17 @@ class History:
             if kept := self._kept.pop(identity, None):
                 self.size -= len(kept.body) + OVERHEAD
                 self._hold(kept.turn, -1)
+            return bool(kept)
+
+    def delete(self, identity: str) -> bool:
+        """As `forget`, and marks the owner of every turn that no kept response needs any more as deleted."""
+        with self._lock:
+            kept = self._kept.get(identity)
+            turn = kept.turn if kept else None
+            self.forget(identity)
+            while turn and not turn.holders:
+                turn.owner.is_deleted = True
+                turn = turn.parent
             return bool(kept)
 
     def _hold(self, turn: Turn | None, change: int) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from tieredkv.server.calls import ToolCall
+from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.job import End, Event, Job
-from tieredkv.server.logprobs import Chosen, of_chat
 from tieredkv.server.parsing import loaded
 from tieredkv.server.protocols.base import Incremental, Json, sources_of
+from tieredkv.server.protocols.logprobs import of_chat
 from tieredkv.server.protocols.responses.history import History, Turn, conversation
 from tieredkv.server.protocols.responses.items import Reference, part_of
 from tieredkv.server.protocols.responses.request import NAMES, ResponseRequest
@@ -22,7 +22,9 @@ from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.schema import ChatRequest
 from tieredkv.server.service import Service
-from tieredkv.stream.thinking import Thought
+from tieredkv.session.calls import ToolCall
+from tieredkv.session.logprobs import Chosen
+from tieredkv.session.thinking import Thought
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "tsc"}
@@ -36,6 +38,7 @@ class Reply(Incremental):
         self._parent = self._previous(request.previous_response_id)
         self._tools = request.tool_set()
         self._inputs: list[bytes] = []
+        self._owner = Owner() if request.store else ANYONE
         self.recalled_bytes = self._parent.conversation_bytes if self._parent else 0
         self._conversation_bytes = self.recalled_bytes
         for index, item in enumerate(request.input):
@@ -69,7 +72,7 @@ class Reply(Incremental):
 
     def plan(self) -> list[Job]:
         with renaming(NAMES):
-            jobs = self._service.chat(self._chat())
+            jobs = self._service.chat(self._chat(), self._owner)
         self._response |= sources_of(jobs[0])
         return jobs
 
@@ -207,7 +210,7 @@ class Reply(Incremental):
         else:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._request.store:  # before the client hears of the end, since it may go on at once
-            turn = Turn(self._parent, self._inputs, [to_json(part_of(item)) for item in self._output])
+            turn = Turn(self._parent, self._inputs, [to_json(part_of(item)) for item in self._output], self._owner)
             self._history.keep(self._response["id"], turn, to_json(self._response))
         yield self._event(status, response=self._response)
 

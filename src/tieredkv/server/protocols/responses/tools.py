@@ -5,12 +5,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from tieredkv.server.calls import ToolCall
 from tieredkv.server.parsing import Array, RequestModel, by_type, skip_tool
 from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.turns import arguments_of, custom_input
 from tieredkv.server.refusals import ApiError
 from tieredkv.server.schema import MOST_TOOLS, CustomFunction, ToolName
+from tieredkv.session.calls import ToolCall
 
 _LONGEST_NAME = 128
 

@@ -1,5 +1,6 @@
 """Telling a model's thoughts from its answer."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Thinking:
         return {token: name for token, name in specials.items() if name in markup}
 
 
+_NOT_BLANK = re.compile(r"\S")
 _CHANNEL, _MESSAGE = "<|channel|>", "<|message|>"
 KNOWN = (
     Thinking("<think>", "</think>", padding="\n"),
@@ -66,7 +68,7 @@ KNOWN = (
 
 
 def switches(effort: str | None) -> dict[str, Any]:
-    """What templates call them. Each template reads its own and passes over the rest."""
+    """The variables by which templates switch thinking. Each template reads its own and ignores the rest."""
     if effort is None:
         return {}
     is_on, level = effort != "none", {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
@@ -75,7 +77,7 @@ def switches(effort: str | None) -> dict[str, Any]:
 
 
 def without_thoughts(answer: str) -> str:
-    """For a text in which they were left."""
+    """Strips the thoughts from the start of a whole answer, in any known markup."""
     known = next((each for each in KNOWN if answer.lstrip().startswith(each.opener)), None)
     return Splitter(known).push(answer, is_last=True)[1] if known else answer
 
@@ -93,37 +95,46 @@ class Splitter:
 
     def push(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """What is now known to be thought, and what to be answer. Neither has the blanks around the markup."""
-        self.held, thought = self.held + text, ""
+        text, at, thoughts = self.held + text, 0, []
         while not self.is_answering:
             if self.is_thinking:
-                thought += self._thought(is_last)
-            if self.is_thinking or not self._passes_markup(is_last):
-                return thought, ""
-        answer, self.held = self.held, ""
-        return thought, answer
+                thought, at = self._thought(text, at, is_last)
+                thoughts.append(thought)
+            if self.is_thinking or (after := self._skip_markup(text, at, is_last)) is None:
+                self.held = text[at:]
+                return "".join(thoughts), ""
+            at = after
+        self.held = ""
+        return "".join(thoughts), text[at:]
 
-    def _thought(self, is_last: bool) -> str:
+    def _thought(self, text: str, at: int, is_last: bool) -> tuple[str, int]:
+        """The part of the open thought that is certain, and where the rest of `text` begins."""
         assert self._thinking
-        body, closer, self.held = self.held.partition(self._thinking.closer)
-        if closer:
+        closer = self._thinking.closer
+        if (end := text.find(closer, at)) >= 0:
+            body, at = text[at:end], end + len(closer)
             self.is_thinking, self.has_thought = False, True
-        elif not is_last:
-            known = len(body[: start_of_unfinished(body, [self._thinking.closer])].rstrip())
-            body, self.held = body[:known], body[known:]
+        else:
+            body = text[at:]
+            if not is_last:
+                body = body[: start_of_unfinished(body, [closer])].rstrip()
+            at += len(body)
         body = body.strip() if self._is_blank else body.rstrip()
         self._is_blank = self._is_blank and not body
-        return body
+        return body, at
 
-    def _passes_markup(self, is_last: bool) -> bool:
-        """False while it is too early to tell what follows."""
-        lead, thinking = self.held.lstrip(), self._thinking
-        if thinking and (start := next(filter(lead.startswith, thinking.starts), None)):
-            self.held, self.is_thinking = lead.removeprefix(start), start not in thinking.headers
-        elif not is_last and any(each.startswith(lead) and each != lead for each in self.awaited):
-            return False
-        else:
-            self.held, self.is_answering = lead if self.has_thought else self.held, True
-        return True
+    def _skip_markup(self, text: str, at: int, is_last: bool) -> int | None:
+        """Where the next thought or the answer begins, or None while it is too early to tell which."""
+        lead = match.start() if (match := _NOT_BLANK.search(text, at)) else len(text)
+        if self._thinking:
+            for start in self._thinking.starts:
+                if text.startswith(start, lead):
+                    self.is_thinking = start not in self._thinking.headers
+                    return lead + len(start)
+        if not is_last and any(len(each) > len(text) - lead and each.startswith(text[lead:]) for each in self.awaited):
+            return None
+        self.is_answering = True
+        return lead if self.has_thought else at
 
 
 def start_of_unfinished(text: str, signs: Sequence[str]) -> int:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from tieredkv.server.grammar import Grammar
-from tieredkv.server.tools import ToolSyntax
+from tieredkv.session.sampling import Grammar
+from tieredkv.session.tools import ToolSyntax
 
 LONGEST_LITERAL = 12  # JSON that fails this near its end may just be unfinished
 LONGEST_HEAD = 256  # characters between the opener of a call and its arguments

@@ -5,7 +5,7 @@ import pytest
 
 from tests.stream.vocabularies import PROSE, REAL, SMALL, SPECIALS, tokenizer_of, whole
 from tieredkv import UnsupportedError
-from tieredkv.stream.encoder import WINDOW, Encoder
+from tieredkv.session.tokenizer import WINDOW, Encoder
 
 AWKWARD = [
     *[" ", "  ", " " * 30, "\n", "\n\n", "\t", " \n", "\r\n", "\u00a0", "'", "'s", "'ll", "'re", "don", "t", "l"],

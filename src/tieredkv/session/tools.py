@@ -9,7 +9,7 @@ from typing import Any
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.base import CallParser, Message
-from tieredkv.stream.template import ASSISTANT, MARK, USER, Template
+from tieredkv.session.template import ASSISTANT, MARK, USER, Template
 
 NAME_FIELD, TYPE_FIELD = '{"name":', '{"type": "function",'
 TAG, LIST_TAG = "<tool_call>\n", "<|tool_call|>["
@@ -132,7 +132,7 @@ def _parsed_by_the_model(
 ) -> ToolSyntax | None:
     """It must read the sample back."""
     for token in template.stops:
-        written = written.partition(template.specials.get(token, MARK))[0]
+        written = written.partition(template.reserved.get(token, MARK))[0]
     if not ((tag := re.match(r"\s*<[^<>]+>\n?", written)) and _NAME in written and (parse := parser())):
         return None
     if parse(written, _TOOLS) != [(_NAME, _ARGUMENTS)]:

@@ -8,7 +8,7 @@ from tests.server.test_thinking import FORMS, GPT_OSS, QWEN3, QWEN3_5, THOUGHT
 from tests.stream.vocabularies import model_for, record, script, template_of, tokenizer_of
 from tieredkv import Stream
 from tieredkv.cli.job import Job
-from tieredkv.stream.thinking import KNOWN, Splitter, start_of_unfinished
+from tieredkv.session.thinking import KNOWN, Splitter, start_of_unfinished
 
 
 @seed(0)
@@ -46,7 +46,7 @@ def test_thoughts_reach_neither_the_answer_nor_the_memory_nor_the_archive(model,
     stream = stream_that_says(model, f"{opener}{THOUGHT} zebra{closer}An okapi.")
     answer = stream.ask("Which?", leave_open=leave_open)
     assert ("".join(answer), answer.thoughts) == ("An okapi.", THOUGHT + " zebra")
-    assert "okapi" in stream.recent_text and "zebra" not in stream.recent_text
+    assert "okapi" in stream.transcript.recent_text and "zebra" not in stream.transcript.recent_text
     assert stream.search("okapi") and not stream.search("zebra")
 
 
@@ -62,15 +62,32 @@ def test_thinking_can_be_switched_off(model, ending):
 def test_an_answer_that_is_cut_within_its_thoughts_goes_on_after_them():
     stream = stream_that_says(QWEN3_5, "A zebra, perhaps, or else")
     answer = stream.ask("Which?", 4, leave_open=True)
-    assert not list(answer) and answer.thoughts and stream.recent_text.endswith("assistant\n<think>\n\n</think>\n\n")
+    assert (
+        not list(answer)
+        and answer.thoughts
+        and stream.transcript.recent_text.endswith("assistant\n<think>\n\n</think>\n\n")
+    )
 
 
 def test_a_cut_answer_is_given_no_thought_that_the_model_did_not_have():
     stream = stream_that_says(QWEN3, "A zebra, perhaps, or else")
     said = "".join(stream.ask("Which?", 4, leave_open=True))
-    assert said and stream.recent_text.endswith("assistant\n" + said)
+    assert said and stream.transcript.recent_text.endswith("assistant\n" + said)
 
 
 def test_the_command_prints_the_answer_alone_and_tells_the_thoughts(capsys):
     Job(stream_that_says(QWEN3, "<think>\nA zebra?\n</think>\n\nAn okapi."), {}).write("Which?", 99, {})
     assert capsys.readouterr() == ("An okapi.\n", "tieredkv: the model thinks:\nA zebra?\n\n")
+
+
+def test_a_long_run_of_empty_thoughts_is_passed_without_copying_the_rest_each_time():
+    class Text(str):
+        def __radd__(self, other):
+            return self
+
+        def __getitem__(self, part):
+            copied.append(len(found := super().__getitem__(part)))
+            return found
+
+    copied, text = [], Text(5000 * "<think></think>" + "Yes.")
+    assert Splitter(KNOWN[0]).push(text, is_last=True) == ("", "Yes.") and 0 < sum(copied) <= len(text)

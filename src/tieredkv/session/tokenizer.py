@@ -1,10 +1,11 @@
-"""Tokenising a text that arrives in pieces."""
+"""From text that arrives in pieces to tokens, and from tokens back to text, one at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import compress
 from typing import Any
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.base import vocabulary_of
@@ -17,6 +18,9 @@ LONGEST_TAIL = 65536
 
 # A character that no vocabulary merges. Put before a text, it takes the space marker that the text must not get.
 _SHIELD = "\U000f0000"
+_UNFINISHED = "\ufffd"  # what part of a character decodes to
+_MOST_HELD = 16  # tokens
+_LONGEST_CHARACTER = 4  # bytes
 
 
 class Encoder:
@@ -26,12 +30,13 @@ class Encoder:
     on its own, gives the same tokens as it does in place. So the tail is all the state there is.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, markers: Collection[int] = ()) -> None:
+        """`markers` are added tokens to treat as special, although the vocabulary does not flag them."""
         self.tail = ""
         self.at_start = True  # whether the tail opens a text, where some tokenizers add a space marker
 
         source = vocabulary_of(tokenizer)
-        self._backend = _plain_backend(source)
+        self._backend = _plain_backend(source, markers)
         probe = self._backend.encode("a").ids
         if not probe:
             raise InputError("the tokenizer gives no tokens for plain text: its vocabulary is missing")
@@ -137,10 +142,47 @@ class Encoder:
         return parts
 
 
-def _plain_backend(source: Tokenizer) -> Tokenizer:
+def _plain_backend(source: Tokenizer, markers: Collection[int]) -> Tokenizer:
     """Shares the vocabulary, but not the settings that each call of the tokenizer changes, nor trimmed offsets."""
     backend = Tokenizer(source.model)
     backend.normalizer = source.normalizer
     backend.pre_tokenizer = source.pre_tokenizer
-    backend.add_tokens([token for _, token in sorted(source.get_added_tokens_decoder().items())])
+    added = source.get_added_tokens_decoder()
+    for index in markers:
+        token = added[index]
+        added[index] = AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True)
+    backend.add_tokens([token for _, token in sorted(added.items())])
     return backend
+
+
+class Decoder:
+    """Holds tokens back only while they end in part of a character."""
+
+    def __init__(self, vocabulary: Tokenizer) -> None:
+        self.held: list[int] = []
+        self.shown = 0  # characters of the held tokens that were given out already
+        self._backend = vocabulary
+        # Some tokenizers strip the space from the first token, so ours never come first.
+        lead = vocabulary.encode("a", add_special_tokens=False)
+        self._lead = list(compress(lead.ids, lead.attention_mask))  # its last user may have left padding on
+        self._lead_length = len(self._backend.decode(self._lead))
+
+    def push(self, token: int) -> str:
+        """The text that `token` completes, which may be none. Special tokens have no text."""
+        self.held.append(token)
+        text = self._held_text()
+        piece = text.rstrip(_UNFINISHED)[self.shown :]
+        self.shown += len(piece)
+        if not text.endswith(_UNFINISHED):
+            self.reset()
+        elif len(self.held) > _MOST_HELD:
+            piece += text[self.shown : -1]
+            del self.held[:-_LONGEST_CHARACTER]
+            self.shown = max(len(self._held_text()) - 1, 0)
+        return piece
+
+    def reset(self) -> None:
+        self.held, self.shown = [], 0
+
+    def _held_text(self) -> str:
+        return self._backend.decode(self._lead + self.held, skip_special_tokens=True)[self._lead_length :]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.stream.vocabularies import REAL, SMALL, tokenizer_of, whole
-from tieredkv.stream.decoder import Decoder
+from tieredkv.session.tokenizer import Decoder
 
 
 @pytest.mark.parametrize("kind", SMALL + REAL)

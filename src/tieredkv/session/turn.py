@@ -1,0 +1,138 @@
+"""Takes one turn through the model: prefill the prompt, decode the reply, and commit it to the memory.
+
+The server interleaves the steps of many turns. A `Stream` runs one at a time.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+from typing import NamedTuple, Self
+
+from tieredkv.engine.cache import Cache
+from tieredkv.errors import InputError
+from tieredkv.runtimes.base import Runtime
+from tieredkv.session.reply import Output, Reply
+from tieredkv.session.sampling import RECENT, Logits
+
+CHUNK = 256  # tokens in one step of prefill, which bounds the activations
+
+
+class Context:
+    """A cache, and the tokens that wait to go through it. The last one always waits, to give the next logits."""
+
+    def __init__(self, runtime: Runtime, cache: Cache, pending: Iterable[int] = (), recent: Iterable[int] = ()) -> None:
+        self.runtime, self.cache = runtime, cache
+        self.pending = array("q", pending)  # a list would take five times the memory
+        self.recent = deque(recent, RECENT)  # the last that the cache has read
+
+    def __len__(self) -> int:
+        return self.cache.tokens_seen + len(self.pending)
+
+    def prefill(self, whole_chunks: bool = False) -> None:
+        """Reads all but the last pending token. With `whole_chunks` it leaves a part of a chunk for more to join."""
+        while len(self.pending) > (CHUNK if whole_chunks else 1):
+            step([self], min(CHUNK, len(self.pending) - 1), logits=False)
+
+
+def step(contexts: Sequence[Context], count: int, logits: bool) -> Sequence[Logits]:
+    """Runs the next `count` pending tokens of each context through the model, as one batch."""
+    runtime = contexts[0].runtime
+    rows = [(context.cache, context.pending[:count].tolist()) for context in contexts]
+    if (highest := max(max(ids) for _, ids in rows)) >= runtime.vocab_size:
+        raise InputError(f"the tokenizer is not this model's: it gave id {highest} of {runtime.vocab_size}")
+    before = [context.cache.tokens_seen for context in contexts]
+    try:
+        return list(runtime.step(rows, logits).float().numpy(force=True))
+    finally:
+        # Go by the cache: Ctrl-C can come after the last layer has taken some or all of the tokens.
+        for context, seen in zip(contexts, before, strict=True):
+            taken = context.cache.tokens_seen - seen
+            context.recent.extend(context.pending[:taken])
+            del context.pending[:taken]
+
+
+class Branch(NamedTuple):
+    """Another ending for a prompt, such as one with passages, which only the reply gets to see."""
+
+    replaces: int  # tokens at the end of the prompt
+    ids: list[int]
+
+    @classmethod
+    def between(cls, prompt: Sequence[int], shown: Sequence[int]) -> Self:
+        """What turns `prompt` into `shown`. Each keeps at least its last token to itself."""
+        shared = max(0, min(shared_length(prompt, shown), len(prompt) - 1, len(shown) - 1))
+        return cls(len(prompt) - shared, list(shown[shared:]))
+
+
+def shared_length(left: Iterable[object], right: Iterable[object]) -> int:
+    """The length of their common start."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))
+
+
+class Turn:
+    """The prompt waits in `context`, which has the reply too when the turn is over.
+
+    With a `branch`, the reply is decoded on a fork of the cache. The commit then drops the fork, and queues the reply
+    behind the plain prompt: by `read_back`, or else token for token.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        reply: Reply,
+        branch: Branch | None = None,
+        read_back: Callable[[Reply], None] | None = None,
+    ) -> None:
+        self.context, self.reply, self.branch, self._read_back = context, reply, branch, read_back
+        self._fork: Context | None = None
+
+    @property
+    def to_prefill(self) -> int:
+        """The tokens to read before the next one can be decoded, or after the reply before the turn is over."""
+        if self.branch and self._fork is None:
+            return len(self.context.pending) - self.branch.replaces + len(self.branch.ids) - 1
+        return max(0, len(self._current().pending) - 1)
+
+    def prefill(self, most: int = CHUNK) -> None:
+        """Reads one chunk, of at most `most` tokens."""
+        context = self._current()
+        kept_back = self.branch.replaces if self.branch and context is self.context else 1
+        step([context], min(CHUNK, most, len(context.pending) - kept_back), logits=False)
+
+    @staticmethod
+    def predict(turns: Sequence["Turn"]) -> Sequence[Logits]:
+        """One decode step for turns that have nothing to prefill. Each must then be given its logits, by `advance`."""
+        return step([turn._current() for turn in turns], 1, logits=True)
+
+    def advance(self, logits: Logits) -> list[Output]:
+        """Samples the next token, and returns what can now be shown of the reply."""
+        outputs = self.reply.advance(logits)
+        self._current().pending.append(self.reply.ids[-1])
+        if self.reply.finish_reason:
+            self.commit()
+        return outputs
+
+    def decode(self) -> list[Output]:
+        """For a turn that runs alone: prefills what is left, and advances by one token."""
+        while self.to_prefill:
+            self.prefill()
+        with self.context.runtime.uninterrupted():
+            return self.advance(self.predict([self])[0])
+
+    def commit(self) -> None:
+        """Ends the reply where it is. The context may then have tokens to prefill."""
+        if not self.branch:
+            return
+        self.branch = self._fork = None
+        if self._read_back:
+            self._read_back(self.reply)
+        else:
+            self.context.pending.extend(self.reply.ids)
+
+    def _current(self) -> Context:
+        """The context that the next step is on. The fork is made once the shared part of the prompt has been read."""
+        context = self.context
+        if self.branch and self._fork is None and len(context.pending) <= self.branch.replaces:
+            self._fork = Context(context.runtime, context.cache.fork(), self.branch.ids)
+        return context if self._fork is None else self._fork
