@@ -49,7 +49,7 @@ def pause(server, monkeypatch):
 
     pause.events = ["Hel", "lo", END]
     monkeypatch.setattr(writer.ReplyWriter, "write", lambda self, text: pieces.append(text) or write(self, text))
-    monkeypatch.setattr(server.service, "chat", lambda request: pause() or chat(request))
+    monkeypatch.setattr(server.service, "chat", lambda *asked: pause() or chat(*asked))
     monkeypatch.setattr(server.runner, "submit", submit)
     yield pause
     for thread in threads:
@@ -131,7 +131,7 @@ def test_a_reply_that_does_not_stream_opens_with_spaces_and_is_cut_off_by_a_fail
 
 @pytest.mark.parametrize("path", GENERATING)
 def test_a_refusal_that_comes_after_the_stream_began_ends_it(server, pause, monkeypatch, path):
-    def refuse(request):
+    def refuse(*asked):
         pause()
         raise ApiError("it is too long")
 

@@ -158,12 +158,12 @@ def test_a_long_history_is_prepared_among_the_large_requests(server, monkeypatch
     long = post(server, "/v1/responses").json()["id"]
     planned, released = [], threading.Event()
 
-    def chat(request):
+    def chat(request, owner):
         if len(request.messages) == 1:
-            return usual(request)
+            return usual(request, owner)
         planned.append(request)
         released.wait(30)
-        return usual(request.model_copy(update={"messages": request.messages[-1:]}))
+        return usual(request.model_copy(update={"messages": request.messages[-1:]}), owner)
 
     usual = server.service.chat
     monkeypatch.setattr(server.service, "chat", chat)

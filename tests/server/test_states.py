@@ -122,7 +122,8 @@ def test_deleting_a_response_deletes_the_states_and_the_archive_that_only_it_nee
         return server.client.responses.create(model="tiny", input=text, **options)
 
     def kept():
-        until(lambda: not server.store._unsaved and not server.runner.running)
+        store = server.store
+        until(lambda: not server.runner.running and store.in_memory.keys() <= store.on_disk.keys())
         return set(server.store.in_memory), set(tmp_path.iterdir()), set(server.service.archives._kept)
 
     with in_thread(folder=tmp_path, archive="1MiB") as server:
