@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.kernels.test_gpu import DEVICE, SMALL, drawn, prepared, start_worker
-from tests.layers import stored
+from tests.layers import Layer, stored
 from tieredkv.engine import trial
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
@@ -89,3 +89,8 @@ def test_wrong_kernels_give_way_to_the_reference_with_one_line(run, fault, words
 
 def test_nothing_is_tried_or_trusted_while_a_graph_is_captured(run):
     assert run(first_use, capturing=True) == ([], 0, False)
+
+
+def test_the_number_of_pins_makes_no_new_variant():
+    plans = (Layer(f"adaptive:budget=512,pins={pins}").memory.plans[0][0] for pins in (10, 50, 200))
+    assert len({trial._small(plan.packed)[1] for plan in plans}) == 1

@@ -16,6 +16,7 @@ from tieredkv.engine import reference
 from tieredkv.engine.gradients import without_autocast
 from tieredkv.engine.program import Program
 from tieredkv.kernels.convention import Projections, Span
+from tieredkv.kernels.rules import FoldRule
 from tieredkv.policies.base import Plan
 from tieredkv.state.arena import Arena
 from tieredkv.state.layout import UNLIMITED
@@ -71,7 +72,10 @@ def _small(plan: Plan) -> tuple[Plan, str]:
         layout = replace(layout, bank=min(BANK, shape.window))
     if layout.pins_held_from < UNLIMITED:
         layout = replace(layout, pins_held_from=LENGTH - RING, pins_held_at=PINS + 2 * RING)
-    return plan.policy.planned(shape, layout), repr((shape, layout, plan.policy.kernel_rule(shape, layout)))
+    rule = plan.policy.kernel_rule(shape, layout)
+    if isinstance(rule, FoldRule):  # these follow the budget and the pins, and the kernels read them as data
+        rule = rule._replace(protected=0, fade=0.0)
+    return plan.policy.planned(shape, layout), repr((shape, layout, rule))
 
 
 def _fault(kernels: Any, plan: Plan, call: _Call) -> str:
