@@ -1,19 +1,25 @@
 """Jinja's sandbox, with limits on work and size. A template comes with a file, and anyone may have written it."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
-from typing import Any
+from datetime import datetime
+from functools import cache, wraps
+from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes, runtime, sandbox, visitor
+from jinja2 import TemplateError, ext, nodes, runtime, sandbox, visitor
 
 STEPS, SIZE = 200_000, 1 << 22  # that a template may use whatever it is given: turns of loops and calls; characters
 CHARACTERS_PER_STEP = 1000  # of a text that it builds
 MOST_BITS = 1024  # of a number
 _WIDE_FIELD = re.compile(r"[%:][^\s\d]{0,3}\d{7}")  # a format's width of a million or more
+
+
+class RunawayError(TemplateError):
+    """The template went past a limit."""
 
 
 @dataclass
@@ -32,13 +38,44 @@ def limited(characters: int, items: int) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise TemplateError("it recurses without end, or is nested too deeply") from None
+        raise RunawayError("it recurses without end, or is nested too deeply") from None
     except MemoryError:
-        raise TemplateError("it takes too much memory") from None
+        raise RunawayError("it takes too much memory") from None
     except SyntaxError as error:  # Python refuses the code that Jinja made of it
-        raise TemplateError(f"it cannot be compiled: {error.msg}") from None
+        raise RunawayError(f"it cannot be compiled: {error.msg}") from None
     finally:
         _allowance.reset(token)
+
+
+@cache
+def compiled(source: str) -> Any:
+    """A chat template, with the options, filters and functions that transformers gives it."""
+    environment = Sandbox(
+        {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment.template(source)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML and sorts the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's part for training. Here it only opens a scope."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Any) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 class Sandbox(sandbox.ImmutableSandboxedEnvironment):
@@ -129,7 +166,7 @@ def _checked_call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]
     elif name == "round":
         _require_bits(max(numbers, default=0))
     elif name == "format" and isinstance(subject, str) and _WIDE_FIELD.search(subject):
-        raise TemplateError("it takes too much memory")
+        raise RunawayError("it takes too much memory")
     elif name == "replace" and len(rest) > 1 and all(isinstance(each, str) for each in arguments[:3]):
         _require_size(subject.count(rest[0]) * len(rest[1]))
     elif name == "join" and rest:
@@ -161,14 +198,14 @@ def _spend(steps: int) -> None:
     allowance = _allowance.get()
     allowance.steps -= steps
     if allowance.steps < 0:
-        raise TemplateError("it runs for too long")
+        raise RunawayError("it runs for too long")
 
 
 def _require_size(size: int) -> None:
     if size > _allowance.get().size:
-        raise TemplateError("it takes too much memory")
+        raise RunawayError("it takes too much memory")
 
 
 def _require_bits(bits: int) -> None:
     if bits > MOST_BITS:
-        raise TemplateError("it computes a number that is too large")
+        raise RunawayError("it computes a number that is too large")
