@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.base import Message
-from tieredkv.session.template import MARK, USER, Template
+from tieredkv.session.template import MARK, RESULT_TAGS, USER, Template
 from tieredkv.session.tools import LIST_TAG, TAG, ToolSyntax, described
 
 
@@ -171,7 +171,7 @@ def _as_plain_messages(messages: Sequence[Message], tools: Sequence[Any]) -> lis
     runs: list[list[Message]] = []  # each becomes one message, since some templates want the roles to alternate
     for before, message in zip([USER, *messages], messages, strict=False):
         if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            message = {"role": "user", "content": f"\n{message['content']}\n".join(RESULT_TAGS)}
         message = _with_calls_as_text(message, TAG)
         if before["role"] == "tool" and message["role"] == "user":
             runs[-1].append(message)

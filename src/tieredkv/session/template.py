@@ -15,6 +15,8 @@ from tieredkv.session.thinking import KNOWN, Thinking
 
 # A lone surrogate, which no valid text holds. It cuts the name of a special token, and is dropped in tokenising.
 BREAK = "\ud800"
+# The tags that we write around a tool's result. Unlike those in a client's text, they may be reserved tokens.
+RESULT_TAGS = f"<{BREAK * 2}tool_response>", f"<{BREAK * 2}/tool_response>"
 # Stands in for a message, to find where the template puts it.
 MARK, OTHER_MARK = "\ue000message\ue001", "\ue000other\ue001"
 SYSTEM, USER, ASSISTANT = ({"role": role, "content": MARK} for role in ("system", "user", "assistant"))
@@ -86,7 +88,11 @@ class Template:
         if isinstance(value, str):
             if "think" in value and self._names.search(_SWITCH.sub("", _SWITCH.sub("", value))):
                 value = _SWITCH.sub(rf"\g<0>{BREAK}", value)
-            return self._name_starts.sub(rf"\g<0>{BREAK}", value) if self._names.search(value) else value
+            if self._names.search(value):
+                value = self._name_starts.sub(rf"\g<0>{BREAK}", value)
+            for tag in RESULT_TAGS:
+                value = value.replace(tag, tag.replace(BREAK, ""))
+            return value
         if isinstance(value, dict):
             return {self.escape(key): self.escape(each) for key, each in value.items()}
         return [self.escape(each) for each in value] if isinstance(value, list | tuple) else value
