@@ -1,6 +1,7 @@
 """Which prefix is found, and where states are kept."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -139,3 +140,29 @@ def test_deleting_a_response_deletes_the_states_and_the_archive_that_only_it_nee
         assert kept() == before
         assert respond("Again", previous_response_id=other.id).usage.input_tokens_details.cached_tokens
         assert respond(FIRST).usage.input_tokens_details.cached_tokens < 30  # the instructions alone
+
+
+@pytest.mark.parametrize("ending", ["not stored", "cut off", "cut off and deleted alone"])
+def test_deleting_also_deletes_the_states_of_responses_that_were_not_kept(ending):
+    with in_thread(archive="1MiB") as server:
+        create = partial(server.client.responses.create, model="tiny", temperature=0, max_output_tokens=16)
+        archives = set(server.service.archives._kept)
+        identity = None if ending.endswith("alone") else create(input=SECOND).id
+        if ending == "not stored":
+            create(input=FIRST, previous_response_id=identity, store=False)
+        else:
+            with create(input=FIRST, previous_response_id=identity, max_output_tokens=99_999, stream=True) as events:
+                identity = identity or next(events).response.id
+                next(event for event in events if event.type.endswith("delta"))
+        until(lambda: not server.runner.running)
+        assert server.store.in_memory
+        assert server.http.delete(f"/v1/responses/{identity}").status_code == (404 if ending.endswith("alone") else 200)
+        assert not server.store.in_memory and set(server.service.archives._kept) == archives
+
+
+def test_an_answer_that_could_be_long_but_is_not_evicts_nothing():
+    with in_thread(spec="exact", nbytes=8_000_000) as server:
+        server.chat(SECOND)
+        say(server, "Yes.")
+        server.chat("Hello", max_tokens=100_000)
+        assert read_by(server, SECOND) == 1

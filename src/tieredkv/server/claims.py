@@ -10,7 +10,7 @@ Name = TypeVar("Name", bound=Hashable)
 class Owner:
     """A response that a client can delete."""
 
-    is_deleted = False
+    is_deleted = False  # one that failed, or whose client left, counts as deleted: nothing can go on from it
 
 
 ANYONE = Owner()  # stands for every request that cannot be deleted
@@ -29,5 +29,5 @@ class Claims(Generic[Name]):
         self._owners.pop(name, None)
 
     def abandoned(self) -> list[Name]:
-        """The names whose owners have all been deleted."""
-        return [name for name, owners in self._owners.items() if owners and all(each.is_deleted for each in owners)]
+        """The names that have no owner left but deleted ones."""
+        return [name for name, owners in self._owners.items() if all(each.is_deleted for each in owners)]

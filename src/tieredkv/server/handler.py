@@ -98,6 +98,7 @@ class RequestHandler:
         finally:
             writer.stop_keeping_alive()
             watcher.cancel()
+            exchange.close()
             for job in jobs:
                 job.is_over = True
         return None

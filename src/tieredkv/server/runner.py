@@ -103,8 +103,13 @@ class Runner:
         for job in self.scheduler.schedule():
             with self._failing([job]):
                 self._start_job(job)
+        self._lend()
+
+    def _lend(self) -> None:
+        """Kept states give way as those of the jobs grow. Most answers end long before they take all that they may."""
+        preempted = self.scheduler.preempted.values()
         with self._failing([]):
-            self.store.lend(len(self.scheduler.preempted), self.scheduler.nbytes)
+            self.store.lend(len(preempted), sum(each.turn.nbytes for each in [*self.running, *preempted]))
 
     def _start_job(self, job: Job) -> None:
         cache, sequence = self.store.resume(job.prompt, job.pending, job.owner)
@@ -119,7 +124,9 @@ class Runner:
         """Keeps the states of the jobs that are over, even if the client has gone: it may ask again."""
         with self._changed:  # first, since a response can be deleted as soon as its job is over
             deletions, self._deletions = self._deletions, []
-        for each in self.scheduler.finished():
+        if finished := self.scheduler.finished():
+            self._lend()  # or their states would count twice
+        for each in finished:
             cache = each.turn.context.cache
             if cache.tokens_seen > each.cached_tokens:
                 with self._failing([]):

@@ -25,7 +25,7 @@ class Scheduler:
         self._most_long = self._most_started - max(1, spare // 4)
 
     @property
-    def nbytes(self) -> int:
+    def _reserved_bytes(self) -> int:
         """What the states of the jobs that have started can come to."""
         return sum(job.nbytes for job in self._started)
 
@@ -53,7 +53,7 @@ class Scheduler:
             if job.is_over or not (job in self.preempted or self._can_start(job)):
                 continue
             if job not in self.preempted and self._started:
-                lacks_memory = lacks_memory or self.nbytes + job.nbytes > self._most_bytes
+                lacks_memory = lacks_memory or self._reserved_bytes + job.nbytes > self._most_bytes
                 if lacks_memory:
                     continue
             if victim:

@@ -94,6 +94,11 @@ class Turn:
             return len(self.context.pending) - self.branch.replaces + len(self.branch.ids) - 1
         return max(0, len(self._current().pending) - 1)
 
+    @property
+    def nbytes(self) -> int:
+        """What its caches take now."""
+        return self.context.cache.nbytes + (self._fork.cache.nbytes if self._fork is not None else 0)
+
     def prefill(self, most: int = CHUNK) -> None:
         """Reads one chunk, of at most `most` tokens."""
         context = self._current()

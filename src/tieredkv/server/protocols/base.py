@@ -31,6 +31,9 @@ class Exchange(ABC):
     @abstractmethod
     async def whole(self, events: Events) -> Json: ...
 
+    def close(self) -> None:  # noqa: B027
+        """Called when the reply is over, however it ended."""
+
     # The rest are only for one that `streams`. The last two can be called while it is still being planned.
 
     def stream(self, events: Events) -> AsyncIterator[str]:

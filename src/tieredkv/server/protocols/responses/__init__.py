@@ -40,11 +40,12 @@ class Responses(OpenAI):
 
         @router.delete("/v1/responses/{identity}")
         async def delete(identity: str) -> Json:
-            if not self._history.delete(identity):
-                raise _unknown(identity)
+            was_kept = self._history.delete(identity)  # one that was cut off is not, but it left states too
             if self._service.archives:
                 self._service.archives.drop_abandoned()
             await asyncio.wrap_future(self._runner.drop_abandoned())
+            if not was_kept:
+                raise _unknown(identity)
             return {"id": identity, "object": "response", "deleted": True}
 
     def _reply(self, body: bytes) -> Reply:

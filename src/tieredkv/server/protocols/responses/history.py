@@ -99,4 +99,6 @@ class History:
             if was_held == bool(turn.holders):
                 return
             self.size += change * turn.size
+            if turn.holders:
+                turn.owner.is_deleted = False
             turn = turn.parent

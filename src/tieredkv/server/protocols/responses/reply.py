@@ -38,7 +38,8 @@ class Reply(Incremental):
         self._parent = self._previous(request.previous_response_id)
         self._tools = request.tool_set()
         self._inputs: list[bytes] = []
-        self._owner = Owner() if request.store else ANYONE
+        # One that is not stored cannot be deleted itself, but its states hold the text of the one that it follows.
+        self._owner = Owner() if request.store else self._parent.owner if self._parent else ANYONE
         self.recalled_bytes = self._parent.conversation_bytes if self._parent else 0
         self._conversation_bytes = self.recalled_bytes
         for index, item in enumerate(request.input):
@@ -75,6 +76,10 @@ class Reply(Incremental):
             jobs = self._service.chat(self._chat(), self._owner)
         self._response |= sources_of(jobs[0])
         return jobs
+
+    def close(self) -> None:
+        if self._request.store and self._response["status"] not in ("completed", "incomplete"):
+            self._owner.is_deleted = True
 
     def count(self) -> Json:
         """In place of `plan`."""
