@@ -20,10 +20,11 @@ from common import make_parser, verdict
 from records import MIB, Recorder
 
 from tieredkv.cli.inputs import read_text
+from tieredkv.server.store import MOST_BYTES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGE = 300  # characters
-TIMED, RESTARTS, CLIENTS = 5, 3, 8
+TIMED, RESTARTS, CLIENTS, FULL_STATES = 5, 3, 8, 200
 
 
 class Server:
@@ -139,8 +140,27 @@ def conversations(args, texts):
     return figures, [verdict("later / earlier", sizes[1] / sizes[0], at_most=1.1)]
 
 
+def full_states(args, texts):
+    """Each conversation follows the same long text, which is read once, so each leaves states of the full size."""
+    opening = [
+        user("".join(next(texts) for _ in range(args.opening // MESSAGE))),
+        {"role": "assistant", "content": "Yes."},
+    ]
+    with launched(["--model", args.model, "--memory", args.memory, "--dtype", args.dtype]) as server:
+        idle, peak = server.resident_bytes(), 0
+        tokens = server.ask([*opening, user("Go on.")], 1)[2]["prompt_tokens"]
+        for number in range(FULL_STATES):
+            server.ask([*opening, user(f"{number}. {next(texts)[:40]}")], 2)
+            peak = max(peak, server.resident_bytes())
+    figures = {
+        "resident MiB before the first request": idle / MIB,
+        f"the most after any of {FULL_STATES} conversations of {tokens:,} tokens": peak / MIB,
+    }
+    return figures, [verdict("rise / --max-memory", (peak - idle) / MOST_BYTES, at_most=1.25)]
+
+
 def main(arguments=None):
-    parts = {part.__name__: part for part in (long_chat, clients, conversations)}
+    parts = {part.__name__: part for part in (long_chat, clients, conversations, full_states)}
     parser = make_parser(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=MODEL, help="a name or a folder")
@@ -148,6 +168,7 @@ def main(arguments=None):
     parser.add_argument("--tokens", type=int, default=50_000, help="of the long chat")
     parser.add_argument("--answer", type=int, default=128, help="the most tokens that each of several clients gets")
     parser.add_argument("--conversations", type=int, default=1000)
+    parser.add_argument("--opening", type=int, default=10_000, help="characters before each full conversation")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args(arguments)
     recorder = Recorder("serving", args)
