@@ -23,6 +23,7 @@ if sys.platform != "win32":
 
 VERSION = 3
 FilePath = str | os.PathLike[str]
+Block = bytes | memoryview
 _HEADER_BYTES = 512
 _LENGTH = struct.pack("<Q", _HEADER_BYTES - 8)
 _BLOCK = 1 << 18
@@ -129,22 +130,22 @@ def saving(path: FilePath) -> Iterator[None]:
         raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
 
 
-def write(path: FilePath, passages: Iterable[bytes], memory: bytes) -> Stamp:
+def write(path: FilePath, passages: Iterable[bytes], *memory: Block) -> Stamp:
     """Replace `path` in one step. Returns the stamp of the new file."""
     with saving(path):
         with replacing(path, PRIVATE) as file:
             file.seek(_HEADER_BYTES)
             log = _write_passages(file, passages, Log())
-            file.write(memory)
+            file.writelines(memory)
             file.seek(0)
-            file.write(Layout(log, log.nbytes, log.nbytes, len(memory)).header())
+            file.write(Layout(log, log.nbytes, log.nbytes, sum(map(len, memory))).header())
             file.flush()
             written = Stamp.of(os.fstat(file.fileno()))
         # Renaming sets the change time. The rest stays ours, in case another process has replaced the file already.
         return written._replace(changed=Path(path).stat().st_ctime_ns)
 
 
-def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbytes: int, memory: bytes) -> Stamp | None:
+def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbytes: int, *memory: Block) -> Stamp | None:
     """Replace the memory and the passages after `kept` in place, so that there are `nbytes` of passages.
 
     Returns the new stamp. None if the file no longer has `stamp`, or must be written anew for another reason.
@@ -166,13 +167,14 @@ def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbyte
         if not old or Stamp.of(status) != stamp or old.recent_at != old.settled or status.st_nlink > 1:
             return None
         # The old state is in the way, so the new one is first made whole beyond it.
-        beyond = max(old.end, nbytes + len(memory))
+        memory_bytes = sum(map(len, memory))
+        beyond = max(old.end, nbytes + memory_bytes)
         try:
             # A buffer of its own, so that nothing is left to be written after a failure.
             with open(descriptor, "wb", closefd=False) as end:
                 end.seek(_HEADER_BYTES + beyond)
-                new = Layout(_write_passages(end, rest, kept), kept.nbytes, kept.nbytes, len(memory))
-                end.write(memory)
+                new = Layout(_write_passages(end, rest, kept), kept.nbytes, kept.nbytes, memory_bytes)
+                end.writelines(memory)
             os.fsync(descriptor)
         except BaseException:
             with suppress(OSError):

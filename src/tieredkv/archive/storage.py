@@ -6,24 +6,24 @@ from tieredkv import container
 from tieredkv.archive import records, sidecar
 from tieredkv.archive.archive import UNLIMITED, Archive
 from tieredkv.archive.index import Index, Part
-from tieredkv.container import Container, FilePath, Log, Stamp
+from tieredkv.container import Block, Container, FilePath, Log, Stamp
 from tieredkv.errors import StateError
 
 LARGE = 2 << 20  # bytes. A smaller archive is indexed at each opening, and written whole at each save
 RECENT = 1 << 18  # bytes at the end of a large archive that are treated so too, since a chat changes them every turn
 
 
-def save(archive: Archive, path: FilePath, memory: bytes) -> None:
-    """`memory` is the file that the state would be without its archive."""
+def save(archive: Archive, path: FilePath, *memory: Block) -> None:
+    """`memory` is the file that the state would be without its archive, in blocks."""
     archive.close()
     archive.purge()
     settled = _settle(archive)
     parts, manifest = archive.index.parts, sidecar.read_manifest(path)
     logs, stamp = _known_logs(settled, manifest), None
     # Saving in place writes the rest twice, so it pays only if that is the smaller half.
-    if manifest and logs and 2 * logs[-1].nbytes > archive.nbytes:
-        stamp = container.update(path, manifest.state, logs[-1], _encoded(parts[len(logs) :]), archive.nbytes, memory)
-    stamp = stamp or container.write(path, _encoded(parts), memory)
+    if manifest and logs and 2 * logs[-1].nbytes > archive.nbytes + sum(map(len, memory)):
+        stamp = container.update(path, manifest.state, logs[-1], _encoded(parts[len(logs) :]), archive.nbytes, *memory)
+    stamp = stamp or container.write(path, _encoded(parts), *memory)
     _keep_index(path, stamp, settled, logs)
 
 

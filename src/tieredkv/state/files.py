@@ -17,9 +17,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tieredkv import container
-from tieredkv.atomic import PRIVATE, replace_file
+from tieredkv.atomic import PRIVATE, replacing
 from tieredkv.checked import Count, parsed
-from tieredkv.container import Container
+from tieredkv.container import Block, Container
 from tieredkv.errors import StateError
 from tieredkv.state import migrations, recurrent, validity
 from tieredkv.state.arena import Arena
@@ -56,22 +56,33 @@ class Header:
     recurrent: tuple[dict[str, Any], ...] = ()  # of each row of a hybrid. These too are stored as tensors
 
 
-def serialised(header: Header, arenas: list[Arena]) -> bytes:
-    tensors = {f"arena.{row}": arena.data.cpu() for row, arena in enumerate(arenas)}
+def serialised(header: Header, arenas: list[Arena]) -> list[Block]:
+    """The file, in blocks. The arenas' blocks are their own memory, which safetensors would copy twice."""
+    large = {f"arena.{row}": arena.data.cpu() for row, arena in enumerate(arenas)}
+    tensors: dict[str, Tensor] = {}
     described = vars(replace(header, tables=[arena.table.groups for arena in arenas]))
     if scorer := described.pop("scorer"):
         tensors["scorer"] = torch.frombuffer(bytearray(scorer), dtype=torch.uint8)
     tensors |= recurrent.stored(described.pop("recurrent"))
     text = json.dumps(described, default=vars)
     version = _AUTO_VERSION if header.auto else _MEMORY_VERSION
-    metadata = {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors)}
-    return safetensors.torch.save(tensors, metadata)
+    metadata = {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors | large)}
+    small = safetensors.torch.save(tensors, metadata)
+    start = 8 + int.from_bytes(small[:8], "little")
+    contents, end = json.loads(small[8:start]), len(small) - start
+    for name, data in large.items():
+        contents[name] = {"dtype": "U8", "shape": [len(data)], "data_offsets": [end, end + len(data)]}
+        end += len(data)
+    listing = json.dumps(contents, separators=(",", ":")).encode()
+    listing += b" " * (-len(listing) % 8)
+    views = [data.numpy().data for data in large.values()]
+    return [len(listing).to_bytes(8, "little") + listing, memoryview(small)[start:], *views]
 
 
 def write(path: FilePath, header: Header, arenas: list[Arena]) -> None:
     """Replace `path` in one step, so that it is always either the old file or the whole new one."""
-    with container.saving(path):
-        replace_file(path, serialised(header, arenas), PRIVATE)
+    with container.saving(path), replacing(path, PRIVATE) as file:
+        file.writelines(serialised(header, arenas))
 
 
 def read_header(path: Source) -> Header:
