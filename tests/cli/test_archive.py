@@ -1,5 +1,6 @@
 import json
 import stat
+import weakref
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
 from tieredkv import Stream
+from tieredkv.cli.terminal import Terminal
 from tieredkv.state.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
@@ -210,3 +212,18 @@ def test_a_message_that_is_stopped_before_its_answer_is_not_in_the_state(call, m
     monkeypatch.setattr(Stream, "ask", ask)
     assert "stopped" in call("chat", "--state", "s", *SHORT, lines=["It is Hunter2.", "Bye"]).err
     assert b"Hunter2" not in Path("s").read_bytes()
+
+
+def test_a_chat_lets_go_of_the_archive_and_the_memory_that_had_a_forgotten_text(call, monkeypatch):
+    call("chat", "--state", "s", *SHORT, lines=["It is Hunter2.", "Bye"])
+    loaded, alive, usual = [], [], Stream.load
+
+    def load(*arguments, **options):
+        stream = usual(*arguments, **options)
+        loaded.extend(map(weakref.ref, (stream.archive, stream.cache)))
+        return stream
+
+    monkeypatch.setattr(Stream, "load", load)
+    monkeypatch.setattr(Terminal, "_stats", lambda _: alive.extend(each() for each in loaded))
+    call("chat", "--state", "s", *SHORT, lines=["/forget Hunter2", "/stats"])
+    assert alive == [None, None]

@@ -1,5 +1,7 @@
 import json
+import signal
 import struct
+import tracemalloc
 
 import pytest
 
@@ -7,7 +9,7 @@ import tieredkv
 from tests.hf.test_formats import FIXTURES, fixed_model
 from tests.stream.test_chat import rendered
 from tests.stream.vocabularies import PROSE, TEMPLATE, letters, model_for, record, script, tokenizer_of, whole
-from tieredkv import InputError, Stream
+from tieredkv import InputError, Stream, interrupts
 from tieredkv.state.files import read_header
 
 SPEC = "adaptive:budget=256"
@@ -323,3 +325,96 @@ def test_forgetting_that_is_interrupted_changes_nothing():
         stream.forget(text="Odalys")
     hook.remove()
     assert stream.search("Odalys") and stream.reminders and next_words(stream) == next_words(twin)
+
+
+def test_forgetting_takes_only_the_sentence_out_of_text_that_was_pinned_in_pieces():
+    stream = begin()
+    stream.feed(["Be brief. The safe opens with 48", "21. Speak Latin."], pin=True)
+    stream.forget(text="4821")
+    assert stream.transcript.recent_text == "Be brief. Speak Latin."
+
+
+def test_forgetting_keeps_instructions_and_pinned_text_in_their_order():
+    stream = begin()
+    stream.instruct("Be brief.")
+    with pytest.raises(InputError, match="give them once"):
+        stream.instruct("Be long.")
+    stream.feed("A pinned list.", pin=True)
+    say(stream, "Hi", "Hello")
+    before = stream.transcript.recent_text
+    say(stream, "It is 4821", "Yes, 4821")
+    stream.forget(text="4821")
+    assert stream.transcript.recent_text == before and "A pinned list.\n\nHi" in before
+
+
+def test_instructions_that_overflow_outlast_a_save_and_more_pinned_text(tmp_path):
+    stream, gone = begin(), []
+    stream.instruct(f"{PROSE[:900]}\n\n{FACT}The safe opens with 4821.\n\n{PROSE[900:1800]}")
+    stream.save(tmp_path / "state")
+    stream = Stream.load(stream.model, TOKENIZER, tmp_path / "state")
+    stream.feed("Mind the walrus.", pin=True)
+    assert [stream.search(word)[0].source for word in ("Odalys", "walrus")] == 2 * ["system instructions"]
+    say(stream, "I like okapis.", "Noted.")
+    stream.save(tmp_path / "state")
+    stream = Stream.load(stream.model, TOKENIZER, tmp_path / "state")
+    stream.forget(text="4821", report=gone.append)
+    assert [each.text.strip() for each in gone] == ["The safe opens with 4821."]
+    assert "I like okapis." in stream.transcript.recent_text
+
+
+def test_forgetting_reaches_what_was_read_of_a_replacement_that_failed():
+    def failing():
+        yield FACT + PROSE[:4000]
+        raise OSError("unplugged")
+
+    stream = begin()
+    with pytest.raises(OSError, match="unplugged"):
+        stream.feed(failing(), source="lease.txt", replace=True)
+    stream.forget(text="Odalys")
+    assert stream.tokens == 0
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_an_answer_stays_in_the_archive_if_indexing_it_fails(failure, monkeypatch):
+    def fail(*_):
+        raise failure
+
+    stream = begin()
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr("tieredkv.archive.archive.with_embeddings", fail)
+        say(stream, "Which animal?", "An okapi.")
+    stream.keep_answer()
+    assert [each.text for each in stream.archive.newest()] == ["An okapi.", "Which animal?"]
+
+
+def test_a_token_that_ctrl_c_had_to_wait_for_is_in_the_archive_too(monkeypatch):
+    stream = begin()
+    script(stream.model, whole(TOKENIZER, "An okapi is shy."))
+    answer = stream.ask("Which animal?")
+    first = next(answer)
+    monkeypatch.setattr(stream.runtime, "uninterrupted", interrupts.put_off)  # as for a GGUF model
+    hook = stream.model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(answer)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    hook.remove()
+    stream.keep_answer()
+    assert next(stream.archive.newest()).text == answer.text != first
+
+
+@pytest.mark.parametrize("archive", [None, "1MiB"])
+def test_a_save_makes_no_copy_of_the_memory(archive, tmp_path):
+    stream = Stream(model_for(TOKENIZER), TOKENIZER, "sink:4,16380", archive=archive)
+    stream.feed(FACT)
+    stream.save(tmp_path / "state")
+    tracemalloc.start()
+    try:
+        stream.save(tmp_path / "state")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < stream.cache.nbytes / 4
+    assert next_words(Stream.load(stream.model, TOKENIZER, tmp_path / "state")) == next_words(stream)

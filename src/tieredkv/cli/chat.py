@@ -70,4 +70,6 @@ def chat(
         startup.seed(seed)
         if compile:
             startup.warm_up(stream)
-        Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or ()).run()
+        terminal = Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or ())
+        del stream  # or its memory and its files would stay for good, with any text that is forgotten
+        terminal.run()

@@ -67,10 +67,13 @@ class Terminal:
     def _stream(self) -> Stream:
         return self._conversation.stream
 
-    def run(self) -> None:
+    def _greet(self) -> None:
         cache = self._stream.cache
         resumed = f", resumed after {cache.tokens_seen:,} tokens" if cache.tokens_seen else ""
         tell(f"{cache.architecture.name} with {cache.summary}{resumed}. /help lists the commands")
+
+    def run(self) -> None:
+        self._greet()
         set_up_input()
         while True:
             try:

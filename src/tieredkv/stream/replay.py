@@ -14,7 +14,9 @@ _FRAME_TOKENS = 8  # about what a heading or a turn's markup adds
 
 def replay(transcript: Transcript, archive: Archive, in_turns: bool) -> bool:
     """Prefills as much of the text that was not skimmed as stays exact. Tells whether that was all of the archive."""
-    budget = min(transcript.context.cache.memory.exact_tokens - transcript.tokens, MOST_TOKENS)
+    memory = transcript.context.cache.memory
+    pinned = transcript.tokens if transcript.is_all_pinned else memory.pins
+    budget = min(memory.exact_tokens - pinned, MOST_TOKENS)
     recent = list(_newest_within(transcript, archive, budget))[::-1]
     for (source, speaker, _), run in groupby(recent, lambda passage: (passage.source, passage.speaker, passage.turn)):
         text = "".join(passage.text for passage in run)

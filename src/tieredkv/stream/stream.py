@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, Self
 
 from tieredkv import container, interrupts
@@ -31,7 +31,7 @@ from tieredkv.state import files
 from tieredkv.stream.answer import Answer
 from tieredkv.stream.record import RECORD_NOTE, WAITING_NOTE, Record, Waiting
 from tieredkv.stream.replay import replay
-from tieredkv.stream.transcript import Text, checked_pieces, transcript_for
+from tieredkv.stream.transcript import PARAGRAPH, Text, checked_pieces, transcript_for
 
 NEW_TOKENS = 256  # by default
 MOST_REMINDER_TOKENS = 256  # they are prefilled again for every answer
@@ -198,10 +198,11 @@ class Stream:
         """
         if system is not None and not _is_text(system):
             raise InputError(f"instructions are a string that is not empty, not {system!r}")
+        if self.tokens:
+            raise InputError("instructions must be the opening of a stream: give them once, before any other text")
         self.transcript.instruct(system, may_overflow=bool(self.archive))
-        defaults = [each["content"] for each in self.runtime.default_messages if each["role"] == "system"]
         if self.archive and not self.transcript.is_all_pinned:
-            self.archive.add(system or "\n\n".join(defaults), INSTRUCTIONS)
+            self._archive_instructions(self.archive)
 
     def feed(
         self,
@@ -243,10 +244,14 @@ class Stream:
                         yield piece
 
             # Text that the model has read before a failure stays, unless it would cost the source its old text.
-            with archive.transaction() if skim or replace else nullcontext():
-                self.transcript.read(archived(), markup)
-                if not skim:  # now, so that no question waits for the embeddings
-                    archive.store()
+            try:
+                with archive.transaction() if skim or replace else nullcontext():
+                    self.transcript.read(archived(), markup)
+                    if not skim:  # now, so that no question waits for the embeddings
+                        archive.store()
+            except BaseException:
+                self._archive_lacks_text |= replace and not skim
+                raise
 
     def _pin(self, text: Text, markup: bool) -> None:
         pieces: list[tuple[str, bool]] = []
@@ -261,9 +266,17 @@ class Stream:
         self._pinned += tuple(pieces)
         if self.archive and not self.transcript.is_all_pinned:
             if was_all_pinned:
-                self.discard([INSTRUCTIONS])
-            for piece in self._pinned if was_all_pinned else pieces:
-                self.archive.add(self._plain(*piece), INSTRUCTIONS)
+                self._archive_instructions(self.archive)
+            else:
+                self.archive.add("".join(self._plain(*piece) for piece in pieces), INSTRUCTIONS)
+
+    def _archive_instructions(self, archive: Archive) -> None:
+        """All that `instruct` and `feed` were given to pin, in place of any earlier copy."""
+        defaults = [each["content"] for each in self.runtime.default_messages if each["role"] == "system"]
+        system = self.system or PARAGRAPH.join(defaults if self.transcript.speaker else ())
+        archive.remove(archive.of_source(INSTRUCTIONS))
+        archive.add(system + PARAGRAPH if system else "", INSTRUCTIONS)
+        archive.add("".join(self._plain(*piece) for piece in self._pinned), INSTRUCTIONS)
 
     def _plain(self, text: str, markup: bool) -> str:
         """With a line break for each special token."""
@@ -329,9 +342,13 @@ class Stream:
             with interrupts.put_off() if turn.reply.ids else nullcontext():
                 turn.commit()
                 turn.context.prefill()
-        text, self._generated = without_thoughts("".join(self._generated)), []
+        text = without_thoughts("".join(self._generated))
         if self.archive and text.strip():
-            self.archive.add_message(text, ASSISTANT)
+            with interrupts.put_off():  # the answer waits in the archive, so indexing can fail without losing it
+                self.archive.add_message(text, ASSISTANT, defer=True)
+                self._generated = []
+            self.archive.store()
+        self._generated = []
 
     def _sampler(self, max_new_tokens: int, options: dict[str, Any]) -> Sampler:
         if not is_count(max_new_tokens):
@@ -380,14 +397,17 @@ class Stream:
 
     def _decode(self, turn: Turn) -> list[Thought | str]:
         """One more token of the reply."""
-        if turn.branch:
-            outputs = turn.decode()
-        else:
+        is_in_place = not turn.branch
+        if is_in_place:
             self.transcript.flush()
+        while turn.to_prefill:
+            turn.prefill()
+        with self.runtime.uninterrupted():  # or the token would be in the memory and not in the archive
             outputs = turn.decode()
-            self.transcript.encoder.follow(turn.reply.ids[-1])
-        if self.archive:
-            self._generated += [each for each in outputs if isinstance(each, str)]
+            if is_in_place:
+                self.transcript.encoder.follow(turn.reply.ids[-1])
+            if self.archive:
+                self._generated += [each for each in outputs if isinstance(each, str)]
         return [each for each in outputs if isinstance(each, Thought | str)]
 
     # The archive
@@ -458,20 +478,24 @@ class Stream:
         """It changes no attribute in place, so that `forget` can restore them."""
         system, is_elsewhere = self.system, False
         if text:
-            wanted = forgetting.Wanted(text)
+            wanted, is_archived = forgetting.Wanted(text), bool(archive.of_source(INSTRUCTIONS))
             count = forgetting.drop_text(archive, wanted, report)
             is_elsewhere = forgetting.redact_names(archive, wanted) or self._holds_elsewhere(wanted)
 
             def rest(kept: str, source: str) -> str:
                 left, gone = wanted.split(kept)
-                for sentence in gone if self.transcript.is_all_pinned or source == NOTE else ():
+                for sentence in gone if source == NOTE or not is_archived else ():
                     report(Passage(sentence, source))
                 return "" if wanted.is_in(left) else left
 
             self.reminders = tuple(filter(None, (rest(note, NOTE).strip() for note in self.reminders)))
             system = rest(system or "", INSTRUCTIONS)
-            # Taking a sentence out of markup could leave a turn without its start or its end.
-            pinned = [(piece if markup else rest(piece, INSTRUCTIONS), markup) for piece, markup in self._pinned]
+            pinned: list[tuple[str, bool]] = []
+            for markup, run in groupby(self._pinned, lambda piece: piece[1]):
+                if markup:  # taking a sentence out could leave a turn without its start or its end
+                    pinned += run
+                else:  # a sentence can span pieces
+                    pinned.append((rest("".join(piece for piece, _ in run), INSTRUCTIONS), False))
             self._pinned = tuple(pinned)
             if wanted.is_in(self._pinned_text):
                 report(Passage(self._pinned_text, INSTRUCTIONS))
@@ -493,10 +517,10 @@ class Stream:
         old = self.transcript
         new = transcript_for(old.model, self.cache.emptied())
         new.options = old.options
-        for piece, markup in self._pinned:
-            new.pin(piece, markup, may_overflow=True)
         if system or (old.speaker and self.runtime.default_messages and not self._pinned):
             new.instruct(system, may_overflow=True)
+        for piece, markup in self._pinned:
+            new.pin(piece, markup, may_overflow=True)
         is_whole = replay(new, archive, in_turns=bool(old.speaker))
         self.transcript, self.memory_lacks_text, self._archive_lacks_text = new, not is_whole, False
 
@@ -515,7 +539,7 @@ class Stream:
         record.memory_lacks_text, record.archive_lacks_text = self.memory_lacks_text, self._archive_lacks_text
         notes = {**(notes or {}), WAITING_NOTE: str(Waiting.of(self.transcript)), RECORD_NOTE: str(record)}
         if archive:
-            storage.save(archive, path, files.serialised(*self.cache.exported(notes)))
+            storage.save(archive, path, *files.serialised(*self.cache.exported(notes)))
         else:
             self.cache.save(path, notes)
             storage.remove_index(path)  # of an earlier state by this name

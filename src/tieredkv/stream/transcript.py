@@ -111,6 +111,8 @@ class Transcript:
         if self.is_all_pinned:
             cache.pin(pins := pinnable(cache, draft.tokens) if may_overflow else draft.tokens)
             self.is_all_pinned = pins == draft.tokens
+        if self.speaker == "ready" and draft.tokens > self.tokens:
+            self.speaker = "user"
         self.encoder, self.context.pending = draft.encoder, draft.context.pending
 
     def instruct(self, system: str | None, may_overflow: bool = False) -> None:
