@@ -364,7 +364,7 @@ def test_instructions_that_overflow_outlast_a_save_and_more_pinned_text(tmp_path
 
 def test_forgetting_reaches_what_was_read_of_a_replacement_that_failed():
     def failing():
-        yield FACT + PROSE[:4000]
+        yield FACT + PROSE[:12_000]
         raise OSError("unplugged")
 
     stream = begin()
