@@ -1,6 +1,7 @@
 """Which prefix is found, and where states are kept."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -166,3 +167,19 @@ def test_an_answer_that_could_be_long_but_is_not_evicts_nothing():
         say(server, "Yes.")
         server.chat("Hello", max_tokens=100_000)
         assert read_by(server, SECOND) == 1
+
+
+def test_endless_answers_leave_memory_to_a_short_one():
+    with in_thread() as server:
+        state = server.store.empty.memory.row_bytes
+    with in_thread(nbytes=int(2.2 * state)) as server, ExitStack() as streams:
+        endless = {"model": "tiny", "prompt": "Go", "max_tokens": 999_999, "stream": True}
+        endless["logit_bias"] = dict.fromkeys(map(str, server.runtime.end_tokens), -100)
+        with ThreadPoolExecutor(1) as pool:
+            streams.enter_context(server.http.stream("POST", "/v1/completions", json=endless))
+            second = pool.submit(streams.enter_context, server.http.stream("POST", "/v1/completions", json=endless))
+            until(lambda: server.runner.running and server.runner.waiting)
+            assert server.chat("Hello").usage.completion_tokens == 8
+            assert len(server.runner.waiting) == 1
+            server.runner.running[0].job.is_over = True
+            second.result()

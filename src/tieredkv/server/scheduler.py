@@ -14,20 +14,18 @@ class Scheduler:
     """Round robin. A preempted job keeps its state, and goes to the back of the queue."""
 
     def __init__(self, batch: int, states: int, nbytes: int) -> None:
-        """Jobs take up to three quarters of the `states` and the `nbytes` that the store may have in memory."""
+        """`states` and `nbytes` are what the store may have in memory. Jobs take up to three quarters of the states.
+
+        Long answers may reserve three quarters of the bytes, and so may short ones, so neither keeps the others out.
+        """
         self.waiting: list[Job] = []
         self.running: list[Running] = []
         self.preempted: dict[Job, Running] = {}  # they are among the waiting too
         spare = states - states // 4
         self._batch, self._most_started = batch, batch + spare
-        self._most_bytes = nbytes - nbytes // 4
+        self._most_bytes, self._most_bytes_of_a_kind = nbytes, nbytes - nbytes // 4
         # Answers that may never end leave some places to those that will.
         self._most_long = self._most_started - max(1, spare // 4)
-
-    @property
-    def _reserved_bytes(self) -> int:
-        """What the states of the jobs that have started can come to."""
-        return sum(job.nbytes for job in self._started)
 
     @property
     def _started(self) -> list[Job]:
@@ -45,16 +43,17 @@ class Scheduler:
 
     def schedule(self) -> Iterator[Job]:
         """Hands out the rows that can be had. The caller adds each job that it is given to `running`, or ends it."""
-        lacks_memory = False  # for a job that came earlier, which smaller ones must not keep out for ever
+        held_back: set[bool] = set()  # by `_is_long`: a job that waits for memory must not be overtaken for ever
         for job in list(self.waiting):
             victim = max(self.running, key=lambda each: each.work) if len(self.running) >= self._batch else None
             if victim and victim.work < TIME_SLICE:
                 return
             if job.is_over or not (job in self.preempted or self._can_start(job)):
                 continue
-            if job not in self.preempted and self._started:
-                lacks_memory = lacks_memory or self._reserved_bytes + job.nbytes > self._most_bytes
-                if lacks_memory:
+            if job not in self.preempted:
+                if _is_long(job) not in held_back:
+                    held_back |= self._kinds_in_the_way(job)
+                if _is_long(job) in held_back:
                     continue
             if victim:
                 self.running.remove(victim)
@@ -65,6 +64,16 @@ class Scheduler:
                 self.running.append(self.preempted.pop(job))
             else:
                 yield job
+
+    def _kinds_in_the_way(self, job: Job) -> set[bool]:
+        """Empty if there is memory for it. A job that runs alone may take any amount."""
+        started, kind = self._started, _is_long(job)
+        alike = [each.nbytes for each in started if _is_long(each) == kind]
+        if alike and sum(alike) + job.nbytes > self._most_bytes_of_a_kind:
+            return {kind}
+        if started and sum(each.nbytes for each in started) + job.nbytes > self._most_bytes:
+            return {True, False}
+        return set()
 
     def _can_start(self, job: Job) -> bool:
         if job.follows and job.follows.is_prefilling and not job.follows.is_over:
