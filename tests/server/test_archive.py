@@ -8,8 +8,10 @@ from tests.server.harness import cached, in_thread, say, text_of
 from tests.server.test_process import TOOLS
 from tests.stream.vocabularies import PROSE, record
 from tieredkv.archive.archive import Archive
+from tieredkv.archive.index import Part
 from tieredkv.errors import StateError
 from tieredkv.server import archives
+from tieredkv.server.claims import Owner
 
 FACT, QUESTION = "The gate code of the Zanzibar depot is 4417.", "What is the gate code of the Zanzibar depot?"
 FILLER = [PROSE[:1200], "Noted.", PROSE[1200:2400], "Noted too."]
@@ -165,3 +167,20 @@ def test_an_index_that_cannot_be_written_costs_no_answer(server, monkeypatch):
 
     monkeypatch.setattr(Archive, "add_message", fail)
     assert text_of(server.chat(*HISTORY, QUESTION))
+
+
+def test_a_deleted_turn_stays_in_no_segment_that_it_shared_with_earlier_ones():
+    def held():
+        segments = {part.segment for archive in kept._kept.values() for part in archive.index.parts}
+        return "".join(passage.text for each in segments for passage, _ in Part.whole(each).entries())
+
+    kept, owner = archives.Archives("unlimited"), Owner()
+    first, second, other = (archives.Utterance("user", f"My code is {code}.") for code in (1111, 2222, 3333))
+    kept.of([first])
+    kept.of([other])
+    kept.of([first, second], owner)
+    kept.drop_abandoned()
+    assert len(kept._kept) == 3 and "2222" in held()
+    owner.is_deleted = True
+    kept.drop_abandoned()
+    assert "2222" not in held() and "3333" in held()

@@ -192,3 +192,13 @@ def test_a_format_is_enforced(server):
 def test_a_refusal_names_the_field_as_the_client_does(server, route, fields, start):
     reply = post(server, route, **({"messages": [HELLO]} if route == "chat" else {"prompt": "Hello"}) | fields)
     assert reply.status_code == 400 and reply.json()["error"].startswith(start)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_the_models_own_num_predict_holds_unless_the_client_gives_one(monkeypatch, raw):
+    monkeypatch.setattr("tieredkv.runtimes.hf.runtime.TransformersRuntime.generation_defaults", {"max_new_tokens": 3})
+    with in_thread() as server:
+        body = {"model": "tiny", "prompt": "Hello", "raw": raw, "stream": False}
+        options = ({"temperature": 0}, {"temperature": 0, "num_predict": 5})
+        replies = [server.http.post("/api/generate", json=body | {"options": each}) for each in options]
+    assert [each.json()["eval_count"] for each in replies] == [3, 5]

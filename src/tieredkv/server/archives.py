@@ -66,8 +66,14 @@ class Archives:
         return archive
 
     def drop_abandoned(self) -> None:
+        """Drops the text that only deleted responses need."""
         with self._lock:
             for name in self._claims.abandoned():
+                self._drop(name)
+            # A fork appends to a segment of its parent, which then holds that text too. It is indexed again if needed.
+            parts = [(name, part) for name, archive in self._kept.items() for part in archive.index.parts]
+            needed = {part.segment for _, part in parts if part.rows[-1] + 1 == part.segment.count}
+            for name in {name for name, part in parts if part.segment not in needed}:
                 self._drop(name)
 
     def _keep(self, name: bytes, archive: Archive, owner: Owner) -> None:

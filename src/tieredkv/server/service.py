@@ -45,6 +45,7 @@ class Service:
         self.archives = None if archive is None else Archives(archive)
         self._model = model = ChatModel(runtime)
         self.can_chat, self.thinks = model.can_chat, model.thinks
+        self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
         if self.can_chat:
             self._constraints = Constraints(model, self._grammars)
             if self.archives:  # loads the search's models, which the first long conversation would wait for

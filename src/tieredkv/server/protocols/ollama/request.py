@@ -14,7 +14,7 @@ from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.ollama.context import unpacked
 from tieredkv.server.protocols.turns import call_of, with_prefill
 from tieredkv.server.refusals import ApiError
-from tieredkv.server.schema import CHAT_TOKENS, MOST_TOOLS, ChatRequest, CompletionRequest
+from tieredkv.server.schema import MOST_TOOLS, ChatRequest, CompletionRequest
 from tieredkv.server.service import Service
 
 LATEST = ":latest"
@@ -215,7 +215,7 @@ class Generate(_Request):
             "prompt": service.ids_of_markup(self.prompt) if self.raw else "".join(turns),
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        return CompletionRequest.of(completion | self.options.as_generation(CHAT_TOKENS))
+        return CompletionRequest.of(completion | self.options.as_generation(service.usual_tokens))
 
 
 class Show(RequestModel):
