@@ -451,7 +451,7 @@ class Stream:
         """
         archive = self._require_archive("forgetting")
         sources = [source] if isinstance(source, str) else list(source or ())
-        if bool(sources) == (text is not None) or not all(map(_is_text, sources or [text])):
+        if bool(sources) == (text is not None) or not all(map(_is_text, sources or [text or ""])):
             raise InputError("forget takes either a source or a text, as a string that is not empty")
         self.keep_answer()
         report = report or (lambda passage: None)
