@@ -67,7 +67,7 @@ def test_a_folder_with_a_float32_state_keeps_the_server_in_float32(
         runtime.step([(cache := runtime.new_cache(SPEC), [5, 6])])
         cache.save(states / f"{'0' * 32}-0-2-{'0' * 32}.tkv")
 
-    def stop(service, runner, limits, origins):
+    def stop(service, runner, *_):
         runner.stop()
         assert (runner.store.empty.architecture.dtype, len(runner.store.in_memory)) == (chosen, bool(stored))
         raise SystemExit(0)
