@@ -166,7 +166,7 @@ class Service:
             given["top_k"] = max(0, request.top_k)
         defaults = self._runtime.generation_defaults
         options = chat_options(defaults, given) | {"suppress_tokens": defaults.get("suppress_tokens")}
-        seed = secrets.randbits(64) if options.get("seed") is None else options["seed"] + index
+        seed = secrets.randbits(64) if (given_seed := options.get("seed")) is None else given_seed + index
         return Sampler({}, options | {"seed": seed, "eos_token_id": ends}, request.logit_bias)
 
     def _logprobs(self, request: Generation, tokens: int) -> Logprobs | None:
