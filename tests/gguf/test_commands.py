@@ -21,7 +21,7 @@ from tieredkv.state.files import read_header
 
 SPEC = "adaptive:budget=128"
 MEMORY = ["--memory", SPEC]
-FEW = ["--max-new-tokens", 8]
+FEW = ["--temperature", 0, "--max-new-tokens", 8]
 
 
 @pytest.fixture

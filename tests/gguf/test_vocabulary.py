@@ -222,7 +222,7 @@ def test_llguidance_holds_an_answer_to_a_schema(name):
     grammar = Grammars(tokenizer, tokenizer.get_vocab_size(), [0]).of_schema({"const": {"a": "é  😀"}}, strict=True)
     ids = []
     while not grammar.is_complete:
-        ids.append(int((~grammar.forbidden()).nonzero()[-1]))
+        ids.append(int((~grammar.forbidden()).nonzero()[0][-1]))
         grammar.take(ids[-1])
     assert json.loads(tokenizer.decode(ids)) == {"a": "é  😀"}
 
