@@ -21,6 +21,7 @@ class Part:
 
     text: str
     page: int | None = None  # from 1, in a PDF
+    section: str | None = None  # in a format that has no pages, such as "slide 3" or "sheet Budget"
 
 
 class UnreadableError(InputError):
