@@ -37,7 +37,7 @@ class Document:
         self._raw = raw
         self._suffix = self.path.suffix.lower() if self.path else ""
         self.is_plain = raw or formats.suggests_plain(self._suffix)
-        self._reading = Reading(self.name, encoding, note)
+        self._reading = Reading(self.name, encoding, note, self._suffix)
         self._begun: Iterator[Part] | None = None
         self._was_read = False
         with self._naming_failures():
@@ -45,7 +45,7 @@ class Document:
         if self.path is None:
             self._begun = _started(self._read(self._reading))
         elif self.size is not None:
-            with closing(self._read(Reading(self.name, encoding, lambda _: None))) as parts:
+            with closing(self._read(Reading(self.name, encoding, lambda _: None, self._suffix))) as parts:
                 next(part for part in parts if not part.text.isspace())
 
     @property
@@ -140,4 +140,4 @@ def _cleaned(parts: Iterator[Part], reading: Reading) -> Iterator[Part]:
         if not text.isascii():  # joins the halves of a pair, which a PDF can give apart
             text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
         for start in range(0, len(text), PART_LENGTH):
-            yield Part(text[start : start + PART_LENGTH], part.page)
+            yield Part(text[start : start + PART_LENGTH], part.page, part.section)

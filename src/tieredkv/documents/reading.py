@@ -55,6 +55,7 @@ class Reading:
     name: str
     encoding: str | None
     note: Note
+    suffix: str = ""  # of the file's name, in lower case and without .gz, such as ".json"
     done: float = 0.0
 
     def refusal(self, predicate: str) -> UnreadableError:
