@@ -1,71 +1,103 @@
-"""EPUB books: the chapters, in the order of the spine."""
+"""EPUB books: the chapters, in the order of the spine, each read as HTML."""
 
+import posixpath
 import re
+import zipfile
 from collections.abc import Iterator
 from typing import IO
+from urllib.parse import unquote
 
 from tieredkv.documents import html
-from tieredkv.documents.decoding import decode
-from tieredkv.documents.package import Package
-from tieredkv.documents.reading import Part, Reading
+from tieredkv.documents.reading import Part, Reading, UnreadableError
 
 CONTAINER = "META-INF/container.xml"
 _ENCRYPTION = "META-INF/encryption.xml"
-_UNSEEN = html.UNSEEN | {"title"}  # each chapter repeats the book's
-_DEFINITIONS = re.compile(r"<!DOCTYPE[^\[>]{0,500}\[(.*?)(?:\]\s*>|\Z)", re.DOTALL)
-_NESTED_ENTITY = re.compile(r"&\w+;")
+_NOT_TEXT = re.compile(r"image/(?!svg)|audio/|video/|font/|application/(pdf|octet-stream)")
+# A doctype with definitions, at the start only: further on, a chapter may quote one.
+_DEFINITIONS = re.compile(r"(?>\s|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE[^\[>]*+\[(.*?)]\s*>", re.DOTALL)
+_ENTITY = re.compile(r"""<!ENTITY\s+([\w.-]+)\s+(?:"([^"]*)"|'([^']*)')""")
+_REFERENCE = re.compile(r"&([\w.-]+);")
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
-    package = Package(file, reading)
-    chapters = _chapters(package, reading)
-    if _encrypted(package) & set(chapters):  # books with no DRM list their fonts there
+    book = _Book(file, reading)
+    chapters = book.spine()
+    if book.encrypted() & set(chapters):  # books with no DRM list their fonts there
         raise reading.refusal("is encrypted with DRM: only a copy without it can be read")
-    if missing := [name for name in chapters if name not in package]:
-        if missing == chapters:
+    if missing := [name for name in chapters if name not in book]:
+        if len(missing) == len(chapters):
             raise reading.refusal("is broken: it lacks all its chapters")
         reading.note(f"{reading.name} lacks {len(missing)} of its {len(chapters)} chapters, such as {missing[0]}")
-        chapters = [name for name in chapters if name in package]
 
-    size, done, gap = package.admit(chapters), 0, ""
-    # The format fixes the encoding, so the user's is for other files.
-    own_encoding = Reading(reading.name, None, reading.note)
-    for name in chapters:
-        with package.open(name) as chapter:
-            markup = _without_definitions(decode(chapter, own_encoding, html.declared_encoding), package)
-            for index, text in enumerate(filter(None, html.shown_text(markup, _UNSEEN))):
-                reading.done = (done + chapter.tell()) / size
-                yield Part(text if index else gap + text)
-                gap = "\n"
-        done += package.size(name)
-
-
-def _chapters(package: Package, reading: Reading) -> list[str]:
-    roots = [found["full-path"] for _, found in package.elements(CONTAINER) if "full-path" in found]
-    if not roots:
-        raise reading.refusal(f"is broken: {CONTAINER} names no book")
-    root = package.resolve("", roots[0])
-    elements = package.elements(root)
-    links = {
-        found.get("id"): found["href"]
-        for tag, found in elements
-        if tag == "item" and "href" in found and not found.get("media-type", "").startswith("image/")
-    }
-    spine = [found.get("idref") for tag, found in elements if tag == "itemref"]
-    return list(dict.fromkeys(package.resolve(root, links[key]) for key in spine if key in links))
+    unread, gap = [], ""
+    for number, (name, media_type) in enumerate(chapters.items(), 1):
+        reading.done = number / len(chapters)
+        if name not in book:
+            continue
+        markup = None if _NOT_TEXT.match(media_type) else book.markup(name)
+        if markup is None:
+            unread.append(name)
+        elif text := html.markdown(html.from_xhtml(_expanded(markup, reading)), "title"):  # each repeats the book's
+            yield Part(f"{gap}{text}\n")
+            gap = "\n"
+    if unread:
+        reading.note(f"{reading.name} has no readable text in {len(unread)} of its chapters, such as {unread[0]}")
 
 
-def _encrypted(package: Package) -> set[str]:
-    elements = package.elements(_ENCRYPTION) if _ENCRYPTION in package else []
-    return {package.resolve("", found.get("URI", "")) for tag, found in elements if tag == "CipherReference"}
+def _expanded(markup: str, reading: Reading) -> str:
+    """Old books define entities of their own, which an HTML parser would show as text."""
+    if not (found := _DEFINITIONS.match(markup)):
+        return markup
+    entities = {name: double or single for name, double, single in _ENTITY.findall(found[1])}
+    if any(name in entities for value in entities.values() for name in _REFERENCE.findall(value)):
+        raise reading.refusal("looks like an XML entity bomb: it defines entities by other entities")
+    return _REFERENCE.sub(lambda used: entities.get(used[1], used[0]), markup[found.end() :])
 
 
-def _without_definitions(markup: Iterator[str], package: Package) -> Iterator[str]:
-    """Old books define &nbsp; and the like, which the HTML parser knows. It would show the definitions as text."""
-    start = next(markup, "")
-    if found := _DEFINITIONS.search(start):
-        if _NESTED_ENTITY.search(found[1]):
-            package.refuse_entities()
-        start = start[found.end() :]
-    yield start
-    yield from markup
+class _Book:
+    def __init__(self, file: IO[bytes], reading: Reading) -> None:
+        self._reading = reading
+        self._zip = zipfile.ZipFile(file)
+        # Writers on Windows are careless of case and of the slash.
+        self._members = {name.replace("\\", "/").lower(): name for name in self._zip.namelist()}
+
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self._members
+
+    def markup(self, name: str) -> str | None:
+        """None if the member is binary. The format fixes the encoding, so the user's is for other files."""
+        data = self._zip.read(self._members[name.lower()])
+        try:
+            return html.decoded(data, Reading(self._reading.name, None, self._reading.note))
+        except UnreadableError:
+            return None
+
+    def spine(self) -> dict[str, str]:
+        """The name and media type of each chapter."""
+        roots = [self._resolve("", each.get("full-path", "")) for each in self._elements(CONTAINER, "rootfile")]
+        if not roots or roots[0] not in self:
+            raise self._reading.refusal(f"is broken: {CONTAINER} names no book that it holds")
+        items = {item.get("id"): item for item in self._elements(roots[0], "item")}
+        chapters = {}
+        for reference in self._elements(roots[0], "itemref"):
+            item = items.get(key := reference.get("idref", ""), {"href": key})
+            if not re.search("html|svg", item.get("media-type", "")):
+                item = items.get(item.get("fallback", ""), item)
+            chapters[self._resolve(roots[0], item.get("href", key))] = item.get("media-type", "")
+        return chapters
+
+    def encrypted(self) -> set[str]:
+        return {self._resolve("", each.get("uri", "")) for each in self._elements(_ENCRYPTION, "cipherreference")}
+
+    def _elements(self, name: str, tag: str) -> list[dict[str, str]]:
+        """The attributes of each. An HTML parser forgives the faults that the indexes of real books have."""
+        import turbohtml
+
+        page = turbohtml.parse(html.from_xhtml(name in self and self.markup(name) or ""))
+        found = page.find_all(re.compile(f"(^|:){tag}$"))
+        return [{key: each.attr(key) or "" for key in each.attrs} for each in found]
+
+    def _resolve(self, base: str, link: str) -> str:
+        paths = [posixpath.join(posixpath.dirname(base), each) for each in (link, unquote(link.partition("#")[0]))]
+        literal, unquoted = (posixpath.normpath(path).lstrip("/") for path in paths)
+        return literal if literal in self else unquoted

@@ -1,165 +1,184 @@
-"""HTML, as the text that a browser shows."""
+"""HTML as Markdown. turbohtml parses it as a browser does and writes it; we mend lists, tables and exponents."""
 
-import codecs
+import io
 import re
-from collections.abc import Iterable, Iterator
-from html.parser import HTMLParser
-from typing import IO
+from collections.abc import Iterator
+from html import escape
+from typing import IO, Any
 
-from tieredkv.documents.decoding import decode, is_encoding
-from tieredkv.documents.layout import LINE, PARAGRAPH, SPACE, Layout
+from tieredkv.documents.decoding import decode
 from tieredkv.documents.reading import Part, Reading
 
-UNSEEN = frozenset({"script", "style", "template", "svg", "iframe", "del", "rt", "rp", "annotation", "annotation-xml"})
-_HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
-_PARAGRAPHS = "address article aside blockquote body details dl fieldset figure footer form header hr main nav p pre"
-_LINES = "caption center dd div dt figcaption legend li option summary textarea"
-_GAPS = {
-    **dict.fromkeys([*_PARAGRAPHS.split(), "section", "title", *_HEADINGS], PARAGRAPH),
-    **dict.fromkeys(_LINES.split(), LINE),
-    **dict.fromkeys(["button", "mn", "mrow"], SPACE),  # in a formula, a half must not read as 12
-}
-_SPACES = re.compile(r"[ \t\n\r\f\xa0]+")
-_UNFINISHED_TAG = re.compile(r"<[a-zA-Z/!?]")
-
-# Browsers read these labels as a wider encoding, and pages rely on it.
-_AS_BROWSERS_READ = {"iso8859-1": "cp1252", "gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932"}
-_AS_BROWSERS_READ |= {"euc_kr": "cp949", "iso8859-9": "cp1254"}
-_SAY_NOTHING = ("ascii", "utf-8", "utf-16", "utf-32")  # the default, or false, since the label could be read
+_UNSEEN = "script, style, template, iframe, noembed, del, rt, rp, annotation, annotation-xml, desc, metadata"
+_HEAD = 2**16  # bytes that may declare the encoding
+_XML_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
+_ASCII_LABEL = re.compile(rb"""charset=["']?(us-)?ascii""", re.IGNORECASE)
+_XHTML = re.compile(r"<\?xml|<html[^<>]*xmlns=")
+_PREFIX = re.compile(r"(</?)(?:svg|m|mml|x?html):")
+_SELF_CLOSED = re.compile(r"""<(?!br\b)([\w:-]++)((?:[^<>"'/]|"[^<"]*+"|'[^<']*+')*+)/>""")
+_CDATA = re.compile(r"<!\[CDATA\[((?:(?!<!\[CDATA\[).)*?)]]>", re.DOTALL)
+_EXPONENT = re.compile(r"[-+−–]?\d")
+_INTEGER = re.compile(r"\s*([-+]?\d{1,9})")
+_ROMAN = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
+_ROMAN |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
+_FRAMED = "table, pre, h1, h2, h3, h4, h5, h6"  # what the cells of a page's frame hold
+_LONG_CELL = 2000  # characters; a longer cell also marks a frame
+_WIDEST_SPAN = 1000  # columns, as in a browser
+_REPEATED = 100  # characters; the text of a merged cell is repeated in each place, if it is no longer
+_NO_BREAK_SPACE = re.compile(r"\xa0|&nbsp;|&#160;|&#x0*a0;", re.IGNORECASE)
+# Two noncharacters pass through the writer, which would set a line break and a list's letters as HTML.
+_BREAK, _LABEL = "\ufdd0", "\ufdd1"
+_BREAKS = re.compile(f"\n?\n? ?{_BREAK}[ {_BREAK}]*\n*")
+_BULLET = re.compile(f"(?:[-*+] )?{_LABEL}")
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
-    for text in shown_text(decode(file, reading, declared_encoding)):
-        yield Part(text)
+    markup = decoded(file.read(), reading)
+    if reading.suffix == ".xhtml" or _XHTML.search(markup, 0, 1024):
+        markup = from_xhtml(markup)
+    yield Part(markdown(markup) + "\n")
 
 
-def declared_encoding(head: bytes) -> str | None:
-    from bs4.dammit import EncodingDetector
+def decoded(data: bytes, reading: Reading) -> str:
+    encoding = reading.encoding or _declared_encoding(data[:_HEAD])
+    return "".join(decode(io.BytesIO(data), Reading(reading.name, encoding, reading.note)))
 
-    # The library's search for <meta> takes quadratic time, but the head is short.
-    label = EncodingDetector.find_declared_encoding(head, is_html=True, search_entire_document=True)
-    if label is None or not is_encoding(label):
+
+def _declared_encoding(head: bytes) -> str | None:
+    import turbohtml
+    import webencodings
+
+    if found := _XML_ENCODING.match(head):
+        head = b"<meta charset=%s>" % found[1] + head
+    page = turbohtml.parse(head)
+    if page.encoding_confidence != "certain" or _ASCII_LABEL.search(head):
         return None
-    name = codecs.lookup(label).name
-    return None if name.startswith(_SAY_NOTHING) else _AS_BROWSERS_READ.get(name, name)
+    encoding = webencodings.lookup(page.encoding)
+    if encoding is None or encoding.name in ("utf-8", "replacement"):
+        return None  # UTF-8 is the default, and `decode` sees through a false claim of it
+    return "gb18030" if encoding.name == "gbk" else encoding.codec_info.name
 
 
-def shown_text(markup: Iterable[str], unseen: frozenset[str] = UNSEEN) -> Iterator[str]:
-    parser, waiting = _Parser(unseen), ""
-    for stretch in markup:
-        waiting += stretch
-        # The parser starts an unfinished tag again at each feed, and one with a picture in it has megabytes.
-        if len(waiting) >= len(parser.rawdata):
-            parser.feed(waiting)
-            waiting = ""
-            yield parser.layout.take()
-    parser.feed(waiting)
-    parser.close()
-    yield parser.layout.finish()
+def from_xhtml(markup: str) -> str:
+    """Rewrites what HTML reads otherwise than XML: after `<script/>`, the whole page would be a script."""
+    markup = _CDATA.sub(lambda found: escape(found[1]), markup)
+    return _SELF_CLOSED.sub(r"<\1\2></\1>", _PREFIX.sub(r"\1", markup))
 
 
-class _Parser(HTMLParser):
-    """Builds no tree, so neither the size of a page nor the tags that it leaves open matter."""
+def markdown(markup: str, unseen: str = "svg") -> str:
+    """The text that a browser shows, less what the CSS selector `unseen` matches."""
+    from turbohtml import Markdown, Text, parse
 
-    def __init__(self, unseen: frozenset[str]) -> None:
-        super().__init__()
-        self.layout = Layout()
-        self._unseen = unseen
-        self._open_unseen: list[str] = []  # the outermost one, and those of its kind inside it
-        self._lists: list[int | None] = []  # the next number of each open list, or None for bullets
-        self._is_raised = False
-        self._open_pre = 0
-        self._pre_newlines: int | None = None  # held back, since those at the edges of <pre> are not its text
+    page: Any = parse(_NO_BREAK_SPACE.sub(" ", markup), positions=False).remove(f"{_UNSEEN}, {unseen}")
+    for element in page.select("head, title, option, textarea, legend, center, noframes"):
+        element.tag = "div"
+    for element in page.select("xmp, listing, plaintext"):
+        element.tag = "pre"
+    for element in page.select("button, mn, mrow"):  # in a formula, a half must not read as 12
+        element.insert_before(Text(" "))
+        element.insert_after(Text(" "))
+    height = None
+    for element in page.select("text, tspan[y], tspan[x][dy]"):  # the lines of SVG
+        if element.tag == "text" or (element.previous_sibling is not None and element.attr("y", "") != height):
+            element.insert_before(Text(_BREAK))
+        height = element.attr("y")
+    for element in page.select("sup"):
+        if _EXPONENT.match(next(element.strings, "")):  # or a million would read as 106
+            element.insert(0, Text("^"))
+    for element in page.select("ol"):
+        _number(element)
+    for element in page.select("table"):
+        _dissolve_frame(element)
+    for element in page.select("br:not(:is(pre, h1, h2, h3, h4, h5, h6) *)"):
+        element.replace_with(Text(_BREAK))
+    options = Markdown(
+        links=Markdown.Links(ignore=True),
+        images=Markdown.Images(mode="ignore"),
+        inline=Markdown.Inline(ignore_emphasis=True),  # marks and escapes would break up words
+        escaping=Markdown.Escaping(mode="none", asterisks=False, underscores=False),
+        strip=["code", "kbd", "samp", "tt"],
+        converters={"table": _table},
+    )
+    text = _BULLET.sub("", page.to_markdown(options)).replace("\xad", "")
+    return _BREAKS.sub(lambda found: "\n" * min(2, len(found[0].replace(" ", ""))), text).strip("\n")
 
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if self._open_unseen:
-            if tag == self._open_unseen[0] and tag not in ("rt", "rp"):
-                self._open_unseen.append(tag)
-            return
-        if tag in self._unseen:
-            self._open_unseen.append(tag)
-            return
-        self._edge(tag)
-        if tag in _HEADINGS:
-            self.layout.mark(_HEADINGS[tag])
-        elif tag in ("td", "th"):
-            self.layout.start_cell()
-        elif tag == "sup":
-            self._is_raised = True
-        elif tag == "br":
-            self.layout.line_break()
-        elif tag in ("ul", "ol"):
-            start = dict(attrs).get("start") or ""
-            self._lists.append(None if tag == "ul" else int(start) if start.isdecimal() and len(start) < 10 else 1)
-        elif tag == "li":
-            self._start_item()
-        elif tag == "pre":
-            self._open_pre, self._pre_newlines = self._open_pre + 1, None
 
-    def handle_endtag(self, tag: str) -> None:
-        if self._open_unseen:
-            if tag == self._open_unseen[0] or (tag == "ruby" and self._open_unseen[0] in ("rt", "rp")):
-                self._open_unseen.pop()
-            return
-        if tag in ("ul", "ol") and self._lists:
-            self._lists.pop()
-        elif tag == "pre" and self._open_pre:
-            self._open_pre -= 1
-        elif tag == "sup":
-            self._is_raised = False
-        elif tag == "li" or tag in _HEADINGS:
-            self.layout.mark("")
-        self._edge(tag)
+def _children(element: Any, *tags: str) -> list[Any]:
+    return [child for child in element.children if getattr(child, "tag", None) in tags]
 
-    def handle_data(self, data: str) -> None:
-        if self._open_unseen:
-            return
-        if self._open_pre:
-            self._write_preformatted(data)
-            return
-        text = _SPACES.sub(" ", data).replace("\xad", "")
-        if text.startswith(" "):
-            self.layout.gap(SPACE)
-        self.layout.write(text.strip(" "), self._is_raised)
-        if text.endswith(" "):
-            self.layout.gap(SPACE)
 
-    def unknown_decl(self, data: str) -> None:
-        if data.startswith("CDATA["):
-            self.handle_data(data.removeprefix("CDATA["))
+def _integer(element: Any, attribute: str, default: int) -> int:
+    found = _INTEGER.match(element.attr(attribute) or "")
+    return int(found[1]) if found else default
 
-    def parse_marked_section(self, i: int, report: bool = True) -> int:
-        try:
-            return super().parse_marked_section(i, report)
-        except AssertionError:  # older Pythons assert on a malformed <![, which to a browser is a comment
-            return self.parse_bogus_comment(i)
 
-    def close(self) -> None:
-        # A browser drops a tag that the file ends in. Older Pythons take quadratic time to make text of it.
-        if _UNFINISHED_TAG.match(self.rawdata) and ">" not in self.rawdata:
-            self.rawdata = ""
-        super().close()
+def _number(ordered: Any) -> None:
+    """Labels the items of a list that does not simply count from 1."""
+    items = _children(ordered, "li")
+    if not any(each.matches("[start], [reversed], [type], [value]") for each in [ordered, *items]):
+        return
+    step = -1 if "reversed" in ordered.attrs else 1
+    number = _integer(ordered, "start", len(items) if step < 0 else 1)
+    ordered.tag = "ul"
+    for item in items:
+        number = _integer(item, "value", number)
+        label = _label(number, item.attr("type") or ordered.attr("type"))
+        if first := next((node for node in item.descendants if not node.children and node.text.strip()), None):
+            first.data = f"{_LABEL}{label}. {first.data.lstrip()}"
+        number += step
 
-    def _edge(self, tag: str) -> None:
-        if tag in _GAPS:
-            self.layout.gap(_GAPS[tag])
-        elif tag in ("ul", "ol"):
-            self.layout.gap(LINE if self._lists else PARAGRAPH)
-        elif tag == "tr":
-            self.layout.row_edge()
-        elif tag == "table":
-            self.layout.table_edge()
 
-    def _start_item(self) -> None:
-        number = self._lists[-1] if self._lists else None
-        indent = "  " * min(len(self._lists) - 1, 8)
-        self.layout.mark(indent + ("- " if number is None else f"{number}. "))
-        if number is not None:
-            self._lists[-1] = number + 1
+def _label(number: int, kind: str | None) -> str:
+    label = ""
+    if kind in ("a", "A"):
+        while number > 0:
+            number, letter = divmod(number - 1, 26)
+            label = chr(ord("a") + letter) + label
+    elif kind in ("i", "I") and 0 < number < 4000:
+        for value, letters in _ROMAN.items():
+            count, number = divmod(number, value)
+            label += letters * count
+    return (label.upper() if kind in ("A", "I") else label) or str(number)
 
-    def _write_preformatted(self, data: str) -> None:
-        data = data.lstrip("\n") if self._pre_newlines is None else "\n" * self._pre_newlines + data
-        if data:
-            text = data.rstrip("\n")
-            self.layout.write(text)
-            self._pre_newlines = len(data) - len(text)
+
+def _row_groups(table: Any) -> list[list[Any]]:
+    """The rows of each of the table's groups, with the head first, as a browser shows them."""
+    return [_children(group, "tr") for tag in ("thead", "tbody", "tfoot") for group in _children(table, tag)]
+
+
+def _dissolve_frame(table: Any) -> None:
+    """Old pages and mail use tables for layout. Such a table's cells are ordinary blocks."""
+    rows = [row for group in _row_groups(table) for row in group]
+    cells = [cell for row in rows for cell in _children(row, "td", "th")]
+    if len(rows) > 1 and any(cell.tag == "th" for cell in cells):
+        return
+    if len(cells) < 2 or table.select_one(_FRAMED) or any(len(cell.text) > _LONG_CELL for cell in cells):
+        for element in [table, *_children(table, "caption", "thead", "tbody", "tfoot"), *rows, *cells]:
+            element.tag = "div"
+
+
+def _table(table: Any, _: str) -> str:
+    """A merged cell is repeated in each place that it covers, so that each value stands under its heading."""
+    rows = []
+    for group in _row_groups(table):
+        above: dict[int, tuple[str, int]] = {}  # by column: a cell's text, and the rows that it has yet to cover
+        for row in group:
+            places, column = {place: (text, left - 1) for place, (text, left) in above.items() if left > 1}, 0
+            for cell in _children(row, "td", "th"):
+                while column in places:
+                    column += 1
+                text, height = _one_line(cell), _integer(cell, "rowspan", 1) or len(group)
+                places[column] = (text, height)
+                for place in range(column + 1, column + min(_integer(cell, "colspan", 1), _WIDEST_SPAN)):
+                    places[place] = (text if len(text) <= _REPEATED else "", height)
+            rows.append([places.get(place, ("", 0))[0] for place in range(max(places, default=-1) + 1)])
+            above = {place: (text * (len(text) <= _REPEATED), left) for place, (text, left) in places.items()}
+    if rows := [row for row in rows if any(row)]:
+        width = max(map(len, rows))
+        rows[:1] = [rows[0] + [""] * (width - len(rows[0])), ["---"] * width]
+    captions = "".join(_one_line(caption) + "\n\n" for caption in _children(table, "caption"))
+    return captions + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _one_line(cell: Any) -> str:
+    return " ".join(cell.to_text().replace(_BREAK, " ").replace("|", "\\|").split())
