@@ -1,20 +1,24 @@
 """One file, pipe or standard input, as parts of text."""
 
 import os
+import re
 import stat
 import sys
 import tempfile
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from tieredkv.documents import formats
-from tieredkv.documents.limits import MIB, NEVER_ALLOWED
-from tieredkv.documents.reading import PART_LENGTH, EmptyError, Note, Part, Reading, UnreadableError
-from tieredkv.documents.rejoined import rejoined
+from tieredkv.documents import formats, plain
+from tieredkv.documents.conversion import Conversion
+from tieredkv.documents.limits import LARGEST_COPY, MIB
+from tieredkv.documents.reading import EmptyError, Note, NotTextError, Part, Reading, UnreadableError, cleaned
+from tieredkv.documents.rejoined import gunzipped, rejoined
 
 STANDARD_INPUT = "-"
+_CONTROL = re.compile(rb"[\x00-\x08]")
 
 
 def name_of(path: str | os.PathLike[str]) -> str:
@@ -24,9 +28,14 @@ def name_of(path: str | os.PathLike[str]) -> str:
     return os.fsencode(path).decode("utf-8", "backslashreplace")
 
 
-class Document:
-    """Making one refuses what can be known from the start of the text. It holds no file open.
+def suffix_of(path: str) -> str:
+    return Path(path.lower().removesuffix(".gz")).suffix
 
+
+class Document:
+    """Making one refuses what can be known from the start of the text. It does not hold its file open.
+
+    Plain text is streamed. Any other format is converted now, and again only if the file changes.
     A named pipe cannot be looked into and left, so it is refused, and its `is_plain` is sure, only once it is read.
     """
 
@@ -35,17 +44,17 @@ class Document:
         self.path = None if path == STANDARD_INPUT else Path(path)
         self.in_folder = in_folder
         self._raw = raw
-        self._suffix = self.path.suffix.lower() if self.path else ""
-        self.is_plain = raw or formats.suggests_plain(self._suffix)
-        self._reading = Reading(self.name, encoding, note, self._suffix)
+        self._reading = Reading(self.name, encoding, note, suffix_of(path))
+        self.is_plain = raw or formats.suggests_plain(self._reading.suffix)
+        self._converted: tuple[object, Conversion] | None = None  # with the version of the file that it is of
         self._begun: Iterator[Part] | None = None
         self._was_read = False
-        with self._naming_failures():
+        with self._reading.naming_failures():
             self.size = self._regular_size(path)
         if self.path is None:
             self._begun = _started(self._read(self._reading))
         elif self.size is not None:
-            with closing(self._read(Reading(self.name, encoding, lambda _: None, self._suffix))) as parts:
+            with closing(self._read(replace(self._reading, note=lambda _: None))) as parts:
                 next(part for part in parts if not part.text.isspace())
 
     @property
@@ -76,37 +85,63 @@ class Document:
 
     def _read(self, reading: Reading) -> Generator[Part, None, None]:
         has_text = False
-        with self._naming_failures(), ExitStack() as stack:
+        with reading.naming_failures(), ExitStack() as stack:
             source = stack.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
             head = source.read(formats.HEAD)
-            kind = formats.PLAIN if self._raw else formats.identify(head, self._suffix, reading)
-            self.is_plain = kind is formats.PLAIN
-            file: IO[bytes] = source
-            if not kind.seeks:
-                file = rejoined(head, source)
-            elif self.path is None or self.size is None:
-                file = stack.enter_context(_spooled(rejoined(head, source), reading))
-            for part in _cleaned(kind.read(file, reading), reading):
-                if self.size and not kind.seeks:
-                    reading.done = min(1.0, source.tell() / self.size)
+            file = stored = rejoined(head, source)
+            if head.startswith(formats.GZIP_START) and not self._raw:
+                unpacked = stack.enter_context(gunzipped(stored, reading))
+                head = unpacked.read(formats.HEAD)
+                file = rejoined(head, unpacked)
+            reader = formats.PLAIN if self._raw else formats.identify(head, reading)
+            self.is_plain = reader == formats.PLAIN
+            if self.is_plain:
+                parts = _plain_parts(file, head, reading)
+            else:
+                parts = self._conversion(reader, file, stored, reading).parts(reading)
+            for part in parts:
+                if self.size and self.is_plain:
+                    reading.done = min(1.0, stored.tell() / self.size)
                 has_text = has_text or not part.text.isspace()
                 yield part
         if not has_text:
             raise EmptyError.because(self.name, "is empty: there is nothing to read")
         reading.done = 1.0
 
-    @contextmanager
-    def _naming_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (UnreadableError, MemoryError, BrokenPipeError):  # the last is from a note, not from the file
-            raise
-        except OSError as error:
-            raise UnreadableError.failed(self.name, error) from None
-        except UnicodeError as error:
-            raise self._reading.refusal(f"cannot be decoded: {error}") from None
-        except Exception as error:  # on a broken file, the parsers raise errors of every kind
-            raise self._reading.broken(error) from error
+    def _conversion(self, reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> Conversion:
+        """`file` is `stored` itself, or what that unpacks to."""
+        if self.path is None or self.size is None:
+            return _convert_copy(reader, file, stored, reading)
+        status, real = self.path.stat(), os.path.realpath(self.path)
+        # A forked process cannot share the text on disk with its parent.
+        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.getpid())
+        if self._converted is None or self._converted[0] != version:
+            # A path such as /dev/stdin means another file in the worker.
+            if file is stored and not real.startswith("/dev/") and Path(real).exists():
+                self._converted = version, Conversion(reader, real, status.st_size, reading)
+            else:
+                self._converted = version, _convert_copy(reader, file, stored, reading)
+        return self._converted[1]
+
+
+def _plain_parts(file: IO[bytes], head: bytes, reading: Reading) -> Iterator[Part]:
+    try:
+        yield from cleaned(plain.read(file, reading), reading)
+    except UnreadableError as error:
+        if error.cause.startswith("it is binary") and _CONTROL.search(head):  # not text in an unknown encoding
+            raise NotTextError.because(reading.name, error.cause.removeprefix("it ")) from None
+        raise
+
+
+def _convert_copy(reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> Conversion:
+    with tempfile.TemporaryFile() as copy:
+        while block := file.read(MIB):
+            copy.write(block)
+            if copy.tell() > LARGEST_COPY:
+                raise reading.refusal(
+                    f"is over the limit of {LARGEST_COPY // MIB:,} MiB for a document in a pipe or gzip"
+                )
+        return Conversion(reader, copy, stored.tell(), reading)
 
 
 def _started(parts: Iterator[Part]) -> Iterator[Part]:
@@ -115,29 +150,3 @@ def _started(parts: Iterator[Part]) -> Iterator[Part]:
     if ahead[0].text.isspace() and (second := next(parts, None)):
         ahead.append(second)
     return (part for source in (ahead, parts) for part in source)
-
-
-@contextmanager
-def _spooled(pipe: IO[bytes], reading: Reading) -> Iterator[IO[bytes]]:
-    """PDF and zip files keep their index at the end."""
-    with tempfile.TemporaryFile() as copy:
-        while block := pipe.read(MIB):
-            copy.write(block)
-            if copy.tell() > NEVER_ALLOWED:
-                raise reading.refusal(f"is over the limit of {NEVER_ALLOWED // MIB:,} MiB for a document in a pipe")
-        yield copy
-
-
-def _cleaned(parts: Iterator[Part], reading: Reading) -> Iterator[Part]:
-    """Parts that are neither empty nor too long, and that SQLite and tokenizers can take."""
-    had_nul = False
-    for part in parts:
-        text = part.text
-        if "\0" in text:
-            if not had_nul:
-                reading.note(f"{reading.name} has NUL characters, which are left out")
-            text, had_nul = text.replace("\0", ""), True
-        if not text.isascii():  # joins the halves of a pair, which a PDF can give apart
-            text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-        for start in range(0, len(text), PART_LENGTH):
-            yield Part(text[start : start + PART_LENGTH], part.page, part.section)

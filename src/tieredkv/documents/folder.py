@@ -2,14 +2,16 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from tieredkv.documents.decoding import check_encoding
-from tieredkv.documents.document import STANDARD_INPUT, Document, name_of
+from tieredkv.documents.document import STANDARD_INPUT, Document, name_of, suffix_of
+from tieredkv.documents.formats import DOCUMENT_SUFFIXES, TEXT_SUFFIXES, UNREAD_SUFFIXES
 from tieredkv.documents.gitignore import Ignored, check_patterns
-from tieredkv.documents.reading import Note, UnreadableError
+from tieredkv.documents.reading import EmptyError, Note, NotTextError, UnreadableError
 
 _HIDDEN = (".", "~$")  # the second is the lock on a document that is open in Word
 
@@ -54,17 +56,25 @@ class Folder:
         self._waiting = self._entries(path, self.root)
 
     def documents(self) -> Iterator[Document]:
+        textless: Counter[str] = Counter()
         while self._waiting:
             entry, real = self._waiting.pop()
             try:
                 document = self._visit(entry, real)
             except UnreadableError as error:
-                self._note(f"skipped {name_of(entry.path)}: {error.cause}")
+                if _is_no_document(error, suffix_of(entry.name)):
+                    textless[name_of(real.suffix.lower()) or "with no suffix"] += 1
+                else:
+                    self._note(f"skipped {name_of(entry.path)}: {error.cause}")
                 if error.may_pass:
                     self.unavailable.append(real)
                 continue
             if document:
                 yield document
+        if count := textless.total():
+            kinds = ", ".join(f"{number:,} {suffix}" for suffix, number in textless.most_common(5))
+            kinds += " and others" if len(textless) > 5 else ""
+            self._note(f"skipped {_counted(count, 'binary or empty file')} of {name_of(self.path)}: {kinds}")
         if self.ignored:
             self._note(f"left out {self._count_ignored()} of {name_of(self.path)}, by .gitignore or --exclude")
 
@@ -108,7 +118,7 @@ class Folder:
     def _count_ignored(self) -> str:
         folders = sum(map(os.path.isdir, self.ignored))
         counts = {"file": len(self.ignored) - folders, "folder": folders}
-        return " and ".join(f"{count:,} {noun}{'s' if count > 1 else ''}" for noun, count in counts.items() if count)
+        return " and ".join(_counted(count, noun) for noun, count in counts.items() if count)
 
     @staticmethod
     def _entries(folder: str, real: Path) -> list[tuple[os.DirEntry[str], Path]]:
@@ -119,6 +129,17 @@ class Folder:
         except OSError as error:
             raise UnreadableError.failed(name_of(folder), error) from None
         return [(entry, real / entry.name) for entry in ordered]
+
+
+def _is_no_document(error: UnreadableError, suffix: str) -> bool:
+    """Whether nobody would expect the file to be read, so that it is only counted."""
+    if suffix in DOCUMENT_SUFFIXES or suffix in UNREAD_SUFFIXES:
+        return False
+    return isinstance(error, EmptyError) or (isinstance(error, NotTextError) and suffix not in TEXT_SUFFIXES)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' if count > 1 else ''}"
 
 
 def _at_least_one(folder: Folder) -> Iterator[Document]:

@@ -1,73 +1,92 @@
 """Which reader a file needs. What it holds counts for more than its name."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import IO
 
-from tieredkv.documents import epub, html, pdf, plain, word
-from tieredkv.documents.package import Package
-from tieredkv.documents.reading import Part, Reading
+from tieredkv.documents import limits
+from tieredkv.documents.reading import NotTextError, Reading
 
-HEAD = 1024  # a PDF's signature may come this late
+HEAD = 8192  # bytes that a format is known by
+GZIP_START = b"\x1f\x8b\x08"
+# Each is the name of a module with a function `read`. ZIPPED stands for EPUB or OFFICE until `look_into_zip`.
+PLAIN = "tieredkv.documents.plain"
+HTML = "tieredkv.documents.html"
+PDF = "tieredkv.documents.pdf"
+EPUB = "tieredkv.documents.epub"
+OFFICE = "tieredkv.documents.word"
+MAIL = "tieredkv.documents.mail"
+NOTEBOOK = "tieredkv.documents.notebook"
+ZIPPED = "zip"
 
-_PDF_START = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-\d\.\d[ \t]*[\r\n%]")
-_HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html)[\s>]", re.I)
-_ZIP_START = b"PK\x03\x04"
+_BINARY_KINDS = {".pdf": "a PDF", ".epub": "an EPUB book"}
+_BINARY_KINDS |= dict.fromkeys([".docx", ".docm", ".dotx"], "a Word document")
+_BINARY_KINDS |= dict.fromkeys([".pptx", ".pptm", ".ppsx", ".potx"], "a PowerPoint file")
+_BINARY_KINDS |= dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xltx"], "an Excel workbook")
+_BINARY_KINDS |= dict.fromkeys([".odt", ".odp", ".ods"], "an OpenDocument file")
+_BY_SUFFIX = dict.fromkeys([".html", ".htm", ".xhtml"], HTML) | {".ipynb": NOTEBOOK}
+_BY_SUFFIX |= dict.fromkeys([".eml", ".mbox", ".mht", ".mhtml"], MAIL)
+DOCUMENT_SUFFIXES = {*_BINARY_KINDS, *_BY_SUFFIX, ".doc", ".ppt", ".xls", ".rtf"}
+TEXT_SUFFIXES = {".txt", ".md", ".rst", ".tex", ".csv", ".tsv", ".log", ".json", ".xml", ".srt", ".patch"}
+UNREAD_SUFFIXES = {".pages", ".numbers", ".key", ".msg", ".pst", ".one", ".mobi", ".azw3", ".djvu", ".xps", ".wpd"}
+
+_PDF_START = re.compile(rb"\s*%PDF-\d\.\d[ \t]*[\r\n%]")
+_HTML_START = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html)[\s>]", re.I)
+_NOTEBOOK_START = re.compile(rb'\s*\{\s*"(nbformat"|cells":\s*\[\s*\{.*"cell_type"|metadata".*"nbformat")', re.S)
+_HEADERS = re.compile(rb"(From (?![0-9a-f]{40}).*\n)?([\w-]+:.*\n([ \t].*\n)*)+")  # a patch from git is no mail
+_MAIL_HEADER = re.compile(rb"^(received|return-path|message-id|mime-version):", re.I | re.M)
 _OLD_OFFICE_START = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
-_HTML_SUFFIXES = {".html", ".htm", ".xhtml"}
-_WORD_SUFFIXES = {".docx", ".docm", ".dotx"}
-_BINARY_KINDS = {".pdf": "a PDF", ".epub": "an EPUB book"} | dict.fromkeys(_WORD_SUFFIXES, "a Word document")
-_OTHER_PACKAGES = {
-    "xl/workbook.xml": "an Excel workbook, which is not read: save it as CSV",
-    "ppt/presentation.xml": "a PowerPoint file, which is not read: save it as PDF",
-    "content.xml": "an OpenDocument file, which is not read: save it as .docx or PDF",
-}
-
-
-@dataclass(frozen=True)
-class Format:
-    read: Callable[[IO[bytes], Reading], Iterator[Part]]
-    seeks: bool = False
-
-
-def _read_zipped(file: IO[bytes], reading: Reading) -> Iterator[Part]:
-    package = Package(file, reading)
-    if epub.CONTAINER in package:
-        return epub.read(file, reading)
-    if word.body_of(package):
-        return word.read(file, reading)
-    kinds = [kind for member, kind in _OTHER_PACKAGES.items() if member in package]
-    raise reading.refusal(f"is {kinds[0] if kinds else 'a zip archive with no Word document or book: unpack it first'}")
-
-
-PLAIN, HTML = Format(plain.read), Format(html.read)
-PDF, ZIPPED = Format(pdf.read, seeks=True), Format(_read_zipped, seeks=True)
+_OFFICE_MEMBER = re.compile(r"content\.xml|(word/document|ppt/presentation|xl/workbook)\d*\.(xml|bin)")
+_MEDIA = re.compile(r"\.(bmp|emf|wmf|tiff?|png|jpe?g|gif|wav|avi|mp[34])$")
 
 
 def suggests_plain(suffix: str) -> bool:
-    return suffix not in _HTML_SUFFIXES and suffix not in _BINARY_KINDS
+    return suffix not in DOCUMENT_SUFFIXES
 
 
-def identify(head: bytes, suffix: str, reading: Reading) -> Format:
-    """`suffix` is in lower case."""
+def identify(head: bytes, reading: Reading) -> str:
+    suffix, head = reading.suffix, head.removeprefix(b"\xef\xbb\xbf")
     if not head:
         return PLAIN
-    if head.startswith(_ZIP_START):
+    if head.startswith(b"PK\x03\x04"):
         return ZIPPED
+    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
+        raise NotTextError.because(reading.name, "is a tar archive: unpack it first")
     if _PDF_START.match(head) or (suffix == ".pdf" and b"%PDF-" in head):
         return PDF
-    if head.startswith(_OLD_OFFICE_START):
-        if suffix in _WORD_SUFFIXES:  # Word wraps an encrypted document in the old container
-            raise reading.refusal("is encrypted, or a legacy .doc by another name: save it as .docx with no password")
-        raise reading.refusal(
-            "is in a legacy Office format (.doc, .xls, .ppt), which is not read: save as .docx or PDF"
-        )
-    if head.startswith(b"{\\rtf"):
-        raise reading.refusal("is RTF, which is not read: save it as .docx or PDF")
+    if head.startswith(_OLD_OFFICE_START) and suffix not in (".db", ".msi"):  # which have the same container
+        return OFFICE
+    if head.lstrip().startswith(b"{\\rtf"):
+        return OFFICE
     if suffix in _BINARY_KINDS:
         raise reading.refusal(f"is broken: it does not start as {_BINARY_KINDS[suffix]} does")
     # Under any other name, such as .txt, .php or .jinja, the markup is what the user wants read.
-    if suffix in _HTML_SUFFIXES or (suffix in ("", ".doc") and _HTML_START.match(head)):
+    if suffix in ("", ".doc", ".xls") and _HTML_START.match(head):
         return HTML
-    return PLAIN
+    if suffix in ("", ".json") and _NOTEBOOK_START.match(head):
+        return NOTEBOOK
+    if suffix not in TEXT_SUFFIXES and (headers := _HEADERS.match(head)) and _MAIL_HEADER.search(headers[0]):
+        return MAIL
+    return _BY_SUFFIX.get(suffix, PLAIN)
+
+
+def look_into_zip(file: IO[bytes], size: int, reading: Reading) -> tuple[str, int]:
+    """The reader, and the size that the file unpacks to without its pictures. Refuses a bomb by its index alone."""
+    import zipfile
+
+    try:
+        members = {each.filename.replace("\\", "/").lower(): each for each in zipfile.ZipFile(file).infolist()}
+    except zipfile.BadZipFile:
+        raise reading.refusal("is broken: it is cut short, or the index at its end is damaged") from None
+    if "meta-inf/container.xml" in members:
+        reader = EPUB
+    elif any(map(_OFFICE_MEMBER.fullmatch, members)) or ("_rels/.rels" in members and reading.suffix in _BINARY_KINDS):
+        reader = OFFICE
+    else:
+        raise NotTextError.because(reading.name, "is a zip archive, not a document that can be read: unpack it first")
+    if any(member.flag_bits & 1 for member in members.values()):
+        raise reading.refusal("is encrypted: save a copy without the password")
+    unpacked = sum(member.file_size for name, member in members.items() if not _MEDIA.search(name))
+    if unpacked > limits.unpacking_limit(size):
+        raise reading.refusal(limits.BOMB)
+    file.seek(0)
+    return reader, unpacked

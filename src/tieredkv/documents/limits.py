@@ -1,14 +1,22 @@
-"""How much a compressed file may unpack to."""
+"""What one file may cost. Sizes are in bytes."""
 
 MIB = 2**20
-ALWAYS_ALLOWED = 16 * MIB
-LARGEST_RATIO = 100  # real documents unpack to 3 to 30 times their size
-NEVER_ALLOWED = 1024 * MIB
+LARGEST_COPY = 1024 * MIB  # of a document in a pipe or in gzip, which is held whole
+BOMB = "looks like an archive bomb: it unpacks to more than 100 times its size"
 
 
-def unpacking_limit(file_size: int) -> int:
-    return min(NEVER_ALLOWED, max(ALWAYS_ALLOWED, LARGEST_RATIO * file_size))
+def unpacking_limit(size: int) -> int:
+    return max(16 * MIB, 100 * size)  # real documents unpack to 3 to 30 times their size
+
+
+def memory_limit(size: int) -> int:
+    return 512 * MIB + 64 * size
+
+
+def time_limit(size: int) -> float:
+    """Seconds of processor time."""
+    return 10 + 10 * size / MIB
 
 
 def over_limit(limit: int) -> str:
-    return f"looks like an archive bomb: it unpacks to more than the limit of {limit // MIB:,} MiB for its size"
+    return BOMB

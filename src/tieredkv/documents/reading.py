@@ -2,7 +2,8 @@
 
 import errno
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tieredkv.errors import InputError
@@ -48,6 +49,10 @@ class EmptyError(UnreadableError):
     """A file holds no text."""
 
 
+class NotTextError(UnreadableError):
+    """A file is no document, but a picture, a program or an archive, say."""
+
+
 @dataclass
 class Reading:
     """One pass over a file."""
@@ -64,3 +69,31 @@ class Reading:
     def broken(self, failure: Exception) -> UnreadableError:
         detail = " ".join(str(failure).split())[:200] or type(failure).__name__
         return self.refusal(f"is broken: {detail}")
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (UnreadableError, MemoryError, BrokenPipeError):  # the last is from a note, not from the file
+            raise
+        except UnicodeError as error:
+            raise self.refusal(f"cannot be decoded: {error}") from None
+        except Exception as error:  # on a broken file, the libraries raise errors of every kind
+            if isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno):
+                raise UnreadableError.failed(self.name, error) from None
+            raise self.broken(error) from error
+
+
+def cleaned(parts: Iterator[Part], reading: Reading) -> Iterator[Part]:
+    """Parts that are neither empty nor too long, and that SQLite and tokenizers can take."""
+    had_nul = False
+    for part in parts:
+        text = part.text
+        if "\0" in text:
+            if not had_nul:
+                reading.note(f"{reading.name} has NUL characters, which are left out")
+            text, had_nul = text.replace("\0", ""), True
+        if not text.isascii():  # joins the halves of a pair, which a PDF can give apart
+            text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        for start in range(0, len(text), PART_LENGTH):
+            yield Part(text[start : start + PART_LENGTH], part.page, part.section)
