@@ -21,7 +21,7 @@ from tieredkv.errors import StateError
 if sys.platform != "win32":
     import fcntl
 
-VERSION = 3
+VERSION, SECTIONS_VERSION = 3, 5  # the second only if passages name sections, so that earlier releases open the rest
 FilePath = str | os.PathLike[str]
 Block = bytes | memoryview
 _HEADER_BYTES = 512
@@ -59,6 +59,7 @@ class Layout(NamedTuple):
     settled: int  # bytes
     recent_at: int
     memory_bytes: int
+    version: int
 
     @property
     def memory_at(self) -> int:
@@ -72,14 +73,14 @@ class Layout(NamedTuple):
         edges = {"settled": (0, self.settled), "recent": (self.recent_at, self.memory_at)}
         edges["memory"] = (self.memory_at, self.end)
         tensors = {name: {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for name, (a, b) in edges.items()}
-        metadata = {"tieredkv": str(VERSION), "passages": str(self.log.checksum)}
+        metadata = {"tieredkv": str(self.version), "passages": str(self.log.checksum)}
         return (_LENGTH + json.dumps({"__metadata__": metadata} | tensors).encode()).ljust(_HEADER_BYTES)
 
 
 class Container:
     def __init__(self, path: FilePath, file: BinaryIO, layout: Layout) -> None:
         self.path, self.log, self._file, self._layout = path, layout.log, file, layout
-        self.stamp = Stamp.of(os.fstat(file.fileno()))
+        self.stamp, self.version = Stamp.of(os.fstat(file.fileno())), layout.version
 
     def __str__(self) -> str:
         return str(self.path)
@@ -130,7 +131,7 @@ def saving(path: FilePath) -> Iterator[None]:
         raise StateError(f"cannot save the state to {path}: {error.strerror}") from error
 
 
-def write(path: FilePath, passages: Iterable[bytes], *memory: Block) -> Stamp:
+def write(path: FilePath, passages: Iterable[bytes], *memory: Block, version: int = VERSION) -> Stamp:
     """Replace `path` in one step. Returns the stamp of the new file."""
     with saving(path):
         with replacing(path, PRIVATE) as file:
@@ -138,14 +139,16 @@ def write(path: FilePath, passages: Iterable[bytes], *memory: Block) -> Stamp:
             log = _write_passages(file, passages, Log())
             file.writelines(memory)
             file.seek(0)
-            file.write(Layout(log, log.nbytes, log.nbytes, sum(map(len, memory))).header())
+            file.write(Layout(log, log.nbytes, log.nbytes, sum(map(len, memory)), version).header())
             file.flush()
             written = Stamp.of(os.fstat(file.fileno()))
         # Renaming sets the change time. The rest stays ours, in case another process has replaced the file already.
         return written._replace(changed=Path(path).stat().st_ctime_ns)
 
 
-def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbytes: int, *memory: Block) -> Stamp | None:
+def update(
+    path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbytes: int, *memory: Block, version: int
+) -> Stamp | None:
     """Replace the memory and the passages after `kept` in place, so that there are `nbytes` of passages.
 
     Returns the new stamp. None if the file no longer has `stamp`, or must be written anew for another reason.
@@ -173,7 +176,7 @@ def update(path: FilePath, stamp: Stamp, kept: Log, rest: Iterable[bytes], nbyte
             # A buffer of its own, so that nothing is left to be written after a failure.
             with open(descriptor, "wb", closefd=False) as end:
                 end.seek(_HEADER_BYTES + beyond)
-                new = Layout(_write_passages(end, rest, kept), kept.nbytes, kept.nbytes, memory_bytes)
+                new = Layout(_write_passages(end, rest, kept), kept.nbytes, kept.nbytes, memory_bytes, version)
                 end.writelines(memory)
             os.fsync(descriptor)
         except BaseException:
@@ -211,7 +214,10 @@ def _copy(descriptor: int, source: int, target: int, count: int) -> None:
 
 def _layout(path: FilePath, file: BinaryIO) -> Layout | None:
     header = file.read(_HEADER_BYTES)
-    if not header.startswith(_LENGTH + f'{{"__metadata__": {{"tieredkv": "{VERSION}", "passages"'.encode()):
+    for version in (VERSION, SECTIONS_VERSION):
+        if header.startswith(_LENGTH + f'{{"__metadata__": {{"tieredkv": "{version}", "passages"'.encode()):
+            break
+    else:
         return None
     try:
         found = json.loads(header[len(_LENGTH) :])
@@ -219,7 +225,7 @@ def _layout(path: FilePath, file: BinaryIO) -> Layout | None:
             map(int, found[name]["data_offsets"]) for name in ("settled", "recent", "memory")
         )
         log = Log(settled + memory_at - recent_at, int(found["__metadata__"]["passages"]))
-        layout = Layout(log, settled, recent_at, end - memory_at)
+        layout = Layout(log, settled, recent_at, end - memory_at, version)
         if layout.header() != header or not 0 <= settled <= recent_at <= memory_at <= end:
             raise ValueError
     except (ArithmeticError, KeyError, TypeError, ValueError):

@@ -40,14 +40,22 @@ def parse_size(size: str | int) -> int:
     return parsed.nbytes
 
 
-def check_source(name: str, page: int | None = None) -> str:
-    if not isinstance(name, str) or not name or len(name.encode(errors="replace")) > LONGEST_NAME:
-        raise InputError(f"a source's name is a string of 1 to {LONGEST_NAME:,} bytes, not {str(name)[:80]!r}")
-    if name == CONVERSATION or name != name.encode(errors="replace").decode():
-        raise InputError(f"a source cannot be named {name!r}: that is the messages' name, or not valid Unicode")
+def check_source(name: str, page: int | None = None, section: str | None = None) -> str:
+    _check_name("source", name)
+    if name == CONVERSATION:
+        raise InputError(f"a source cannot be named {name!r}: that is the messages' name")
+    if section is not None:
+        _check_name("section", section)
     if page is not None and (type(page) is not int or not 0 < page < 1 << 32):
         raise InputError(f"pages are numbered from 1, not {page!r}")
     return name
+
+
+def _check_name(kind: str, name: str) -> None:
+    if not isinstance(name, str) or not name or len(name.encode(errors="replace")) > LONGEST_NAME:
+        raise InputError(f"a {kind}'s name is a string of 1 to {LONGEST_NAME:,} bytes, not {str(name)[:80]!r}")
+    if name != name.encode(errors="replace").decode():
+        raise InputError(f"a {kind} cannot be named {name!r}: that is not valid Unicode")
 
 
 def _is_one_word(pair: str) -> bool:
@@ -71,6 +79,7 @@ class Archive:
     def __init__(self, size: str | int = DEFAULT_SIZE) -> None:
         # No value here is changed in place, so a shallow copy is a snapshot.
         self.limit, self.dropped, self.index = parse_size(size), 0, Index()
+        self.had_sections = False  # once a passage has one, the state file needs a later format
         self._waiting: tuple[Passage, ...] = ()  # cut, and not yet in the index
         self._open: Passage | None = None  # the end of the last text, which more text would join
         self._has_warned = False
@@ -138,15 +147,17 @@ class Archive:
     def of_sources(self, sources: Iterable[str]) -> list[int]:
         return sorted(position for source in set(sources) for position in self.of_source(source))
 
-    def add(self, text: str, source: str, page: int | None = None, skimmed: bool = False) -> None:
+    def add(
+        self, text: str, source: str, page: int | None = None, skimmed: bool = False, section: str | None = None
+    ) -> None:
         """Go on with the text of `source`. It is indexed in batches, and at the latest when it is needed."""
         with self.transaction():
             end = self._open
-            if not end or (end.source, end.page, end.skimmed) != (source, page, skimmed):
+            if not end or (end.source, end.page, end.skimmed, end.section) != (source, page, skimmed, section):
                 self._end_passage()
                 last = self._last_of(source)
                 end = last.following("") if last and not last.speaker else Passage("", source)
-                self._open = end._replace(page=page, skimmed=skimmed)
+                self._open = end._replace(page=page, skimmed=skimmed, section=section)
                 if last and last.following("") == self._open and _is_one_word(last.text[-1:] + text[:1]):
                     self.remove(self.of_source(source)[-1:])  # a search or a save has cut a word in two
                     self._open = last
@@ -182,6 +193,7 @@ class Archive:
         """Add passages as they are."""
         with self.transaction():
             self.index = self.index.extended(entries)
+            self.had_sections |= any(passage.section for passage, _ in entries)
             self.fit()
 
     def remove(self, positions: Iterable[int]) -> None:

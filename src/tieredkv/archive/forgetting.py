@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, chain, count, pairwise
 
@@ -110,14 +110,25 @@ def having(archive: Archive, wanted: Wanted) -> list[int]:
 
 
 def redact_names(archive: Archive, wanted: Wanted) -> bool:
-    """Rename the sources whose names hold a text. Tells if there were any."""
+    """Rename the sources and sections whose names hold a text. Tells if there were any."""
     sources = archive.sources
-    taken = set(sources)
-    free = (name for number in count(1) if (name := f"{_REDACTED} {number}") not in taken)
     named = [name for name in sources if name not in (CONVERSATION, INSTRUCTIONS, UNNAMED) and wanted.is_in(name)]
-    new = dict(zip(named, free, strict=False))
+    new = dict(zip(named, _free_names(set(sources)), strict=False))
     archive.change(archive.of_sources(named), lambda _, old: [(old[0]._replace(source=new[old[0].source]), old[1])])
-    return bool(named)
+    return _redact_sections(archive, wanted) or bool(named)
+
+
+def _redact_sections(archive: Archive, wanted: Wanted) -> bool:
+    sections = [passage.section or "" for passage, _ in archive.index.entries()] if archive.had_sections else []
+    taken = dict.fromkeys(sections)
+    new = dict(zip([name for name in taken if name and wanted.is_in(name)], _free_names(taken), strict=False))
+    positions = [position for position, name in enumerate(sections) if name in new]
+    archive.change(positions, lambda _, old: [(old[0]._replace(section=new[old[0].section or ""]), old[1])])
+    return bool(new)
+
+
+def _free_names(taken: Container[str]) -> Iterator[str]:
+    return (name for number in count(1) if (name := f"{_REDACTED} {number}") not in taken)
 
 
 def _drop_answers(archive: Archive, removed: Index, gone: Iterable[Passage], report: Report) -> int:

@@ -19,14 +19,15 @@ class Passage(NamedTuple):
     speaker: str = ""
     turn: int | None = None
     skimmed: bool = False  # the model has not read it
+    section: str | None = None  # such as "slide 3" or "sheet Budget"
 
     @property
     def place(self) -> str:
-        """Such as "report.pdf, page 3", "notes.md, lines 10-14" or "turn 7, user"."""
+        """Such as "report.pdf, page 3", "deck.pptx, slide 3", "notes.md, lines 10-14" or "turn 7, user"."""
         if self.speaker:
             return f"turn {self.turn}, {self.speaker}"
-        if self.page:
-            return f"{self.source}, page {self.page}"
+        if self.page or self.section:
+            return cited(self.source, self.page, self.section)
         first = self.line + self.text[: len(self.text) - len(self.text.lstrip())].count("\n")
         last = first + self.text.strip().count("\n")
         return f"{self.source}, lines {first}-{last}" if last > first else f"{self.source}, line {first}"
@@ -36,9 +37,13 @@ class Passage(NamedTuple):
         return Passage(text, self.source, self.start + len(self.text), self.line + self.text.count("\n"), *self[4:])
 
     def leads_to(self, other: "Passage") -> bool:
-        """Whether `other` goes on where this ends, though perhaps on the next page."""
+        """Whether `other` goes on where this ends, though perhaps on the next page or in the next section."""
         ours = (self.source, self.speaker, self.turn, self.start + len(self.text))
         return ours == (other.source, other.speaker, other.turn, other.start)
 
 
 Entry = tuple[Passage, bytes]  # with its embedding, which may be empty
+
+
+def cited(source: str, page: int | None, section: str | None) -> str:
+    return source + (f", {section}" if section else "") + (f", page {page}" if page else "")

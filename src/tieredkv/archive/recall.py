@@ -86,10 +86,14 @@ def _with_neighbours(archive: Archive, position: int) -> Passage:
     return _joined([Hit(at, archive.passage(at), 0, True) for at in sorted(near, key=lambda at: at != position)])[0]
 
 
+def _can_join(first: Passage, second: Passage) -> bool:
+    return first.leads_to(second) and (first.page, first.section) == (second.page, second.section)
+
+
 def _joined(hits: list[Hit]) -> list[Passage]:
     runs: list[tuple[int, Passage]] = []  # with the best rank in each
     for place, hit in sorted(enumerate(hits), key=lambda item: item[1].position):
-        if runs and runs[-1][1].leads_to(hit.passage) and runs[-1][1].page == hit.passage.page:
+        if runs and _can_join(runs[-1][1], hit.passage):
             best, run = runs[-1]
             runs[-1] = min(best, place), run._replace(text=run.text + hit.passage.text)
         else:

@@ -9,16 +9,17 @@ VECTOR_BYTES = 384
 # start, line, page, turn, speaker, skimmed, and the lengths of the text, the source and the vector that follow
 _HEAD = struct.Struct("<qqIIBBHHH")
 _FARTHEST = 1 << 62  # so that a later passage's start still fits
+_BEFORE_SECTION = b"\xff"  # within the source's bytes. UTF-8 never has it
 
 
 def size(entry: Entry) -> int:
     passage, vector = entry
-    return _HEAD.size + len(passage.text.encode()) + len(passage.source.encode()) + len(vector)
+    return _HEAD.size + len(passage.text.encode()) + len(_source(passage)) + len(vector)
 
 
 def encode(entry: Entry) -> bytes:
     passage, vector = entry
-    text, source = passage.text.encode(), passage.source.encode()
+    text, source = passage.text.encode(), _source(passage)
     place = (passage.start, passage.line, passage.page or 0, passage.turn or 0, SPEAKERS.index(passage.speaker))
     return _HEAD.pack(*place, passage.skimmed, len(text), len(source), len(vector)) + text + source + vector
 
@@ -28,8 +29,9 @@ def entry(record: bytes) -> Entry:
     start, line, page, turn, speaker, skimmed, text_bytes, source_bytes, _ = _HEAD.unpack_from(record)
     source_at = _HEAD.size + text_bytes
     vector_at = source_at + source_bytes
-    text, source = record[_HEAD.size : source_at].decode(), record[source_at:vector_at].decode()
-    passage = Passage(text, source, start, line, page or None, SPEAKERS[speaker], turn or None, bool(skimmed))
+    source, _, section = record[source_at:vector_at].partition(_BEFORE_SECTION)
+    place = (source.decode(), start, line, page or None, SPEAKERS[speaker], turn or None)
+    passage = Passage(record[_HEAD.size : source_at].decode(), *place, bool(skimmed), section.decode() or None)
     return passage, record[vector_at:]
 
 
@@ -52,3 +54,8 @@ def decode(blocks: Iterable[bytes]) -> Iterator[list[Entry]]:
         yield entries
     if data:
         raise ValueError("the last passage is cut short")
+
+
+def _source(passage: Passage) -> bytes:
+    source = passage.source.encode()
+    return source + _BEFORE_SECTION + passage.section.encode() if passage.section else source

@@ -20,10 +20,12 @@ def save(archive: Archive, path: FilePath, *memory: Block) -> None:
     settled = _settle(archive)
     parts, manifest = archive.index.parts, sidecar.read_manifest(path)
     logs, stamp = _known_logs(settled, manifest), None
+    version = container.SECTIONS_VERSION if archive.had_sections else container.VERSION
     # Saving in place writes the rest twice, so it pays only if that is the smaller half.
     if manifest and logs and 2 * logs[-1].nbytes > archive.nbytes + sum(map(len, memory)):
-        stamp = container.update(path, manifest.state, logs[-1], _encoded(parts[len(logs) :]), archive.nbytes, *memory)
-    stamp = stamp or container.write(path, _encoded(parts), *memory)
+        rest = _encoded(parts[len(logs) :])
+        stamp = container.update(path, manifest.state, logs[-1], rest, archive.nbytes, *memory, version=version)
+    stamp = stamp or container.write(path, _encoded(parts), *memory, version=version)
     _keep_index(path, stamp, settled, logs)
 
 
@@ -32,6 +34,7 @@ def load(file: Container, limit: int = UNLIMITED) -> Archive:
     if file.log.nbytes > limit:
         raise StateError(f"{file.path} is damaged: its archive is larger than its limit")
     archive, manifest = Archive(limit), sidecar.read_manifest(file.path)
+    archive.had_sections = file.version == container.SECTIONS_VERSION
     is_current = manifest is not None and manifest.state == file.stamp
     parts = [Part.whole(segment) for segment in sidecar.open_segments(file.path, manifest)] if manifest else []
     archive.index = Index(parts if is_current else _confirmed(parts, file))

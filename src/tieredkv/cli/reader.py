@@ -14,6 +14,7 @@ from tieredkv.session.retrieval import heading
 from tieredkv.stream import Stream
 
 _STEP = 1024  # characters that the model reads between updates of the progress bar
+_LONGEST_SECTION = 200  # characters
 
 
 class Reader:
@@ -92,8 +93,9 @@ class Reader:
                 self.characters += len(text)
 
         try:
-            for page, parts in groupby(readable_parts(), lambda part: part.page):
-                self._stream.feed(pieces(parts), source=source, page=page, skim=self._skim, replace=replace)
+            for (page, section), parts in groupby(readable_parts(), _place):
+                text = pieces(parts)
+                self._stream.feed(text, source=source, page=page, section=section, skim=self._skim, replace=replace)
                 replace = False
         finally:
             bar.remove_task(task)
@@ -106,6 +108,12 @@ class Reader:
             return False
         is_named = self._stream.runtime.has_chat_template and bool(document.path.suffix)
         return document.in_folder or not document.is_plain or is_named
+
+
+def _place(part: Part) -> tuple[int | None, str | None]:
+    """The page and the section. A file can give a sheet any name, so it is made one short line of valid Unicode."""
+    section = " ".join((part.section or "").encode(errors="replace").decode().split())
+    return part.page, section[:_LONGEST_SECTION] or None
 
 
 def _is_file(document: Document) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tieredkv.archive import words
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
+from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage, cited
 from tieredkv.archive.recall import is_long, question_of, recall
 
 MOST_TOKENS = 320  # of passages for one answer
@@ -67,10 +67,12 @@ def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), question: str
     return "".join(block + "\n\n" for block in [*blocks, *notes]) + label
 
 
-def heading(source: str, page: int | None = None) -> str:
+def heading(source: str, page: int | None = None, section: str | None = None) -> str:
     """How the model is told where a text comes from."""
-    return f"[From {source}, page {page}]\n" if page else f"[From {source}]\n"
+    return f"[From {cited(source, page, section)}]\n"
 
 
 def _origin(passage: Passage) -> str:
-    return f"[{_ORIGINS[passage.speaker]}]\n" if passage.speaker else heading(passage.source, passage.page)
+    if passage.speaker:
+        return f"[{_ORIGINS[passage.speaker]}]\n"
+    return heading(passage.source, passage.page, passage.section)

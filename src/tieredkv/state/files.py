@@ -26,7 +26,7 @@ from tieredkv.state.arena import Arena
 from tieredkv.state.table import HeadGroup, Table
 
 _MEMORY_VERSION, _AUTO_VERSION = 3, 4  # a release that reads only 3 would take an arena that grows for damage
-FORMAT_VERSION = max(container.VERSION, _AUTO_VERSION)
+FORMAT_VERSION = max(container.SECTIONS_VERSION, _AUTO_VERSION)
 FilePath = str | os.PathLike[str]
 Source = FilePath | Container
 

@@ -212,6 +212,7 @@ class Stream:
         markup: bool = False,
         source: str | None = None,
         page: int | None = None,
+        section: str | None = None,
         skim: bool = False,
         replace: bool = False,
     ) -> None:
@@ -220,9 +221,10 @@ class Stream:
         With `pin` it stays exact for good, as `instruct` describes; only the opening of a stream can be pinned.
         With `markup` the special tokens that it spells count as such, as in the output of a chat template.
         The archive adds it to what it has of `source`, or with `replace` drops that first.
+        A citation names its `page`, and its `section`, such as "slide 3".
         With `skim` only the archive takes it.
         """
-        name = check_source(UNNAMED if source is None else source, page)
+        name = check_source(UNNAMED if source is None else source, page, section)
         if pin and skim:
             raise InputError("text cannot be both pinned and skimmed")
         if skim:
@@ -238,7 +240,7 @@ class Stream:
                 for number, piece in enumerate(checked_pieces(text)):
                     if replace and not number:  # not before there is text to take the place of the old
                         self.discard([name])
-                    archive.add(self._plain(piece, markup), name, page, skim)
+                    archive.add(self._plain(piece, markup), name, page, skim, section)
                     self.memory_lacks_text |= skim
                     if not skim:
                         yield piece
