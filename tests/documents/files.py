@@ -6,7 +6,10 @@ import zlib
 
 from tieredkv.documents import find
 
-W = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main" xmlns:m="math" xmlns:mc="compatibility"'
+OOXML = "http://schemas.openxmlformats.org"
+LINK = f"{OOXML}/officeDocument/2006/relationships"
+W = f'xmlns:w="{OOXML}/wordprocessingml/2006/main" xmlns:m="{OOXML}/officeDocument/2006/math" xmlns:r="{LINK}"'
+W += f' xmlns:mc="{OOXML}/markup-compatibility/2006" xmlns:a="{OOXML}/drawingml/2006/main"'
 CONTAINER = '<container><rootfiles><rootfile full-path="book/content.opf"/></rootfiles></container>'
 
 
@@ -38,11 +41,20 @@ def paragraph(content, settings=""):
     return f"<w:p><w:pPr>{settings}</w:pPr>{content if content.startswith('<') else run(content)}</w:p>"
 
 
-def docx(body, **related):
-    """`related` holds further members, such as `header1` and `styles`."""
-    links = "".join(f'<Relationship Type="kinds/{name.rstrip("12")}" Target="{name}.xml"/>' for name in related)
-    members = {f"word/{name}.xml": f"<w:root {W}>{xml}</w:root>" for name, xml in {"document": body, **related}.items()}
-    return zipped(members | {"word/_rels/document.xml.rels": f"<Relationships>{links}</Relationships>"})
+def links(*targets):
+    """Each is a kind and a member, whose name is also the link's id."""
+    each = "".join(f'<Relationship Id="{name}" Type="{LINK}/{kind}" Target="{name}"/>' for kind, name in targets)
+    return f'<Relationships xmlns="{OOXML}/package/2006/relationships">{each}</Relationships>'
+
+
+def docx(body, files=None, **related):
+    """`related` holds the XML inside further members, such as `header1` and `styles`. `files` holds whole ones."""
+    parts, files = {"document": f"<w:body>{body}</w:body>", **related}, files or {}
+    members = {f"word/{name}.xml": f"<w:{name} {W}>{xml}</w:{name}>" for name, xml in parts.items()}
+    targets = [(name.rstrip("12"), f"{name}.xml") for name in related] + [("other", name) for name in files]
+    members |= {f"word/{name}": content for name, content in files.items()}
+    members["_rels/.rels"] = links(("officeDocument", "word/document.xml"))
+    return zipped(members | {"word/_rels/document.xml.rels": links(*targets)})
 
 
 def epub(chapters, spine, more=None):

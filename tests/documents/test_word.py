@@ -34,15 +34,16 @@ def test_tracked_changes_are_read_as_accepted(text_of):
 
 def test_headers_come_once_and_notes_keep_their_labels(text_of):
     body = paragraph(run("Claim") + '<w:r><w:footnoteReference w:id="2"/></w:r>')
-    notes = f'<w:footnote w:id="0"><w:p/></w:footnote><w:footnote w:id="2">{paragraph(" Proof")}</w:footnote>'
+    notes = f'<w:footnote w:id="0" w:type="separator"><w:p/></w:footnote><w:footnote w:id="2">{paragraph(" Proof")}</w:footnote>'
     text = text_of(body, header1=paragraph("Top"), header2=paragraph("Top"), footer1=paragraph("End"), footnotes=notes)
-    assert text == "Top\n\nClaim[^2]\n\n[^2]: Proof\n\nEnd\n"
+    assert text == "Top\n\nClaim[^1]\n\nEnd\n\n[^1]: Proof\n"
 
 
 def test_a_table_keeps_its_columns(text_of):
     rows = [["Part", "Count", "Note"], ["Bolt", "", "spare"]]
     table = "".join("<w:tr>" + "".join(f"<w:tc>{paragraph(cell)}</w:tc>" for cell in row) + "</w:tr>" for row in rows)
-    assert text_of(f"<w:tbl>{table}</w:tbl>", paragraph("After")) == "Part | Count | Note\nBolt | | spare\n\nAfter\n"
+    text = text_of(f"<w:tbl>{table}</w:tbl>", paragraph("After"))
+    assert text == "| Part | Count | Note |\n| --- | --- | --- |\n| Bolt |  | spare |\n\nAfter\n"
 
 
 def test_a_text_box_is_read_once_after_its_paragraph(text_of):
@@ -62,7 +63,7 @@ def test_a_list_can_start_anew(text_of):
     numbering = scheme(1, ("upperRoman", "%1.")) + scheme(3, ("bullet", "\uf0b7"))
     numbering += f'<w:num w:numId="2"><w:abstractNumId w:val="1"/>{override}</w:num>'
     text = text_of(item("a"), item("b", 2), item("c", 2), item("d", 3), numbering=numbering)
-    assert text == "I. a\nXLVIII. b\nXLIX. c\n- d\n"
+    assert text == "I. a\n\nXLVIII. b\nXLIX. c\n\n- d\n"
 
 
 def test_a_heading_in_another_language_is_marked_and_numbered_by_its_style(text_of):
@@ -75,4 +76,4 @@ def test_exponents_and_fractions_do_not_become_other_numbers(text_of):
     raised = '<w:vertAlign w:val="superscript"/>'
     powers = run("10") + run("1", raised) + run("2", raised) + run(" on the 1") + run("st", raised) + run(" is ")
     half = "<m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>"
-    assert text_of(paragraph(powers + half)) == "10^12 on the 1st is (1)/(2)\n"
+    assert text_of(paragraph(powers + f"<m:oMath>{half}</m:oMath>")) == "10^12 on the 1st is $\\frac{1}{2}$\n"

@@ -1,0 +1,86 @@
+"""Word, PowerPoint, Excel, OpenDocument and RTF, through anydoc.
+
+Only its `to_document` is called. That is native code, with no way to the upload that its `to_markdown` offers.
+"""
+
+import email
+import email.policy
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO
+
+import anydoc
+
+from tieredkv.documents import html
+from tieredkv.documents.office import docx, mends
+from tieredkv.documents.office.markdown import Writer
+from tieredkv.documents.office.source import CHUNK, SLIDE, Source
+from tieredkv.documents.reading import Part, Reading
+
+_MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx, "rtf": mends.rtf}
+_MENDS |= dict.fromkeys(["odt", "odp", "ods"], mends.open_document)
+
+
+def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
+    file.seek(0)
+    source = Source(file.read(), reading)
+    kind = anydoc.format_from_bytes(source.data)
+    try:
+        if source.data.startswith(b"PK"):
+            if kind not in _MENDS:
+                raise reading.refusal("is a zip archive with no document or book: unpack it first")
+            source.unpack()
+            _MENDS[kind](source)
+            source.pack()
+        elif kind == "rtf":
+            mends.rtf(source)
+        document = anydoc.to_document(source.data, kind or "docx")  # an encrypted file does not show its kind
+    except anydoc.EncryptedError:
+        raise reading.refusal("is encrypted: save a copy without the password") from None
+    except anydoc.ResourceLimitError as error:
+        raise reading.refusal(f"is too large to read: {error}") from None
+    except anydoc.ConvertError as error:
+        raise reading.broken(error) from None
+    writer, gap = Writer(document), ""
+    texts = [(section, writer.blocks(blocks)) for section, blocks in _sections(document, kind, source.sheet, writer)]
+    for section, text in [*texts, (None, writer.notes())]:
+        text = re.sub(rf"{CHUNK}(\d+){CHUNK}", lambda index: _chunk(source, int(index[1])), text)
+        if re.search("[\uf020-\uf0ff\ufffd]", text):
+            source.unread.add("some symbols")
+        if text:
+            heading = f"## {section.removeprefix('sheet ')}\n\n" if section and section.startswith("sheet ") else ""
+            yield Part(f"{gap}{heading}{text}\n", section=section)
+            gap = "\n"
+    if source.unread:
+        reading.note(f"{reading.name} was read without {', or '.join(sorted(source.unread))}")
+
+
+def _sections(
+    document: anydoc.Document, kind: str | None, sheet: str | None, writer: Writer
+) -> list[tuple[str | None, list[anydoc.Block]]]:
+    sections: list[tuple[str | None, list[anydoc.Block]]] = [(sheet and f"sheet {sheet}", [])]
+    for block in document.blocks:
+        if kind in ("xlsx", "ods") and block.kind == "heading":
+            sections.append((f"sheet {writer.line(block.content)}", []))
+        elif kind in ("pptx", "odp", "ppt") and writer.line(block.content) == SLIDE:
+            sections.append((f"slide {len(sections)}", []))
+        else:
+            sections[-1][1].append(block)
+    return sections
+
+
+def _chunk(source: Source, index: int) -> str:
+    """Word can hold another document whole: its own, RTF, a web page, a web archive or a text."""
+    data, reading = source.chunks[index], replace(source.reading, encoding=None)
+    if not data:
+        source.unread.add("an inserted document, which is missing")
+    if data.startswith((b"PK\x03\x04", b"{\\rtf")):
+        return "".join(part.text for part in read(io.BytesIO(data), reading)).strip()
+    message = email.message_from_bytes(data, policy=email.policy.default)
+    if "MIME-Version" in message and (page := message.get_body(("html", "plain"))) is not None:
+        data, reading.encoding = page.get_payload(decode=True), page.get_content_charset()
+    if not re.search(rb"<\0?[a-zA-Z]", data):
+        return data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace").strip()
+    return "".join(part.text for part in html.read(io.BytesIO(data), reading)).strip()

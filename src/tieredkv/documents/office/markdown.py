@@ -1,0 +1,85 @@
+"""anydoc's blocks as Markdown. Its own writer escapes and styles text inside words, which hides them from a search."""
+
+import re
+from collections.abc import Iterable
+
+from anydoc import Block, Document, Inline, List, Table
+
+from tieredkv.documents.office.symbols import with_powers
+
+_FALSE_START = re.compile(r"^(?=#{1,6} |```|~~~)", re.MULTILINE)  # of a heading or of code
+_SIZED_BRACKET = re.compile(r"\\(?:left|right)(?=[][()|])")
+_ROMAN_DIGITS = ["", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"]
+
+
+class Writer:
+    def __init__(self, document: Document) -> None:
+        self._notes = document.notes
+        self._labels: dict[str, str] = {}
+        for kind, prefix in [("footnote", ""), ("endnote", "e")]:
+            ids = [note.id for note in self._notes if note.kind == kind]
+            self._labels |= {each: f"[^{prefix}{number}]" for number, each in enumerate(ids, 1)}
+
+    def notes(self) -> str:
+        return "\n\n".join(f"{self._labels[note.id]}: {self.blocks(note.blocks)}" for note in self._notes)
+
+    def blocks(self, blocks: Iterable[Block], gap: str = "\n\n") -> str:
+        return gap.join(filter(None, map(self._block, blocks)))
+
+    def line(self, inlines: Iterable[Inline] | None) -> str:
+        return with_powers("".join(map(self._inline, inlines or []))).strip()
+
+    def _inline(self, inline: Inline) -> str:
+        if inline.kind == "link":
+            return "".join(map(self._inline, inline.content or []))
+        if inline.kind == "math":
+            return f"${_SIZED_BRACKET.sub('', inline.text or '')}$"
+        if inline.kind == "checkbox":
+            return "☑" if inline.checked else "☐"
+        return "\n" if inline.kind == "line_break" else inline.text or self._labels.get(inline.note_id or "", "")
+
+    def _block(self, block: Block) -> str:
+        if block.kind == "paragraph":
+            return _FALSE_START.sub(r"\\", self.line(block.content))
+        if block.kind == "heading":
+            return "#" * min(block.level or 1, 6) + " " + " ".join(self.line(block.content).split())
+        if block.list:
+            return self._list(block.list)
+        if block.table:
+            return self._table(block.table)
+        if block.kind == "code_block":
+            code = with_powers(block.text or "")
+            fence = max(["``", *re.findall("`+", code)], key=len) + "`"
+            return f"{fence}\n{code}\n{fence}"
+        if block.kind == "math":
+            return f"$${_SIZED_BRACKET.sub('', block.text or '')}$$"
+        return re.sub(r"(?m)^(?=.)", "> ", self.blocks(block.blocks or []))
+
+    def _list(self, found: List) -> str:
+        lines = []
+        for number, item in enumerate(found.items, found.start):
+            label = item.marker_label or ("-" if found.marker == "bullet" else _spelled(number, found.marker) + ".")
+            if text := self.blocks(item.blocks, "\n"):
+                lines.append(f"{label} {text}".replace("\n", "\n  "))
+        return "\n".join(lines)
+
+    def _table(self, table: Table) -> str:
+        """A merged cell's text is in its first row and column. Empty rows and columns are left out."""
+        rows = [[self.blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in table.grid]
+        rows = [row for row in rows if any(row)]
+        if len(table.grid) == 1 and len(table.grid[0]) == 1:  # a frame around text
+            return rows[0][0] if rows else ""
+        columns = sorted({index for row in rows for index, text in enumerate(row) if text})
+        cells = [[" ".join(row[index].split()) if index < len(row) else "" for index in columns] for row in rows]
+        lines = ["| " + " | ".join(text.replace("|", r"\|") for text in row) + " |" for row in cells]
+        return "\n".join([lines[0], "|" + " --- |" * len(columns), *lines[1:]]) if lines else ""
+
+
+def _spelled(number: int, marker: str) -> str:
+    text = str(number)
+    if marker.endswith("alpha") and 0 < number <= 780:  # after z come aa and bb
+        text = chr(ord("a") + (number - 1) % 26) * (1 + (number - 1) // 26)
+    elif marker.endswith("roman") and 0 < number < 1000:
+        places = zip(f"{number:03}", ["cdm", "xlc", "ivx"], strict=True)
+        text = "".join(_ROMAN_DIGITS[int(digit)].translate(str.maketrans("ivx", letters)) for digit, letters in places)
+    return text.upper() if marker.startswith("upper") else text

@@ -1,0 +1,110 @@
+"""Rewrites what anydoc would drop or misread in slides, sheets, OpenDocument and RTF."""
+
+import re
+
+from lxml import etree
+
+from tieredkv.documents.office.source import SLIDE, Source, attribute
+from tieredkv.documents.office.symbols import RAISED, shown
+
+_CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
+_HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
+_ODF = "urn:oasis:names:tc:opendocument:xmlns"
+_ODP_MARK = f"""<d:frame xmlns:d="{_ODF}:drawing:1.0" xmlns:p="{_ODF}:presentation:1.0" p:class="title">
+<d:text-box><p xmlns="{_ODF}:text:1.0">{SLIDE}</p></d:text-box></d:frame>"""
+_PPTX_MARK = f"""<sp xmlns="%s"><txBody><p xmlns="http://schemas.openxmlformats.org/drawingml/2006/main">
+<pPr><buNone/></pPr><r><t>{SLIDE}</t></r></p></txBody></sp>"""
+
+
+def pptx(source: Source) -> None:
+    main = source.main("ppt/presentation.xml")
+    related = source.related(main)
+    for entry in source.xml(main).iterfind("{*}sldIdLst/{*}sldId"):
+        name = related.get(attribute(entry, "id"), ("", ""))[1]
+        slide = source.xml(name)
+        if (shapes := slide.find("{*}cSld/{*}spTree")) is None:
+            raise source.reading.refusal("is broken: a slide is missing")
+        if slide.find(".//{*}oleObj") is not None:
+            source.unread.add("embedded objects")
+        for settings in slide.iter("{*}rPr"):
+            font, symbols = (settings.find(f"{{*}}{tag}[@typeface]") for tag in ("latin", "sym"))
+            for text in settings.itersiblings("{*}t"):
+                words = shown(text.text or "", "" if font is None else font.get("typeface"))
+                if symbols is not None:  # this font is only for the private codes
+                    words = "".join(shown(each, symbols.get("typeface")) if each > "\uf000" else each for each in words)
+                text.text = RAISED * (settings.get("baseline", "0")[:1] not in "0-") + words
+        shapes.insert(0, etree.fromstring(_PPTX_MARK % etree.QName(shapes).namespace))
+        source.store(name, slide)
+
+
+def xlsx(source: Source) -> None:
+    main = source.main("xl/workbook.xml")
+    if main.endswith(".bin"):
+        source.unread.add("any hidden sheets, rows and columns")
+        return
+    workbook = source.xml(main)
+    for sheet in workbook.iter("{*}sheet"):
+        source.sheet = source.sheet or sheet.get("name")
+        sheet.attrib.pop("state", None)
+    source.store(main, workbook)
+    for kind, name in source.related(main).values():
+        if kind == "worksheet":
+            if name not in source.members:
+                raise source.reading.refusal("is broken: a sheet is missing")
+            if re.search(rb"</(?:\w+:)?f>(?!\s*<(?:\w+:)?v[\s>](?!/|</))", source.members[name]):
+                source.unread.add("formulas that were saved without a value")
+            source.members[name] = _closed_up(source.members[name])
+
+
+def _closed_up(sheet: bytes) -> bytes:
+    """With no empty rows and columns, for which anydoc would make cells, and with none hidden or merged."""
+    rows: dict[bytes, int] = {}
+    used = {cell[2] for cell in _CELL.finditer(sheet) if not cell[4].endswith(b"/>")}
+    ordered = enumerate(sorted(used, key=lambda letters: (len(letters), letters)))
+    columns = {letters: _column(index) for index, letters in ordered}
+
+    def moved(cell: re.Match[bytes]) -> bytes:
+        if cell[4].endswith(b"/>"):
+            return b""
+        return b"%s%s%d%s" % (cell[1], columns[cell[2]], rows.setdefault(cell[3], len(rows) + 1), cell[4])
+
+    return re.sub(rb"(<(?:\w+:)?mergeCell\s+)ref=", rb"\1was=", _HIDING.sub(rb"\1", _CELL.sub(moved, sheet)))
+
+
+def _column(index: int) -> bytes:
+    return (_column(index // 26 - 1) if index >= 26 else b"") + bytes([ord("A") + index % 26])
+
+
+def open_document(source: Source) -> None:
+    if b"encryption-data" in source.members.get("META-INF/manifest.xml", b""):
+        return  # anydoc refuses it
+    content, styles = source.xml("content.xml"), source.xml("styles.xml")
+    for page in content.iterfind("{*}body/{*}presentation/{*}page"):
+        page.insert(0, etree.fromstring(_ODP_MARK))
+    source.sheet = attribute(content.find("{*}body/{*}spreadsheet/{*}table"), "name") or None
+    for row in content.iter("{*}table-row"):
+        if row.find(".//{*}p") is None:
+            row.attrib.pop(f"{{{_ODF}:table:1.0}}number-rows-repeated", None)
+    for body in content.iterfind("{*}body/{*}text"):
+        for kind in ("header", "footer"):
+            found = [each for each in styles.iterfind(".//{*}master-page/*") if kind in etree.QName(each).localname]
+            place = 0 if kind == "header" else len(body)
+            body[place:place] = [
+                part for each in {"".join(it.itertext()): it for it in found}.values() for part in each
+            ]
+        for frame in body.findall("{*}frame"):  # anchored to a page, where anydoc does not look
+            frame.addprevious(paragraph := etree.Element(f"{{{_ODF}:text:1.0}}p"))
+            paragraph.append(frame)
+    every = [*styles.iter("{*}text-properties"), *content.iter("{*}text-properties")]
+    by_style = {attribute(settings.getparent(), "name"): settings for settings in every}
+    for span in content.iter("{*}span"):
+        settings = by_style.get(attribute(span, "style-name"))
+        mark = RAISED * bool(re.match("super|[1-9]", attribute(settings, "text-position")))
+        span.text = mark + shown(span.text or "", attribute(settings, "font-name").removesuffix("1"))
+    source.store("content.xml", content)
+
+
+def rtf(source: Source) -> None:
+    replacements = {b"super": rb"{\uc0\u%d}" % ord(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
+    words = rb"\\\\|\\(super|deleted|(?:header|footer)[lrf]?)(?![a-z0-9]) ?"
+    source.data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], source.data)

@@ -1,0 +1,68 @@
+"""An office file while it is mended, before anydoc reads it."""
+
+import io
+import posixpath
+import zipfile
+from urllib.parse import unquote
+
+from lxml import etree
+
+from tieredkv.documents.reading import Reading
+
+SLIDE = "\ufdd1"  # a paragraph of this starts each slide, since anydoc runs them together
+CHUNK = "\ufdd2"  # on both sides of an index into `Source.chunks`
+Element = etree._Element
+
+
+class Source:
+    def __init__(self, data: bytes, reading: Reading) -> None:
+        self.data, self.reading = data, reading
+        self.unread: set[str] = set()  # what the note names
+        self.chunks: list[bytes] = []  # whole documents that stand in the text
+        self.sheet: str | None = None  # the first one's name, which anydoc leaves out if there is no other
+        self.members: dict[str, bytes] = {}
+
+    def unpack(self) -> None:
+        """Leaves out pictures, films and embedded files, which anydoc would keep in memory."""
+        with zipfile.ZipFile(io.BytesIO(self.data)) as archive:
+            if any(member.flag_bits & 1 for member in archive.infolist()):
+                raise self.reading.refusal("is encrypted: save a copy without the password")
+            for name in archive.namelist():
+                if not {"media", "embeddings", "Pictures", "fonts"} & set(name.split("/")[:-1]):
+                    self.members[name.replace("\\", "/").lstrip("/")] = archive.read(name)
+
+    def pack(self) -> None:
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            while self.members:
+                archive.writestr(*self.members.popitem())
+        self.data = file.getvalue()
+
+    def xml(self, name: str) -> Element:
+        """An empty element if there is no such member."""
+        parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+        root = etree.fromstring(self.members.get(name) or b"<none/>", parser)
+        if (definitions := root.getroottree().docinfo.internalDTD) is not None and definitions.entities():
+            raise self.reading.refusal("looks like an XML entity bomb: it defines entities, and the limit is none")
+        return root
+
+    def store(self, name: str, root: Element) -> None:
+        self.members[name] = etree.tostring(root, encoding="utf-8")
+
+    def related(self, name: str) -> dict[str, tuple[str, str]]:
+        """The kind and name of each member that `name` refers to, by the id of the link."""
+        folder, file = posixpath.split(name)
+        found = {}
+        for link in self.xml(posixpath.join(folder, "_rels", f"{file}.rels")):
+            target = posixpath.normpath(posixpath.join(folder, link.get("Target", ""))).lstrip("/")
+            kind = link.get("Type", "").rpartition("/")[2]
+            found[link.get("Id", target)] = kind, target if target in self.members else unquote(target)
+        return found
+
+    def main(self, usual: str) -> str:
+        return dict(self.related("").values()).get("officeDocument", usual)
+
+
+def attribute(element: Element | None, name: str = "val") -> str:
+    """In whichever namespace, since strict and transitional files differ in that."""
+    found = [] if element is None else element.items()
+    return next((value for key, value in found if key.endswith("}" + name)), "")
