@@ -1,6 +1,9 @@
+import gzip
 import io
 import os
+import py_compile
 import sys
+import tarfile
 import tracemalloc
 from types import SimpleNamespace
 
@@ -14,6 +17,10 @@ FILES = {
     ".docx": docx(paragraph("Words")),
     ".epub": epub({"a": "<p>Words"}, "a"),
     ".html": b"<!DOCTYPE html><p>Words",
+    ".rtf": rb"{\rtf1 Words}",
+    ".eml": b"MIME-Version: 1.0\nContent-Transfer-Encoding: base64\n\nV29yZHM=\n",
+    ".mbox": b"From a@example.org Sat Jan  3 01:05:34 1996\nContent-Type: text/html\n\n<p>Words\n",
+    ".ipynb": b'{"cells": [{"cell_type": "markdown", "metadata": {}, "source": ["Words"]}], "nbformat": 4}',
 }
 OLD_OFFICE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(100)
 REFUSED = {
@@ -21,13 +28,13 @@ REFUSED = {
     "cut.docx": (FILES[".docx"][:-30], "is broken: it is cut short"),
     "error page.pdf": (FILES[".html"], "is broken: it does not start as a PDF"),
     "locked.docx": (OLD_OFFICE, "is encrypted"),
-    "old.doc": (OLD_OFFICE, "is in a legacy Office format"),
-    "a.rtf": (rb"{\rtf1 Words}", "is RTF"),
-    "a.xlsx": (zipped({"xl/workbook.xml": ""}), "is an Excel workbook"),
-    "a.zip": (zipped({"a.txt": "Words"}), "is a zip archive"),
+    "error page.xlsx": (FILES[".html"], "is broken: it does not start as an Excel workbook"),
+    "nothing.pdf": (b"", "is empty"),
+    "a.pages": (zipped({"Index/Document.iwa": "Words"}), "is a zip archive"),
+    "cut.txt.gz": (gzip.compress(b"Words" * 9)[:-12], "is broken"),
+    "wide.txt": (bytes(range(256)) * 9, "is binary"),
     "blank.docx": (docx("<w:p/>"), "is empty"),
     "scripts.html": (b"<script>draw()</script>", "is empty"),
-    "a.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is binary"),
 }
 
 
@@ -35,10 +42,18 @@ def pipe_in(monkeypatch, file):
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=file, fileno=file.fileno))
 
 
+def tarred(name):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo(name))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("gz", ["", ".gz"])
 @pytest.mark.parametrize("suffix", FILES)
-def test_a_document_is_known_in_upper_case_with_no_suffix_and_in_a_pipe(tmp_path, monkeypatch, suffix):
-    pipe_in(monkeypatch, io.BytesIO(FILES[suffix]))
-    for path in [saved(tmp_path / f"A{suffix.upper()}", FILES[suffix]), saved(tmp_path / "a", FILES[suffix]), "-"]:
+def test_a_document_is_known_in_upper_case_with_no_suffix_and_in_a_pipe(tmp_path, monkeypatch, suffix, gz):
+    data = gzip.compress(FILES[suffix]) if gz else FILES[suffix]
+    pipe_in(monkeypatch, io.BytesIO(data))
+    for path in [saved(tmp_path / f"A{suffix}{gz}".upper(), data), saved(tmp_path / "a", data), "-"]:
         (document,) = find(path)
         assert "".join(part.text for part in document.parts()).strip() == "Words"
         assert not document.is_plain and document.done == 1
@@ -67,6 +82,39 @@ def test_a_file_that_cannot_be_read_is_named_and_the_rest_of_its_folder_goes_in(
     assert text == "Words" and f"{name}: it {cause}" in note
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("order.yaml", "from: Ann\nreceived: today\n"),
+        ("memo", "From: Ann\nRoom: 12\n\nWords\n"),
+        ("change", f"From {'a' * 40} Mon Sep 17 00:00:00 2001\nFrom: Ann\nMIME-Version: 1.0\n\n+a=3D\n"),
+        ("grid.json", '{"cells": [{"row": 1}]}'),
+    ],
+)
+def test_text_that_resembles_mail_or_a_notebook_stays_as_it_is(tmp_path, name, text):
+    assert read(saved(tmp_path / name, text)) == (text, [])
+
+
+def test_gzip_is_read_as_what_it_holds(tmp_path):
+    (news,) = find(saved(tmp_path / "NEWS.gz", gzip.compress("Grüße, ".encode()) + gzip.compress(b"<b>all</b>")))
+    assert [part.text for part in news.parts()] == ["Grüße, <b>all</b>"] and news.is_plain and news.done == 1
+    assert read(saved(tmp_path / "a.html.gz", gzip.compress(b"<p>a &amp; b")))[0].strip() == "a & b"
+    with pytest.raises(UnreadableError, match="is a tar archive"):
+        find(saved(tmp_path / "a.tar.gz", gzip.compress(tarred("a.txt"))))
+
+
+def test_one_line_counts_the_files_of_a_folder_that_are_no_documents(tmp_path):
+    for name in "abc":
+        py_compile.compile(saved(tmp_path / f"{name}.py", f"{name} = 1\n"), tmp_path / "__pycache__" / f"{name}.pyc")
+    others = {"__init__.py": b"", "a.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.whl": zipped({"a.py": "a = 1"})}
+    others |= {"a.tgz": gzip.compress(tarred("a.py")), "Thumbs.db": OLD_OFFICE, "scan.pdf": pdf("")}
+    for name, data in others.items():
+        saved(tmp_path / name, data)
+    text, (named, counted) = read(tmp_path)
+    assert text == "a = 1\nb = 1\nc = 1\n" and "scan.pdf: it has no text layer" in named
+    assert counted == f"skipped 8 binary or empty files of {tmp_path}: 3 .pyc, 1 .db, 1 .py, 1 .png, 1 .tgz and others"
+
+
 def test_a_folder_is_read_by_name_and_without_hidden_files(tmp_path):
     for name in ["c.txt", "b/2.md", "b/1.md", "a.txt", ".env", ".git/config", "~$open.docx"]:
         saved(tmp_path / name, f"{name} ")
@@ -90,11 +138,12 @@ def test_nothing_in_a_folder_makes_the_walk_loop_or_wait(tmp_path):
         assert cause in note
 
 
-@pytest.mark.parametrize("piped", [False, True])
-def test_plain_text_is_read_in_memory_that_does_not_grow(tmp_path, monkeypatch, piped):
+@pytest.mark.parametrize(("piped", "packed"), [(False, False), (True, False), (True, True)])
+def test_plain_text_is_read_in_memory_that_does_not_grow(tmp_path, monkeypatch, piped, packed):
     line, lines = "Some wörds 😀\r\n", 1_000_000
     read(saved(tmp_path / "imports", "text"))
-    with saved(tmp_path / "a.txt", line * lines).open("rb") as file:
+    data = (line * lines).encode()
+    with saved(tmp_path / "a.txt", gzip.compress(data, 0) if packed else data).open("rb") as file:
         pipe_in(monkeypatch, file)
         tracemalloc.start()
         try:

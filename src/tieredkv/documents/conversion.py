@@ -1,216 +1,162 @@
 """Has the worker process convert a file, under limits on time and memory, and keeps the text on disk until needed."""
 
 import atexit
-import errno
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import psutil
 
 from tieredkv.documents import limits
 from tieredkv.documents.reading import EmptyError, NotTextError, Part, Reading, UnreadableError
-from tieredkv.documents.worker import READY, Request
 
 _TICK = 0.05  # seconds between two looks at the worker
 _PATIENCE = 6  # the clock may run this many times the limit on processor time, since the machine may be busy
-_SPOOL_SIZE = 256 * limits.MIB
-_LENGTH = 4  # bytes before each answer in a spool, which give its length
-_ERRORS = {error.__name__: error for error in (EmptyError, NotTextError)}
-
-
-class _Worker:
-    def __init__(self) -> None:
-        import psutil
-
-        # It imports from where this process does, except from the working directory, which may hold anything.
-        home = Path(__file__).parents[2]
-        paths = [path for path in map(Path, sys.path) if path.is_absolute() and not _is_working_directory(path)]
-        search_path = os.pathsep.join(map(str, paths if home in paths else [*paths, home]))
-        command = [sys.executable, "-P", "-c", f"from {__package__}.worker import serve; serve()"]
-        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        self.process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": search_path}, cwd=home.anchor, **pipes)
-        self._size, self._excess = 0, ""
-        try:
-            ready = next((line for line in self.process.stdout if line.startswith(READY)), None)
-            if ready is None:
-                cause = self.process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-                raise OSError(errno.ECHILD, f"the process that reads documents did not start ({cause})")
-            self._usage = psutil.Process(int(ready.removeprefix(READY)))  # on Windows, `process` is only a launcher
-        except BaseException:
-            self.stop()
-            raise
-        self._most_memory = psutil.virtual_memory().total // 2
-
-    def convert(self, request: Request, copy: IO[bytes] | None, keep: Callable[[bytes], object]) -> str | None:
-        """Gives each answer to `keep`. Returns why the file is to be refused whole, if it is."""
-        self._size, finished = max(request["size"], request["length"]), threading.Event()
-        watchdog = threading.Thread(target=self._watch, args=(finished, self._seconds()), daemon=True)
-        watchdog.start()
-        try:
-            with suppress(BrokenPipeError):
-                self.process.stdin.write(json.dumps(request).encode() + b"\n")
-                if copy:
-                    shutil.copyfileobj(copy, self.process.stdin)
-                self.process.stdin.flush()
-            for line in self.process.stdout:
-                if line.startswith(b'["size"'):
-                    self._size = json.loads(line)[1]
-                elif line.startswith(b'["memory"'):
-                    return self._over_memory()
-                elif line.startswith(b'["bomb"'):
-                    return limits.BOMB
-                else:
-                    keep(line)
-                    if line.startswith((b'["end"', b'["error"')) and line.endswith(b"\n"):
-                        return None
-            return self._excess or f"crashed the library that reads it (exit status {self.process.wait()})"
-        finally:
-            finished.set()
-            watchdog.join()
-
-    def is_fit(self) -> bool:
-        """Memory that earlier files have left in use must not count against the next."""
-        import psutil
-
-        with suppress(psutil.Error):
-            is_alive = not self._excess and self.process.poll() is None
-            return is_alive and self._usage.memory_info().rss < limits.memory_limit(0) // 2
-        return False
-
-    def stop(self) -> None:
-        self.process.kill()
-        with suppress(OSError), self.process:  # closes the pipes, and waits
-            pass
-
-    def _watch(self, finished: threading.Event, start: float) -> None:
-        import psutil
-
-        waited = 0.0  # counted in ticks, so that it stands still while the program is suspended
-        with suppress(psutil.Error):
-            while not self._excess and not finished.wait(_TICK):
-                waited += _TICK
-                if self._usage.memory_info().rss > self._memory_limit():
-                    self._excess = self._over_memory()
-                elif max(self._seconds() - start, waited / _PATIENCE) > (seconds := limits.time_limit(self._size)):
-                    self._excess = f"may be a bomb: it takes more than the limit of {seconds:,.0f} seconds for its size"
-        if self._excess:
-            self.process.kill()
-
-    def _seconds(self) -> float:
-        return sum(self._usage.cpu_times()[:2])
-
-    def _memory_limit(self) -> int:
-        return min(limits.memory_limit(self._size), self._most_memory)
-
-    def _over_memory(self) -> str:
-        return f"may be a bomb: it needs more than the limit of {self._memory_limit() // limits.MIB:,} MiB of memory"
+_ERRORS = {error.__name__: error for error in (UnreadableError, EmptyError, NotTextError)}
 
 
 class _Spool:
     """A temporary file with no name. Documents share one, since a folder may have more of them than can be open."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed when the last of its documents is gone)
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed when its last document is gone)
         weakref.finalize(self, self._file.close)
         self._lock, self.size = threading.Lock(), 0
 
-    def append(self, answer: bytes) -> None:
-        unwritten = len(answer).to_bytes(_LENGTH) + answer
+    def append(self, data: bytes) -> range:
         with self._lock:
-            self._file.seek(self.size)
-            while unwritten:
-                unwritten = unwritten[self._file.write(unwritten) :]
+            start = self._file.seek(self.size)
+            while data:
+                data = data[self._file.write(data) :]
             self.size = self._file.tell()
+            return range(start, self.size)
 
-    def answer_at(self, position: int) -> tuple[bytes, int]:
-        """With the position of the next."""
+    def read(self, span: range) -> bytes:
         with self._lock:
-            self._file.seek(position)
-            return self._file.read(int.from_bytes(self._file.read(_LENGTH))), self._file.tell()
+            self._file.seek(span.start)
+            return self._file.read(len(span))
 
 
-class _Converter:
-    """Takes one file at a time, and holds the worker between files."""
+class _Worker:
+    """This side of worker.py. It takes one file at a time, and starts the process when there is none."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self._lock = threading.Lock()
-        self._worker: _Worker | None = None
+        self._process: Any = None
         self._last_spool: Callable[[], _Spool | None] = lambda: None
 
-    def stop(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.stop()
-
-    def convert(self, request: Request, copy: IO[bytes] | None, reading: Reading) -> tuple[_Spool, int, int]:
+    def convert(self, request: dict[str, Any], data: bytearray, reading: Reading) -> tuple[_Spool, list[range]]:
         with self._lock:
             spool = self._last_spool()
-            if spool is None or spool.size > _SPOOL_SIZE:
+            if spool is None or spool.size > 256 * limits.MIB:  # a long walk then frees the disk as it goes
                 self._last_spool = weakref.ref(spool := _Spool())
-            if self._worker and not self._worker.is_fit():
-                self.stop()
-            self._worker = worker = self._worker or _Worker()
-            start = spool.size
             try:
-                if failure := worker.convert(request, copy, spool.append):
-                    error = reading.refusal(failure)
-                    error.may_pass = failure != limits.BOMB  # the machine may be at fault
-                    raise error
+                if self._process is None or self._process.poll() is not None:
+                    self._start()
+                with closing(self._answers(request, data, reading)) as answers:
+                    spans = [spool.append(answer) for answer in answers]
             except BaseException:  # Ctrl-C too
                 self.stop()
                 raise
-            if not worker.is_fit():
+            # Memory that a library has left in use must not count against the next file.
+            if self._excess or self._usage.memory_info().rss > limits.memory_limit(0) // 2:
                 self.stop()
-            return spool, start, spool.size
+            return spool, spans
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(OSError), process:  # closes the pipes, and waits
+                process.kill()
+
+    def _start(self) -> None:
+        """It imports from where this process does, except from the working directory, which may hold anything."""
+        self.stop()
+        home = Path(__file__).parents[2]
+        paths = [path for path in map(Path, sys.path) if path.is_absolute() and not _is_working_directory(path)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*paths, home]))}
+        command = [sys.executable, "-P", "-m", "tieredkv.documents.worker"]
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self._process = subprocess.Popen(command, env=environment, cwd=home.anchor, **pipes)
+        greeting = next((line for line in self._process.stdout if line.startswith(b"worker ")), None)
+        if greeting is None:
+            cause = self._process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise ImportError(f"the process that reads documents did not start ({cause})")
+        self._usage = psutil.Process(int(greeting.split()[1]))  # on Windows, `_process` may be only a launcher
+
+    def _answers(self, request: dict[str, Any], data: bytearray, reading: Reading) -> Generator[bytes]:
+        self._size, self._excess, finished = max(request["size"], len(data)), "", threading.Event()
+        watchdog = threading.Thread(target=self._watch, args=(finished, self._usage.cpu_times()), daemon=True)
+        watchdog.start()
+        try:
+            with suppress(BrokenPipeError):
+                self._process.stdin.writelines([json.dumps(request | {"length": len(data)}).encode(), b"\n", data])
+                self._process.stdin.flush()
+            while (answer := self._process.stdout.readline()) != b'["end"]\n':
+                if answer.startswith(b'["size"'):
+                    self._size = json.loads(answer)[1]
+                elif answer.startswith(b'["excess"'):
+                    raise reading.refusal(json.loads(answer)[1])
+                elif answer.endswith(b"\n"):
+                    yield answer
+                else:
+                    error = reading.refusal(self._excess or f"crashed its reader (exit status {self._process.wait()})")
+                    error.may_pass = True  # the machine may be at fault
+                    raise error
+        finally:
+            finished.set()
+            watchdog.join()
+
+    def _watch(self, finished: threading.Event, start: Any) -> None:
+        waited = 0.0  # counted in ticks, so that it stands still while the program is suspended
+        with suppress(psutil.Error):
+            while not self._excess and not finished.wait(_TICK):
+                waited += _TICK
+                seconds = max(sum(self._usage.cpu_times()[:2]) - sum(start[:2]), waited / _PATIENCE)
+                self._excess = limits.excess(self._size, self._usage.memory_info().rss, seconds)
+            if self._excess:
+                self._usage.kill()
 
 
-_converter = _Converter()
-atexit.register(_converter.stop)
+_worker = _Worker()
+atexit.register(_worker.stop)
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_converter.reset)
+    os.register_at_fork(after_in_child=lambda: _Worker.__init__(_worker))
 
 
 class Conversion:
-    """The whole text of `file`, which is a real path or a copy. `size` is that of the file as it is stored."""
+    """The whole text of `file`, which is a real path or the content. `size` is that of the file as it is stored."""
 
-    def __init__(self, reader: str, file: str | IO[bytes], size: int, reading: Reading) -> None:
-        path, copy = (file, None) if isinstance(file, str) else (None, file)
-        request = {"reader": reader, "path": path, "size": size, "length": copy.tell() if copy else 0}
+    def __init__(self, reader: str, file: str | bytearray, size: int, reading: Reading) -> None:
+        path, data = (file, bytearray()) if isinstance(file, str) else (None, file)
+        request = {"reader": reader, "path": path, "size": size}
         request |= {"name": reading.name, "encoding": reading.encoding, "suffix": reading.suffix}
-        if copy:
-            copy.seek(0)
-        self._spool, self._start, self._end = _converter.convert(request, copy, reading)
+        self._spool, self._spans = _worker.convert(request, data, reading)
 
     def parts(self, reading: Reading) -> Iterator[Part]:
         """Gives the notes and the error, if any, where the reader gave them."""
-        position = self._start
-        while position < self._end:
-            answer, position = self._spool.answer_at(position)
-            reading.done = (position - self._start) / (self._end - self._start)
-            kind, *values = json.loads(answer)
+        for span in self._spans:
+            reading.done = (span.stop - self._spans[0].start) / (self._spans[-1].stop - self._spans[0].start)
+            kind, *values = json.loads(self._spool.read(span))
             if kind == "part":
                 yield Part(*values)
             elif kind == "note":
                 reading.note(*values)
-            elif kind == "error":
-                error = _ERRORS.get(values[0], UnreadableError)(values[1])
-                error.cause, error.may_pass = values[2:]
+            else:
+                error = _ERRORS[kind](values[0])
+                error.cause, error.may_pass = values[1:]
                 raise error
 
 
 def _is_working_directory(path: Path) -> bool:
-    try:
+    with suppress(OSError):
         return path.samefile(os.curdir)
-    except OSError:
-        return False
+    return False

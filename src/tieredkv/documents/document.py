@@ -4,7 +4,6 @@ import os
 import re
 import stat
 import sys
-import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -134,14 +133,12 @@ def _plain_parts(file: IO[bytes], head: bytes, reading: Reading) -> Iterator[Par
 
 
 def _convert_copy(reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> Conversion:
-    with tempfile.TemporaryFile() as copy:
-        while block := file.read(MIB):
-            copy.write(block)
-            if copy.tell() > LARGEST_COPY:
-                raise reading.refusal(
-                    f"is over the limit of {LARGEST_COPY // MIB:,} MiB for a document in a pipe or gzip"
-                )
-        return Conversion(reader, copy, stored.tell(), reading)
+    data = bytearray()
+    while block := file.read(MIB):
+        data += block
+        if len(data) > LARGEST_COPY:
+            raise reading.refusal(f"is over the limit of {LARGEST_COPY // MIB:,} MiB for a document in a pipe or gzip")
+    return Conversion(reader, data, stored.tell(), reading)
 
 
 def _started(parts: Iterator[Part]) -> Iterator[Part]:

@@ -33,7 +33,9 @@ _PDF_START = re.compile(rb"\s*%PDF-\d\.\d[ \t]*[\r\n%]")
 _HTML_START = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html)[\s>]", re.I)
 _NOTEBOOK_START = re.compile(rb'\s*\{\s*"(nbformat"|cells":\s*\[\s*\{.*"cell_type"|metadata".*"nbformat")', re.S)
 _HEADERS = re.compile(rb"(From (?![0-9a-f]{40}).*\n)?([\w-]+:.*\n([ \t].*\n)*)+")  # a patch from git is no mail
-_MAIL_HEADER = re.compile(rb"^(received|return-path|message-id|mime-version):", re.I | re.M)
+_MAIL_SIGN = re.compile(
+    rb"\AFrom .*\d:\d\d|^(received|message-id|mime-version|content-transfer-encoding):", re.I | re.M
+)
 _OLD_OFFICE_START = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 _OFFICE_MEMBER = re.compile(r"content\.xml|(word/document|ppt/presentation|xl/workbook)\d*\.(xml|bin)")
 _MEDIA = re.compile(r"\.(bmp|emf|wmf|tiff?|png|jpe?g|gif|wav|avi|mp[34])$")
@@ -64,7 +66,10 @@ def identify(head: bytes, reading: Reading) -> str:
         return HTML
     if suffix in ("", ".json") and _NOTEBOOK_START.match(head):
         return NOTEBOOK
-    if suffix not in TEXT_SUFFIXES and (headers := _HEADERS.match(head)) and _MAIL_HEADER.search(headers[0]):
+    may_be_mail = (
+        suffix in (".doc", ".xls", ".msg", ".mbx") or not suffix[1:].isalpha()
+    )  # as the names in a Maildir are not
+    if may_be_mail and (headers := _HEADERS.match(head)) and _MAIL_SIGN.search(headers[0]):
         return MAIL
     return _BY_SUFFIX.get(suffix, PLAIN)
 

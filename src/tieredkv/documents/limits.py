@@ -1,5 +1,7 @@
 """What one file may cost. Sizes are in bytes."""
 
+import psutil
+
 MIB = 2**20
 LARGEST_COPY = 1024 * MIB  # of a document in a pipe or in gzip, which is held whole
 BOMB = "looks like an archive bomb: it unpacks to more than 100 times its size"
@@ -10,12 +12,20 @@ def unpacking_limit(size: int) -> int:
 
 
 def memory_limit(size: int) -> int:
-    return 512 * MIB + 64 * size
+    return min(512 * MIB + 64 * size, psutil.virtual_memory().total // 2)
 
 
 def time_limit(size: int) -> float:
-    """Seconds of processor time."""
     return 10 + 10 * size / MIB
+
+
+def excess(size: int, memory: int, seconds: float) -> str:
+    """Why a file that has cost so much memory and processor time is refused, or "" if it is not."""
+    if memory > memory_limit(size):
+        return f"may be a bomb: it needs more than the limit of {memory_limit(size) // MIB:,} MiB of memory"
+    if seconds > time_limit(size):
+        return f"may be a bomb: it takes more than the limit of {time_limit(size):,.0f} seconds for its size"
+    return ""
 
 
 def over_limit(limit: int) -> str:
