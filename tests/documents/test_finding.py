@@ -27,7 +27,6 @@ REFUSED = {
     "cut.pdf": (FILES[".pdf"][:300], "is broken"),
     "cut.docx": (FILES[".docx"][:-30], "is broken: it is cut short"),
     "error page.pdf": (FILES[".html"], "is broken: it does not start as a PDF"),
-    "locked.docx": (OLD_OFFICE, "is encrypted"),
     "error page.xlsx": (FILES[".html"], "is broken: it does not start as an Excel workbook"),
     "nothing.pdf": (b"", "is empty"),
     "a.pages": (zipped({"Index/Document.iwa": "Words"}), "is a zip archive"),

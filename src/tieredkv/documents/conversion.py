@@ -81,7 +81,7 @@ class _Worker:
         """It imports from where this process does, except from the working directory, which may hold anything."""
         self.stop()
         home = Path(__file__).parents[2]
-        paths = [path for path in map(Path, sys.path) if path.is_absolute() and not _is_working_directory(path)]
+        paths = [path for path in map(Path, sys.path) if path == home or not _is_working_directory(path)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*paths, home]))}
         command = [sys.executable, "-P", "-m", "tieredkv.documents.worker"]
         pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -158,5 +158,5 @@ class Conversion:
 
 def _is_working_directory(path: Path) -> bool:
     with suppress(OSError):
-        return path.samefile(os.curdir)
+        return not path.is_absolute() or path.samefile(os.curdir)
     return False

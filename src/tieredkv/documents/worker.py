@@ -28,7 +28,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     if sys.platform == "linux":
         import fcntl
+        import resource
 
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave the user's text in a file
         # SIGIO ends this process when the parent's end of the pipe closes, even while a library holds the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
