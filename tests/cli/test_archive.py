@@ -227,3 +227,13 @@ def test_a_chat_lets_go_of_the_archive_and_the_memory_that_had_a_forgotten_text(
     monkeypatch.setattr(Terminal, "_stats", lambda _: alive.extend(each() for each in loaded))
     call("chat", "--state", "s", *SHORT, lines=["/forget Hunter2", "/stats"])
     assert alive == [None, None]
+
+
+def test_a_citation_names_the_message_of_a_mailbox(call, read):
+    letters = ["Hello.", "The lease was signed by Odalys Ferreira."]
+    Path("in.mbox").write_text("".join(f"From ann\nTo: bo@example.org\n\n{text}\n\n" for text in letters))
+    call("run", "in.mbox", "papers/manual.html", "--state", "s")
+    (passage,) = json.loads(call("search", "s", "Odalys", "--json").out)
+    assert (passage["section"], passage["place"]) == ("message 2", "in.mbox, message 2")
+    assert "in.mbox, message 2" in call("run", "--from", "s", *QUESTION).err
+    assert "[From in.mbox, message 2]\n" in read()

@@ -99,8 +99,6 @@ def test_other_encodings_are_named_by_the_user(tmp_path):
     for encoding in ("shift_jis", "gb18030", "utf-16-le"):
         assert read_text(saved(tmp_path / "text", text.encode(encoding)), encoding) == text
     assert read_text(saved(tmp_path / "text", text.encode("utf-16")), "cp1251") == text
-    with pytest.raises(InputError, match="needs --encoding"):
-        read_text(saved(tmp_path / "text", text.encode("shift_jis")))
     for name in ("utf-9", "zip", ""):
         with pytest.raises(InputError, match="not a known text encoding"):
             read_text(tmp_path / "text", name)

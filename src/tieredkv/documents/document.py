@@ -43,7 +43,7 @@ class Document:
         self.path = None if path == STANDARD_INPUT else Path(path)
         self.in_folder = in_folder
         self._raw = raw
-        self._reading = Reading(self.name, encoding, note, suffix_of(path))
+        self._reading = Reading(self.name, encoding, note, "" if raw else suffix_of(path))
         self.is_plain = raw or formats.suggests_plain(self._reading.suffix)
         self._converted: tuple[object, Conversion] | None = None  # with the version of the file that it is of
         self._begun: Iterator[Part] | None = None
