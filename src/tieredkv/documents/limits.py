@@ -12,7 +12,7 @@ def unpacking_limit(size: int) -> int:
 
 
 def memory_limit(size: int) -> int:
-    return min(512 * MIB + 64 * size, psutil.virtual_memory().total // 2)
+    return min(512 * MIB + 200 * size, psutil.virtual_memory().total // 2)  # a cell of 30 bytes can take 3,000
 
 
 def time_limit(size: int) -> float:
