@@ -75,16 +75,25 @@ def _commands(text):
     return f"BT /F 12 Tf 50 700 Td {lines}ET".encode()
 
 
-def pdf(*pages, form=b"", settings=""):
-    """Each page is its text, or its drawing commands as bytes, in which `/X Do` draws `form`."""
-    font = "<</Subtype/Type0/Encoding/Identity-H/DescendantFonts[<</Subtype/CIDFontType2/DW 500>>]>>"
-    resources = f"/Resources<</Font<</F {font}>>/XObject<</X 3 0 R>>>>"
+def pdf(*pages, form=b"", settings="", catalog=""):
+    """Each page is its text, or its drawing commands as bytes, in which `/X Do` draws `form`.
+
+    The font `/F` takes UTF-16, `/G` is the same with no Unicode map, and `/H` is Helvetica.
+    """
+    font = "/Subtype/Type0/Encoding/Identity-H/DescendantFonts[<</Subtype/CIDFontType2/DW 500>>]"
+    fonts = f"/F<<{font}/ToUnicode {4 + 2 * len(pages)} 0 R>>/G<<{font}>>/H<</Subtype/Type1/BaseFont/Helvetica>>"
+    resources = f"/Resources<</Font<<{fonts}>>/XObject<</X 3 0 R>>>>"
     kids = " ".join(f"{4 + 2 * index} 0 R" for index in range(len(pages)))
-    objects = [b"<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>".encode()]
+    objects = [
+        f"<</Type/Catalog/Pages 2 0 R{catalog}>>".encode(),
+        f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>".encode(),
+    ]
     objects.append(_stream(form, f"/Subtype/Form{resources}"))
     for page in pages:
         objects.append(f"<</Type/Page/Parent 2 0 R/Contents {len(objects) + 2} 0 R{resources}{settings}>>".encode())
         objects.append(_stream(page if isinstance(page, bytes) else _commands(page)))
+    ranges = "".join(f"1 beginbfrange <{n:02x}00> <{n:02x}ff> <{n:02x}00> endbfrange\n" for n in range(256))
+    objects.append(_stream(ranges.encode()))
     data, index = b"%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, content in enumerate(objects, 1):
         index += f"{len(data):010} 00000 n \n"

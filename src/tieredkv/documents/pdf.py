@@ -1,174 +1,266 @@
-"""The text layer of a PDF, page by page."""
+"""The text layer of a PDF, page by page. PDFium finds the characters and their order, and we mend them into words."""
 
-import io
-import logging
+import ctypes
+import itertools
+import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
+from dataclasses import dataclass
 from typing import IO, Any
 
-from tieredkv.documents.limits import MIB, over_limit, unpacking_limit
-from tieredkv.documents.lines import Mender
 from tieredkv.documents.reading import Part, Reading, UnreadableError
 from tieredkv.errors import UnsupportedError, require_extra
 
-_LARGEST_STREAM = 64 * MIB
 _LISTED_PAGES = 8
-_SPARED_PAGES = 3
-_PADDING = re.compile(r"(?<=\S) +(?= |$)", re.MULTILINE)  # of justified lines
-_STREAM_LIMITS = ("zlib", "lzw", "run_length", "brotli", "array_based_stream")
-# A search for "office" must find it where it is set with a ligature. Controls come from fonts with no Unicode map.
-_PLAIN_LETTERS = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
-_PLAIN_LETTERS |= {code: "" for code in range(32) if chr(code) not in "\t\n"} | {ord("\r"): "\n", 0xA0: " "}
+_UNKNOWN = "\ufffd"
+_ACCENTS = dict(
+    zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛", "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328", strict=True)
+)
+_TEX_LIGATURES = dict(zip("\x0b\x0c\r\x0e\x0f\x1b\x1c\x1d\x1e\x1f", ["ff", "fi", "fl", "ffi", "ffl"] * 2, strict=True))
+# PDFium gives a hyphen at the end of a line as character 2.
+_PLAIN = dict.fromkeys(range(32), "") | {2: "-\n", 9: " ", 10: "\n", 0xA0: " "}
+_ARABIC = re.compile("[\u0621-\u064a\u0671-\u06d3]{2}")
+_EXPONENT = re.compile(r"[-+−–]?\d|[-−]$")
+_WORD = re.compile(r"\w+(?:-\w+)*")
+_CUT = re.compile(r"(?<![\w-])([\w-]+)([-\xad\u2010]) ?\n([\w-]+)")
+_UNSPACED = re.compile("[\u3001-\u30ff\u3400-\u9fff\uff01-\uff5e]")  # Chinese and Japanese
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
+    scanned, unmapped, broken, has_text = [], [], [], False
+    words: set[str] = set()
+    sizes: Counter[float] = Counter()
+    with closing(_opened(file, reading)) as document:
+        from pypdfium2 import PdfiumError
+
+        count = len(document)
+        for number in range(1, count + 1):
+            reading.done = number / count
+            try:
+                with closing(document[number - 1]) as source:
+                    page = _Page(source.get_textpage())
+                    text = "\n".join([page.markdown(sizes), *dict.fromkeys(_filled_fields(source))]).strip()
+            except PdfiumError:
+                broken.append(number)
+                continue
+            if page.has_unmapped:
+                unmapped.append(number)
+            if text.replace(_UNKNOWN, "").strip():
+                has_text = True
+                yield Part(_whole_words(text, words) + "\n\n", number)
+            elif not page.has_unmapped:
+                scanned.append(number)
+
+    if unmapped and not has_text:
+        raise reading.refusal(
+            "has no text layer that can be read: its fonts have no Unicode map, so it needs OCR first"
+        )
+    if not has_text:
+        scan = "has no text layer: it is scanned or blank, and a scan needs OCR first"
+        raise reading.refusal("is broken: its pages cannot be read" if broken else scan)
+    for pages, predicate in [
+        (scanned, "has no text layer on {}: scanned, blank or broken"),
+        (unmapped, "has a font with no Unicode map on {}: its characters are guessed, or read as U+FFFD"),
+        (broken, "is broken on {}; the rest was read"),
+    ]:
+        if pages:
+            shown, more = ", ".join(map(str, pages[:_LISTED_PAGES])), len(pages) - _LISTED_PAGES
+            listed = f"page{'s' * (len(pages) > 1)} {shown}" + (f" and {more} more" if more > 0 else "")
+            reading.note(f"{reading.name} {predicate.format(f'{listed} of {count}')}")
+
+
+def _opened(file: IO[bytes], reading: Reading) -> Any:
     try:
-        require_extra("documents", "pypdf", "cryptography")
+        require_extra("documents", "pypdfium2")
     except UnsupportedError as error:
         raise UnreadableError.failed(reading.name, error) from None
-    import pypdf
-
-    for parser in ("pypdf", "fontTools"):
-        logging.getLogger(parser).setLevel(logging.CRITICAL)
-    budget = _Budget(file.seek(0, io.SEEK_END), reading)
-    with budget.enforced():
-        pages = list(_opened(pypdf, file, reading).pages)
-        for page in pages:  # unpacking is quick and parsing is slow, so a bomb is found before any page is parsed
-            budget.spend(_size_of(page))
-
-    blank, broken, failure, mender = [], [], None, Mender()
-    for number, page in enumerate(pages, 1):
-        reading.done = number / len(pages)
-        try:
-            with budget.enforced(), budget.sparing_a_page():
-                text = _text_of(page, budget)
-        except (UnreadableError, OSError, MemoryError):
-            raise
-        except Exception as error:  # pypdf says that a broken file can raise anything
-            broken.append(number)
-            failure = failure or error
-            continue
-        if text:
-            yield Part(mender.mend(text) + "\n\n", number)
-        else:
-            blank.append(number)
-
-    if pages and len(blank) + len(broken) == len(pages):
-        if failure:
-            raise reading.broken(failure)
-        raise reading.refusal("has no text layer: it is scanned or blank, and a scan needs OCR first")
-    if blank:
-        reading.note(f"{reading.name} has no text layer on {_listed(blank)} of {len(pages)}: scanned or blank")
-    if broken:
-        reading.note(f"{reading.name} is broken on {_listed(broken)} of {len(pages)}; the rest was read")
-
-
-def _opened(pypdf: Any, file: IO[bytes], reading: Reading) -> Any:
-    encrypted = reading.refusal("is encrypted: save a copy without the password")
-    try:
-        reader = pypdf.PdfReader(file)
-    except NotImplementedError:  # for encryption by certificate or DRM
-        raise encrypted from None
-    if reader.is_encrypted and not reader.decrypt(""):  # one that only restricts editing opens with no password
-        raise encrypted
-    return reader
-
-
-def _size_of(page: Any) -> int:
-    from pypdf.errors import LimitReachedError
+    import pypdfium2
 
     try:
-        return len(page.get_contents().get_data())
-    except (LimitReachedError, MemoryError):
-        raise
-    except Exception:  # a blank or broken page is named when its turn comes
-        return 0
-
-
-def _text_of(page: Any, budget: "_Budget") -> str:
-    # A page can draw one form thousands of times, and this method is the only place to see that.
-    extract_form = page.extract_xform_text
-    page.extract_xform_text = lambda form, *rest, **named: extract_form(budget.spend_on(form), *rest, **named)
-    text = "\n".join([page.extract_text().strip(), *_filled_fields(page)])
-    return _PADDING.sub("", text.replace("\r\n", "\n").translate(_PLAIN_LETTERS)).strip()
+        document = pypdfium2.PdfDocument(file)  # one that only restricts editing or copying needs no password
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            raise reading.refusal("is encrypted: save a copy without the password") from None
+        raise reading.refusal("is broken: it is cut short or damaged, or has no pages") from None
+    if document.get_formtype() in (pypdfium2.raw.FORMTYPE_XFA_FULL, pypdfium2.raw.FORMTYPE_XFA_FOREGROUND):
+        reading.note(f"{reading.name} has an XFA form, which is not read")
+    else:
+        document.init_forms()
+    return document
 
 
 def _filled_fields(page: Any) -> Iterator[str]:
     """What was typed into a form is kept beside the page, not in it."""
-    annotations = page.annotations
-    for annotation in annotations if isinstance(annotations, list) else []:
-        field = annotation.get_object()
-        if isinstance(field, dict) and "/T" not in field and "/Parent" in field:
-            field = field["/Parent"]
-        if isinstance(field, dict) and "/T" in field and "/V" in field:
-            label, value = field["/TU" if "/TU" in field else "/T"], field["/V"]
-            if isinstance(value, str) and value not in ("", "/Off"):
-                yield f"{label}: {value.removeprefix('/') if field.get('/FT') == '/Btn' else value}"
+    from pypdfium2 import raw
+
+    def string(getter: Any, *arguments: Any) -> str:
+        buffer = (ctypes.c_ushort * (getter(*arguments, None, 0) // 2))()
+        getter(*arguments, buffer, ctypes.sizeof(buffer))
+        return bytes(buffer)[:-2].decode("utf-16-le", "replace")
+
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        field, form = raw.FPDFPage_GetAnnot(page, index), page.formenv
+        value, label, name = (string(raw.FPDFAnnot_GetStringValue, field, key) for key in (b"V", b"TU", b"T"))
+        if form:  # which also finds what a field inherits
+            value = string(raw.FPDFAnnot_GetFormFieldValue, form, field) or value
+            label = label or string(raw.FPDFAnnot_GetFormFieldAlternateName, form, field)
+            name = name or string(raw.FPDFAnnot_GetFormFieldName, form, field)
+        raw.FPDFPage_CloseAnnot(field)
+        if value not in ("", "Off"):
+            yield f"{label or name}: " + "\n".join(value.splitlines())
 
 
-def _listed(pages: list[int]) -> str:
-    shown, more = ", ".join(map(str, pages[:_LISTED_PAGES])), len(pages) - _LISTED_PAGES
-    return f"page{'s' * (len(pages) > 1)} {shown}" + (f" and {more} more" if more > 0 else "")
+@dataclass
+class _Run:
+    """Characters that one command draws."""
+
+    places: list[int]
+    x: float
+    y: float
+    size: float
+    is_level: bool
 
 
-class _Budget:
-    """The drawing commands that a file may unpack to. pypdf limits each stream, but not their sum."""
+class _Page:
+    """Mends `_letters` in place, so that an index into it stays PDFium's index of that character."""
 
-    def __init__(self, file_size: int, reading: Reading) -> None:
-        self._reading = reading
-        self._limit = unpacking_limit(file_size)
-        self._spent = self._tripped = 0
-        self._seen_forms: set[int] = set()
+    def __init__(self, text_page: Any) -> None:
+        from pypdfium2 import raw
 
-    def spend(self, size: int) -> None:
-        self._spent += size
-        if self._spent > self._limit:
-            raise self._reading.refusal(over_limit(self._limit))
+        self._raw, self._page, self._handle = raw, text_page, text_page.raw
+        codes = (raw.FPDFText_GetUnicode(self._handle, place) for place in range(text_page.count_chars()))
+        self._letters = [chr(code) if code < 0x110000 else _UNKNOWN for code in codes]
+        self.has_unmapped = self._mark_unmapped()
+        self._runs = list(self._runs_drawn_once())
+        for place, letter in enumerate(self._letters):
+            if letter in _ACCENTS:
+                self._set_accent(place)
+            elif _ARABIC.match(self._letters[place - 1] + letter) and self._origin(place) == self._origin(place - 1):
+                # PDFium reverses right-to-left text, and with it the letters of a ligature, which were in order.
+                self._letters[place - 1 : place + 1] = letter + self._letters[place - 1], ""
+        self._close_letter_spacing()
+        self._mark_exponents()
 
-    def spend_on(self, form: Any) -> Any:
-        from pypdf.errors import LimitReachedError
+    def markdown(self, sizes: Counter[float]) -> str:
+        """`sizes` counts the document's characters so far by size. A few lines above the usual size are a heading."""
+        size_at = {place: run.size for run in self._runs for place in run.places if self._letters[place].isalpha()}
+        sizes.update(size_at.values())
+        usual = max(sizes, key=sizes.__getitem__, default=0) or 1
+        ends = [place + 1 for place, letter in enumerate(self._letters) if letter in ("\n", "\x02")]
+        lines = [range(start, end) for start, end in itertools.pairwise([0, *ends, len(self._letters)])]
+        blocks = []
+        for size, group in itertools.groupby(lines, lambda line: min(filter(None, map(size_at.get, line)), default=0)):
+            text = "".join(self._letters[place] for line in group for place in line).translate(_PLAIN)
+            if size > 1.15 * usual and text.count("\n") <= 3 and 2 < len(text) < 160 and text.strip()[-1] not in ".,-":
+                level = 1 if size > 1.6 * usual else 2 if size > 1.3 * usual else 3
+                text = f"\n{'#' * level} " + re.sub(r"(?<!-)\n", " ", text.strip()) + "\n\n"
+            blocks.append(text)
+        text = re.sub(r"(?<=\S) +(?= |$)", "", "".join(blocks), flags=re.MULTILINE)  # the padding of justified lines
+        return re.sub(r"\n\s*\n", "\n\n", text).strip()
 
-        self.spend(0)
-        try:
-            commands = form.get_data()
-        except LimitReachedError:
-            self._spent += self._limit + 1
-            raise
-        # pypdf parses a form again at each use, unless it has no text, as a logo on every page has not.
-        self.spend(len(commands) if id(form) not in self._seen_forms or b"BT" in commands else len(commands) // 100)
-        self._seen_forms.add(id(form))
-        return form
+    def _origin(self, place: int) -> tuple[float, float]:
+        x, y = ctypes.c_double(), ctypes.c_double()
+        self._raw.FPDFText_GetCharOrigin(self._handle, place, x, y)
+        return x.value, y.value
 
-    @contextmanager
-    def sparing_a_page(self) -> Iterator[None]:
-        """A damaged font trips pypdf's limits too, so the first few such pages count as broken."""
-        from pypdf.errors import LimitReachedError
+    def _is_added(self, place: int) -> bool:
+        """Whether PDFium put this space or line end in for a gap."""
+        return bool(self._raw.FPDFText_IsGenerated(self._handle, place) == 1)
 
-        try:
-            yield
-        except LimitReachedError as error:
-            self._tripped += 1
-            if self._tripped > _SPARED_PAGES:
-                raise
-            self.spend(0)
-            raise ValueError(error) from error
+    def _mark_unmapped(self) -> bool:
+        """With no Unicode map, PDFium gives a font's own codes. Those of TeX's bitmap fonts are mostly ASCII."""
+        is_unmapped, letters = self._raw.FPDFText_HasUnicodeMapError, self._letters
+        found = {place: letter for place, letter in enumerate(letters) if is_unmapped(self._handle, place) == 1}
+        plain = re.findall("[a-z0-9 ]", "".join(found.values()))
+        is_ascii = len(plain) > 0.6 * len(found) and len(set(plain)) > 10
+        for place, letter in found.items():
+            beside = "".join(letters[n] for n in (place - 1, place + 1) if 0 <= n < len(letters) and n not in found)
+            is_ligature = "\x1b" <= letter <= "\x1f" and re.search("[a-z]", beside)
+            letters[place] = _TEX_LIGATURES.get(letter, letter) if is_ascii or is_ligature else _UNKNOWN
+        return bool(found)
 
-    @contextmanager
-    def enforced(self) -> Iterator[None]:
-        import pypdf
-        from pypdf.errors import LimitReachedError
+    def _runs_drawn_once(self) -> Iterator[_Run]:
+        """Erases text that is drawn again in nearly the same spot, to look bold or cast a shadow."""
+        raw, matrix = self._raw, self._raw.FS_MATRIX()
+        drawn: dict[tuple[str, float, float], _Run] = {}
+        places = (place for place, letter in enumerate(self._letters) if not letter.isspace())
+        for _, group in itertools.groupby(places, lambda place: bytes(raw.FPDFText_GetTextObject(self._handle, place))):
+            first = (own := list(group))[0]
+            raw.FPDFText_GetMatrix(self._handle, first, matrix)
+            size = abs(raw.FPDFText_GetFontSize(self._handle, first)) * math.hypot(matrix.c, matrix.d)
+            run = _Run(own, *self._origin(first), size=round(size, 1), is_level=matrix.b == 0)
+            text, near = "".join(self._letters[place] for place in own), min(size / 8, 2)
+            squares = [(text, (run.x + dx) // 4, (run.y + dy) // 4) for dx in (-2, 2) for dy in (-2, 2)]
+            if any(math.hypot(run.x - twin.x, run.y - twin.y) < near for twin in filter(None, map(drawn.get, squares))):
+                self._letters[first : own[-1] + 1] = [""] * (own[-1] + 1 - first)
+            else:
+                drawn[text, run.x // 4, run.y // 4] = run
+                yield run
 
-        largest = min(self._limit, _LARGEST_STREAM)
-        limits: dict[str, Any] = {f"{kind}_maximum_output_length": largest for kind in _STREAM_LIMITS}
-        try:
-            # A picture is loaded but not unpacked, so it may be as large as the file.
-            with pypdf.apply_configuration(maximum_declared_stream_length=self._limit, **limits):
-                yield
-        except LimitReachedError as error:
-            raise self._reading.refusal(
-                f"is broken or an archive bomb: a part of it is over the limit of {largest // MIB} MiB, "
-                f"or too complex ({str(error).rstrip('.')})"
-            ) from None
-        self.spend(0)  # pypdf swallows what is raised inside a form
+    def _set_accent(self, place: int) -> None:
+        """TeX draws an accent as a character of its own, over its letter, and sometimes later in the line."""
+        letters, reach = self._letters, 3 if self._letters[place] == "`" else 100
+        left, bottom, right, top = self._page.get_charbox(place)
+        for base in sorted(
+            range(max(0, place - reach), min(len(letters), place + reach)), key=lambda n: abs(n - place)
+        ):
+            if not letters[base].isalpha() or letters[base] in _ACCENTS:
+                continue
+            box = self._page.get_charbox(base, loose=True)
+            if box[0] < (left + right) / 2 < box[2] and box[1] < top and bottom < box[3] + (box[3] - box[1]) / 4:
+                letters[base] = unicodedata.normalize("NFC", letters[base].replace("ı", "i") + _ACCENTS[letters[place]])
+                letters[place] = ""
+                if abs(base - place) == 2 and self._is_added((base + place) // 2):
+                    letters[(base + place) // 2] = ""
+                return
+
+    def _close_letter_spacing(self) -> None:
+        """Where letters are drawn singly at a fixed pitch, the gap after a thin letter is no space."""
+        for _, line in itertools.groupby(self._runs, lambda run: (run.y, len(run.places) == 1)):
+            steps = [(run, round(after.x - run.x, 1)) for run, after in itertools.pairwise(line)]
+            for pitch, count in Counter(step for _, step in steps).most_common(1):
+                for run, step in steps if count > max(3, 0.7 * len(steps)) else []:
+                    if step == pitch < 0.65 * run.size and self._is_added(run.places[0] + 1):
+                        self._letters[run.places[0] + 1] = ""
+
+    def _mark_exponents(self) -> None:
+        """A million must not read as 106. PDFium also takes the step down after an exponent for a new line."""
+        for before, run in itertools.pairwise(self._runs):
+            start, first, rise = before.places[-1] + 1, run.places[0], run.y - before.y
+            if not run.is_level or run.x < before.x or abs(rise) > 0.6 * max(run.size, before.size):
+                continue
+            if "\n" in self._letters[start:first]:
+                self._letters[start:first] = [" "] + [""] * (first - start - 1)
+            is_raised = first == start and run.size < 0.85 * before.size and rise > 0.2 * before.size
+            if is_raised and _EXPONENT.match("".join(self._letters[place] for place in run.places[:2])):
+                self._letters[first] = "^" + self._letters[first]
+
+
+def _whole_words(page: str, words: set[str]) -> str:
+    """Joins what the end of a line has cut. The document's `words` so far tell a compound from a cut word."""
+
+    def whole(cut: re.Match[str]) -> str:
+        start, hyphen, end = cut.groups()
+        if not start[-1].isalpha() or not end[0].isalpha():
+            return cut[0]
+        if hyphen == "\xad" or (start + end).lower() in words:
+            return start + end
+        is_compound = "-" in start + end or start[-1].isupper() != end[0].isupper()
+        is_known = f"{start}-{end}".lower() in words or {start.lower(), end.lower()} <= words
+        return f"{start}-{end}" if is_compound or is_known else start + end
+
+    words.update(_WORD.findall(_CUT.sub(" ", page).lower()))
+    page = _CUT.sub(whole, page).replace("\xad", "")
+    if not _UNSPACED.search(page):
+        return page
+    # These scripts have no spaces, and a full line may end in the middle of a word.
+    lines = page.split("\n")
+    widths = [sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in line) for line in lines]
+    full = 0.8 * max(widths)
+    return "".join(
+        line if width >= full and _UNSPACED.match(line[-1:]) and _UNSPACED.match(following) else line + "\n"
+        for line, width, following in zip(lines, widths, [*lines[1:], ""], strict=True)
+    ).removesuffix("\n")
