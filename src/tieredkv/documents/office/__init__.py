@@ -14,12 +14,12 @@ from typing import IO
 import anydoc
 
 from tieredkv.documents import html
-from tieredkv.documents.office import docx, mends
+from tieredkv.documents.office import docx, legacy, mends
 from tieredkv.documents.office.markdown import Writer
 from tieredkv.documents.office.source import CHUNK, SLIDE, Source
 from tieredkv.documents.reading import Part, Reading
 
-_MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx, "rtf": mends.rtf}
+_MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx}
 _MENDS |= dict.fromkeys(["odt", "odp", "ods"], mends.open_document)
 
 
@@ -36,14 +36,18 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
             source.pack()
         elif kind == "rtf":
             mends.rtf(source)
-        document = anydoc.to_document(source.data, kind or "docx")  # an encrypted file does not show its kind
+        elif kind:
+            legacy.mend(source)
+        elif "EncryptedPackage".encode("utf-16-le") not in source.data:
+            raise reading.refusal("is broken, or in an old format that is not Word's, Excel's or PowerPoint's")
+        document = anydoc.to_document(source.data, kind or "docx")
     except anydoc.EncryptedError:
         raise reading.refusal("is encrypted: save a copy without the password") from None
     except anydoc.ResourceLimitError as error:
         raise reading.refusal(f"is too large to read: {error}") from None
     except anydoc.ConvertError as error:
         raise reading.broken(error) from None
-    writer, gap = Writer(document), ""
+    writer, gap = Writer(document, struck_is_raised=kind == "doc"), ""
     texts = [(section, writer.blocks(blocks)) for section, blocks in _sections(document, kind, source.sheet, writer)]
     for section, text in [*texts, (None, writer.notes())]:
         text = re.sub(rf"{CHUNK}(\d+){CHUNK}", lambda index: _chunk(source, int(index[1])), text)

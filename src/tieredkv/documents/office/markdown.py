@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from anydoc import Block, Document, Inline, List, Table
 
-from tieredkv.documents.office.symbols import with_powers
+from tieredkv.documents.office.symbols import RAISED, with_powers
 
 _FALSE_START = re.compile(r"^(?=#{1,6} |```|~~~)", re.MULTILINE)  # of a heading or of code
 _SIZED_BRACKET = re.compile(r"\\(?:left|right)(?=[][()|])")
@@ -13,7 +13,8 @@ _ROMAN_DIGITS = ["", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"]
 
 
 class Writer:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, struck_is_raised: bool) -> None:
+        self._struck_is_raised = struck_is_raised
         self._notes = document.notes
         self._labels: dict[str, str] = {}
         for kind, prefix in [("footnote", ""), ("endnote", "e")]:
@@ -36,6 +37,8 @@ class Writer:
             return f"${_SIZED_BRACKET.sub('', inline.text or '')}$"
         if inline.kind == "checkbox":
             return "☑" if inline.checked else "☐"
+        if self._struck_is_raised and inline.style and inline.style.strike:
+            return f"{RAISED}{inline.text}"
         return "\n" if inline.kind == "line_break" else inline.text or self._labels.get(inline.note_id or "", "")
 
     def _block(self, block: Block) -> str:

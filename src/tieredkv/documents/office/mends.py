@@ -1,6 +1,7 @@
 """Rewrites what anydoc would drop or misread in slides, sheets, OpenDocument and RTF."""
 
 import re
+from functools import partial
 
 from lxml import etree
 
@@ -9,6 +10,11 @@ from tieredkv.documents.office.symbols import RAISED, shown
 
 _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
+_RTF_FONT = re.compile(
+    rb"\\f(\d+)\\(?:[^{};]|\{[^{}]*\}){0,200}?(?<![A-Za-z] )(Symbol|Wingdings(?: [23])?|Webdings)\s*[;{]"
+)
+_RTF_SYMBOL = re.compile(rb'SYMBOL (\d{1,5}) \\\\f "([^"]{1,40})"[^{}]{0,40}\}+\s*\{\\fldrslt(?=(?:\\\w+| )*+\})')
+_RTF_CHARACTER = rb"\\u(-?\d+) ?(?:\\'..|\?)?|\\'([0-9a-fA-F]{2})|[^\\{}]"
 _ODF = "urn:oasis:names:tc:opendocument:xmlns"
 _ODP_MARK = f"""<d:frame xmlns:d="{_ODF}:drawing:1.0" xmlns:p="{_ODF}:presentation:1.0" p:class="title">
 <d:text-box><p xmlns="{_ODF}:text:1.0">{SLIDE}</p></d:text-box></d:frame>"""
@@ -92,19 +98,52 @@ def open_document(source: Source) -> None:
             body[place:place] = [
                 part for each in {"".join(it.itertext()): it for it in found}.values() for part in each
             ]
-        for frame in body.findall("{*}frame"):  # anchored to a page, where anydoc does not look
+        for frame in body.findall(f"{{{_ODF}:drawing:1.0}}*"):  # anchored to a page, where anydoc does not look
             frame.addprevious(paragraph := etree.Element(f"{{{_ODF}:text:1.0}}p"))
             paragraph.append(frame)
+    etree.strip_elements(content, "{*}annotation", "{*}page-number", with_tail=False)
+    for block in content.iter("{*}numbered-paragraph", "{*}table-index", "{*}user-index", "{*}object-index"):
+        block.tag = f"{{{_ODF}:text:1.0}}section"
+    for shape in content.findall(f"{{*}}body/{{*}}text//{{{_ODF}:drawing:1.0}}*[{{{_ODF}:text:1.0}}p]"):
+        if (
+            not shape.tag.endswith("}text-box") and "".join(shape.itertext()).strip()
+        ):  # anydoc would run a shape's text into the sentence around it
+            box = etree.Element(f"{{{_ODF}:drawing:1.0}}text-box")
+            box.extend(list(shape))
+            shape[:], shape.tag = [box], f"{{{_ODF}:drawing:1.0}}frame"
     every = [*styles.iter("{*}text-properties"), *content.iter("{*}text-properties")]
     by_style = {attribute(settings.getparent(), "name"): settings for settings in every}
     for span in content.iter("{*}span"):
         settings = by_style.get(attribute(span, "style-name"))
         mark = RAISED * bool(re.match("super|[1-9]", attribute(settings, "text-position")))
-        span.text = mark + shown(span.text or "", attribute(settings, "font-name").removesuffix("1"))
+        span.text = mark + shown(span.text or "", re.sub(r"(?<=[a-z])\d+$", "", attribute(settings, "font-name")))
     source.store("content.xml", content)
 
 
 def rtf(source: Source) -> None:
-    replacements = {b"super": rb"{\uc0\u%d}" % ord(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
+    replacements = {b"super": _escaped(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
     words = rb"\\\\|\\(super|deleted|(?:header|footer)[lrf]?)(?![a-z0-9]) ?"
-    source.data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], source.data)
+    data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], source.data)
+    data = re.sub(rb"(?i)(\\s(?:next|basedon|link)\d+[^{};]{0,999}? )heading ([1-6]);", _outlined, data)
+    data = _RTF_SYMBOL.sub(lambda it: it[0] + _escaped(shown(chr(int(it[1])), it[2].decode("latin-1"))), data)
+    for number, font in dict(_RTF_FONT.findall(data)).items():
+        runs = rb"(\\f%s(?!\d)(?: ?[\r\n]*\\(?![fu]-?\d|plain)[a-z]+-?\d*+)*+ ?)((?:%s)+)" % (number, _RTF_CHARACTER)
+        data = re.sub(runs, partial(_rtf_symbols, font.decode()), data)
+    source.data = data
+
+
+def _outlined(style: re.Match[bytes]) -> bytes:
+    return rb"%s\outlinelevel%d heading %s;" % (style[1], int(style[2]) - 1, style[2])
+
+
+def _rtf_symbols(font: str, run: re.Match[bytes]) -> bytes:
+    codes = [
+        int(each[1]) % 2**16 if each[1] else int(each[2], 16) if each[2] else each[0][0]
+        for each in re.finditer(_RTF_CHARACTER, run[2])
+    ]
+    return run[1] + _escaped(shown("".join(chr(code) for code in codes if code >= 0x20), font))
+
+
+def _escaped(text: str) -> bytes:
+    units = memoryview(text.encode("utf-16", "surrogatepass")).cast("H")[1:]
+    return rb"{\uc0%s}" % b"".join(rb"\u%d" % unit for unit in units)

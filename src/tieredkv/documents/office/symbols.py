@@ -33,6 +33,10 @@ _TABLES = {
 }
 
 
+def is_symbolic(font: str) -> bool:
+    return font.lower() in _TABLES
+
+
 def shown(text: str, font: str) -> str:
     """What `text` looks like in `font`. Office stores a symbol as its code in the font, or as that plus 0xF000."""
     table = _TABLES.get(font.lower())
