@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tieredkv.documents.reading import PART_LENGTH, Reading
-from tieredkv.documents.rejoined import rejoined
+from tieredkv.documents.streams import rejoined
 from tieredkv.errors import InputError
 
 _MARKS = {"\ufeff".encode(name): name for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}

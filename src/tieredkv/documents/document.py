@@ -14,7 +14,7 @@ from tieredkv.documents import formats, plain
 from tieredkv.documents.conversion import Conversion
 from tieredkv.documents.limits import LARGEST_COPY, MIB
 from tieredkv.documents.reading import EmptyError, Note, NotTextError, Part, Reading, UnreadableError, cleaned
-from tieredkv.documents.rejoined import gunzipped, rejoined
+from tieredkv.documents.streams import gunzipped, rejoined
 
 STANDARD_INPUT = "-"
 _CONTROL = re.compile(rb"[\x00-\x08]")

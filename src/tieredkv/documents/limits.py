@@ -26,7 +26,3 @@ def excess(size: int, memory: int, seconds: float) -> str:
     if seconds > time_limit(size):
         return f"may be a bomb: it takes more than the limit of {time_limit(size):,.0f} seconds for its size"
     return ""
-
-
-def over_limit(limit: int) -> str:
-    return BOMB
