@@ -1,5 +1,6 @@
 """The text layer of a PDF, page by page. PDFium finds the characters and their order, and we mend them into words."""
 
+import bisect
 import ctypes
 import itertools
 import math
@@ -16,13 +17,10 @@ from tieredkv.errors import UnsupportedError, require_extra
 
 _LISTED_PAGES = 8
 _UNKNOWN = "\ufffd"
-_ACCENTS = dict(
-    zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛", "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328", strict=True)
-)
-_TEX_LIGATURES = dict(zip("\x0b\x0c\r\x0e\x0f\x1b\x1c\x1d\x1e\x1f", ["ff", "fi", "fl", "ffi", "ffl"] * 2, strict=True))
-# PDFium gives a hyphen at the end of a line as character 2.
-_PLAIN = dict.fromkeys(range(32), "") | {2: "-\n", 9: " ", 10: "\n", 0xA0: " "}
-_ARABIC = re.compile("[\u0621-\u064a\u0671-\u06d3]{2}")
+_ACCENTS = "`´ˆ˜¯˘˙¨˚˝ˇ¸˛"
+_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328"
+_TEX_LIGATURES = {chr(first + n): each for first in (11, 27) for n, each in enumerate(["ff", "fi", "fl", "ffi", "ffl"])}
+_ARABIC = re.compile("(?<=[\u0621-\u064a\u0671-\u06d3])[\u0621-\u064a\u0671-\u06d3]")
 _EXPONENT = re.compile(r"[-+−–]?\d|[-−]$")
 _WORD = re.compile(r"\w+(?:-\w+)*")
 _CUT = re.compile(r"(?<![\w-])([\w-]+)([-\xad\u2010]) ?\n([\w-]+)")
@@ -117,7 +115,8 @@ def _filled_fields(page: Any) -> Iterator[str]:
 class _Run:
     """Characters that one command draws."""
 
-    places: list[int]
+    places: range
+    text: str
     x: float
     y: float
     size: float
@@ -125,40 +124,49 @@ class _Run:
 
 
 class _Page:
-    """Mends `_letters` in place, so that an index into it stays PDFium's index of that character."""
+    """Mends `_letters` in place, so that its indexes stay PDFium's. Character 2 is a hyphen at the end of a line."""
 
     def __init__(self, text_page: Any) -> None:
         from pypdfium2 import raw
 
         self._raw, self._page, self._handle = raw, text_page, text_page.raw
-        codes = (raw.FPDFText_GetUnicode(self._handle, place) for place in range(text_page.count_chars()))
-        self._letters = [chr(code) if code < 0x110000 else _UNKNOWN for code in codes]
+        text, count = text_page.get_text_range().replace("\ufffe", "\x02"), text_page.count_chars()
+        if len(text) != count:  # the quick call leaves some characters out
+            text = "".join(chr(min(raw.FPDFText_GetUnicode(self._handle, place), 0x10FFFF)) for place in range(count))
+        self._text, self._letters = text, list(text)
         self.has_unmapped = self._mark_unmapped()
         self._runs = list(self._runs_drawn_once())
-        for place, letter in enumerate(self._letters):
-            if letter in _ACCENTS:
-                self._set_accent(place)
-            elif _ARABIC.match(self._letters[place - 1] + letter) and self._origin(place) == self._origin(place - 1):
-                # PDFium reverses right-to-left text, and with it the letters of a ligature, which were in order.
-                self._letters[place - 1 : place + 1] = letter + self._letters[place - 1], ""
+        for found in re.finditer(f"[{_ACCENTS}]", text):
+            if self._letters[found.start()] == found[0]:
+                self._set_accent(found.start())
+        for place in (found.start() for found in _ARABIC.finditer(text)):
+            if self._origin(place) == self._origin(place - 1):  # PDFium also reverses the letters within a ligature
+                self._letters[place - 1 : place + 1] = "", self._letters[place] + self._letters[place - 1]
         self._close_letter_spacing()
         self._mark_exponents()
 
     def markdown(self, sizes: Counter[float]) -> str:
         """`sizes` counts the document's characters so far by size. A few lines above the usual size are a heading."""
-        size_at = {place: run.size for run in self._runs for place in run.places if self._letters[place].isalpha()}
-        sizes.update(size_at.values())
-        usual = max(sizes, key=sizes.__getitem__, default=0) or 1
-        ends = [place + 1 for place, letter in enumerate(self._letters) if letter in ("\n", "\x02")]
-        lines = [range(start, end) for start, end in itertools.pairwise([0, *ends, len(self._letters)])]
-        blocks = []
-        for size, group in itertools.groupby(lines, lambda line: min(filter(None, map(size_at.get, line)), default=0)):
-            text = "".join(self._letters[place] for line in group for place in line).translate(_PLAIN)
-            if size > 1.15 * usual and text.count("\n") <= 3 and 2 < len(text) < 160 and text.strip()[-1] not in ".,-":
+        starts = [
+            0,
+            *(end.end() for end in re.finditer("[\n\x02]", self._text) if self._letters[end.start()].strip(" ")),
+        ]
+        line_sizes: dict[int, float] = {}
+        for run in self._runs:
+            sizes[run.size] += len(run.text)
+            if run.text.upper() != run.text.lower() or run.text[0].isalpha():
+                line = bisect.bisect(starts, run.places[0]) - 1
+                line_sizes[line] = min(run.size, line_sizes.get(line, run.size))
+        usual, blocks, ends = max(sizes, key=sizes.__getitem__, default=0), [], [*starts[1:], None]
+        for size, lines in itertools.groupby(range(len(starts)), lambda line: line_sizes.get(line, 0)):
+            text = "".join("".join(self._letters[starts[line] : ends[line]]) for line in lines)
+            text = re.sub("[\0-\x08\x0b-\x1f]", "", text.replace("\x02", "-\n")).replace("\t", " ").replace("\xa0", " ")
+            is_short = text.count("\n") <= 3 and 2 < len(text.strip()) < 160
+            if size > 1.15 * usual and is_short and text.strip()[-1] not in ".,-":
                 level = 1 if size > 1.6 * usual else 2 if size > 1.3 * usual else 3
                 text = f"\n{'#' * level} " + re.sub(r"(?<!-)\n", " ", text.strip()) + "\n\n"
             blocks.append(text)
-        text = re.sub(r"(?<=\S) +(?= |$)", "", "".join(blocks), flags=re.MULTILINE)  # the padding of justified lines
+        text = re.sub(r" (?<=\S ) *(?= |$)", "", "".join(blocks), flags=re.MULTILINE)  # the padding of justified lines
         return re.sub(r"\n\s*\n", "\n\n", text).strip()
 
     def _origin(self, place: int) -> tuple[float, float]:
@@ -173,7 +181,8 @@ class _Page:
     def _mark_unmapped(self) -> bool:
         """With no Unicode map, PDFium gives a font's own codes. Those of TeX's bitmap fonts are mostly ASCII."""
         is_unmapped, letters = self._raw.FPDFText_HasUnicodeMapError, self._letters
-        found = {place: letter for place, letter in enumerate(letters) if is_unmapped(self._handle, place) == 1}
+        flags = map(is_unmapped, itertools.repeat(self._handle), range(len(letters)))
+        found = dict(itertools.compress(enumerate(letters), flags))
         plain = re.findall("[a-z0-9 ]", "".join(found.values()))
         is_ascii = len(plain) > 0.6 * len(found) and len(set(plain)) > 10
         for place, letter in found.items():
@@ -182,20 +191,33 @@ class _Page:
             letters[place] = _TEX_LIGATURES.get(letter, letter) if is_ascii or is_ligature else _UNKNOWN
         return bool(found)
 
+    def _spans(self) -> Iterator[range]:
+        """The characters of each drawing command, line by line. A call for each character would be slow."""
+
+        def command(place: int) -> bytes:
+            return bytes(self._raw.FPDFText_GetTextObject(self._handle, place))
+
+        for line in re.finditer(r"\S(?:[^\n\x02]*[^\s\x02])?", self._text):
+            if command(line.start()) == command(line.end() - 1):
+                yield range(*line.span())
+                continue
+            for _, group in itertools.groupby((n for n in range(*line.span()) if self._text[n] != " "), command):
+                places = list(group)
+                yield range(places[0], places[-1] + 1)
+
     def _runs_drawn_once(self) -> Iterator[_Run]:
         """Erases text that is drawn again in nearly the same spot, to look bold or cast a shadow."""
         raw, matrix = self._raw, self._raw.FS_MATRIX()
         drawn: dict[tuple[str, float, float], _Run] = {}
-        places = (place for place, letter in enumerate(self._letters) if not letter.isspace())
-        for _, group in itertools.groupby(places, lambda place: bytes(raw.FPDFText_GetTextObject(self._handle, place))):
-            first = (own := list(group))[0]
+        for own in self._spans():
+            first, text = own[0], self._text[own.start : own.stop]
             raw.FPDFText_GetMatrix(self._handle, first, matrix)
             size = abs(raw.FPDFText_GetFontSize(self._handle, first)) * math.hypot(matrix.c, matrix.d)
-            run = _Run(own, *self._origin(first), size=round(size, 1), is_level=matrix.b == 0)
-            text, near = "".join(self._letters[place] for place in own), min(size / 8, 2)
+            run = _Run(own, text, *self._origin(first), size=round(size, 1), is_level=matrix.b == 0)
+            near = min(size / 8, 2)
             squares = [(text, (run.x + dx) // 4, (run.y + dy) // 4) for dx in (-2, 2) for dy in (-2, 2)]
             if any(math.hypot(run.x - twin.x, run.y - twin.y) < near for twin in filter(None, map(drawn.get, squares))):
-                self._letters[first : own[-1] + 1] = [""] * (own[-1] + 1 - first)
+                self._letters[own.start : own.stop] = [""] * len(own)
             else:
                 drawn[text, run.x // 4, run.y // 4] = run
                 yield run
@@ -203,6 +225,7 @@ class _Page:
     def _set_accent(self, place: int) -> None:
         """TeX draws an accent as a character of its own, over its letter, and sometimes later in the line."""
         letters, reach = self._letters, 3 if self._letters[place] == "`" else 100
+        mark = _COMBINING[_ACCENTS.index(letters[place])]
         left, bottom, right, top = self._page.get_charbox(place)
         for base in sorted(
             range(max(0, place - reach), min(len(letters), place + reach)), key=lambda n: abs(n - place)
@@ -211,7 +234,7 @@ class _Page:
                 continue
             box = self._page.get_charbox(base, loose=True)
             if box[0] < (left + right) / 2 < box[2] and box[1] < top and bottom < box[3] + (box[3] - box[1]) / 4:
-                letters[base] = unicodedata.normalize("NFC", letters[base].replace("ı", "i") + _ACCENTS[letters[place]])
+                letters[base] = unicodedata.normalize("NFC", letters[base].replace("ı", "i") + mark)
                 letters[place] = ""
                 if abs(base - place) == 2 and self._is_added((base + place) // 2):
                     letters[(base + place) // 2] = ""
@@ -235,7 +258,7 @@ class _Page:
             if "\n" in self._letters[start:first]:
                 self._letters[start:first] = [" "] + [""] * (first - start - 1)
             is_raised = first == start and run.size < 0.85 * before.size and rise > 0.2 * before.size
-            if is_raised and _EXPONENT.match("".join(self._letters[place] for place in run.places[:2])):
+            if is_raised and _EXPONENT.match(run.text):
                 self._letters[first] = "^" + self._letters[first]
 
 
