@@ -33,9 +33,19 @@ def test_a_saved_page_is_read_without_its_pictures(tmp_path):
 
 def test_wrong_labels_and_raw_headers_are_read(tmp_path):
     text = "Subject: Café\nTo: a@, <\nContent-Type: text/plain; charset={}; format=flowed\n\nIt’s a \ncafé.\n"
-    for label, encoding in [("us-ascii", "utf-8"), ("iso-8859-1", "cp1252"), ("unknown", "cp1252")]:
+    for label, encoding in [
+        ("us-ascii", "utf-8"),
+        ("iso-8859-1", "cp1252"),
+        ("unknown", "cp1252"),
+        ("gb2312", "utf-8"),
+    ]:
         path = saved(tmp_path / "a.eml", text.format(label).encode(encoding))
         assert read(path)[0] == "# Café\n\nTo: a@, <\n\nIt’s a café.\n\n"
+
+
+def test_a_character_across_two_encoded_words_and_a_missing_boundary_are_read(tmp_path):
+    text = "Subject: Re: =?gb2312?Q?=B1=B1=BE?=\n =?gb2312?Q?=A9=E9F?= x\nContent-Type: multipart/mixed\n\nText."
+    assert read(saved(tmp_path / "a.eml", text)) == ("# Re: 北京镕 x\n\nText.\n\n", [])
 
 
 def test_a_mailbox_numbers_its_messages_and_outlasts_a_bad_one(tmp_path):

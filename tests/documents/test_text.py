@@ -35,6 +35,11 @@ def test_an_encoding_that_is_not_named_is_found(tmp_path, encoding, text, before
     assert got[before:] == text[before:] and len(got) == len(text) and "--encoding" in note
 
 
+@pytest.mark.parametrize(("encoding", "text"), [("iso2022_jp", "東京 is big"), ("iso2022_kr", "서울 is big")])
+def test_an_encoding_of_seven_bits_is_found(tmp_path, encoding, text):
+    assert read(saved(tmp_path / "a.txt", text.encode(encoding))) == (text, [])
+
+
 def test_a_cut_character_does_not_hide_the_encoding(tmp_path):
     text = "北京是中国的首都，也是一座历史悠久的城市。\n" * 9 + "完"
     assert read(saved(tmp_path / "a.txt", text.encode("gbk")[:-1]))[0] == text[:-1] + "\ufffd"

@@ -11,6 +11,7 @@ from tieredkv.documents.streams import rejoined
 from tieredkv.errors import InputError
 
 _MARKS = {"\ufeff".encode(name): name for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
+_SHIFTS = {b"\x1b$B": "iso2022_jp_ext", b"\x1b$)C": "iso2022_kr"}  # by which these leave ASCII
 _UPPER_BYTE = re.compile(r"[\x03-\x06]")  # in UTF-16, of Greek, Cyrillic, Hebrew and Arabic
 _FAULT = re.compile("[\udc80-\udcff]")  # a byte that is not UTF-8
 # What `tail -c` and `head -c` leave of a character. 0xAB at the start is more likely «.
@@ -52,9 +53,11 @@ def decode(file: IO[bytes], reading: Reading) -> Iterator[str]:
 
     The encoding is that of the byte order mark, else that of `reading`, else UTF-8, else a guess.
     """
-    head = file.read(4)
+    head = file.read(_SAMPLE)
     mark = next(filter(head.startswith, _MARKS), b"")
     named = _MARKS.get(mark) or reading.encoding
+    if not named and head.isascii():
+        named = next((name for shift, name in _SHIFTS.items() if shift in head), None)
     if named and (name := codecs.lookup(named).name) in ("utf-16", "utf-32"):
         named = f"{name}-le"
     errors, was_noted = "replace" if named else "surrogateescape", set()

@@ -1,11 +1,13 @@
 """A message (.eml), a mailbox (.mbox) or a web page that was saved in one file (.mht)."""
 
 import email
-import email.policy
 import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from email.errors import HeaderParseError
+from email.header import decode_header
+from email.policy import Compat32
 from typing import IO, Any
 
 from tieredkv.documents import html
@@ -16,7 +18,15 @@ _HEADERS = ("From", "To", "Cc", "Bcc", "Date")
 _HEADER = re.compile(rb"[!-9;-~]+:")
 _QUOTED_FROM = re.compile(rb"^>(>*From )")
 _BODY_TYPES = ("text/plain", "text/html", "text/markdown", "text/enriched", "text/rfc822-headers")
+_ENCODED_WORDS = re.compile(r"(?:(?:(?<=\?=) )?=\?[\w*.-]+\?[bq]\?[^?]*\?=)+", re.IGNORECASE)
 _MOST_NAMED = 10
+
+
+class _RawHeaders(Compat32):
+    """The library's own parsers of headers drop what is malformed, and bytes that are not UTF-8."""
+
+    def header_fetch_parse(self, name: str, value: str) -> str:
+        return value
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
@@ -26,7 +36,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     file.seek(0)
     quiet, left_out = replace(reading, note=notes.setdefault), dict[str, None]()  # each is told once
     for number, data in enumerate(_split(file) if is_mailbox else [file.read().removeprefix(b"\xef\xbb\xbf")], 1):
-        message = email.message_from_bytes(data)
+        message = email.message_from_bytes(data, policy=_RawHeaders())
         for part in message.walk():
             if not part.is_multipart() and not _is_body(part):
                 left_out[_header(part.get_filename() or part.get_content_type(), quiet)] = None
@@ -52,7 +62,7 @@ def _split(mailbox: IO[bytes]) -> Iterator[bytes]:
 
 
 def _markdown(message: Any, reading: Reading) -> str:
-    headers = [(name.title(), value) for name, value in message.raw_items()]
+    headers = [(name.title(), value) for name, value in message.items()]
     title = "".join(f"# {_header(value, reading)}\n\n" for name, value in headers if name == "Subject" and value)
     lines = "".join(f"{name}: {_header(value, reading)}\n" for name, value in headers if name in _HEADERS)
     return title + (lines and lines + "\n") + _body(message, reading)
@@ -63,7 +73,7 @@ def _body(part: Any, reading: Reading) -> str:
         inner = part.get_payload(0)
         if str(part["Content-Transfer-Encoding"]).lower() == "base64":  # against the standard, but some programs do
             inner["Content-Transfer-Encoding"] = "base64"
-            inner = email.message_from_bytes(inner.get_payload(decode=True))
+            inner = email.message_from_bytes(inner.get_payload(decode=True), policy=part.policy)
         return _markdown(inner, reading)
     if part.is_multipart():
         bodies = (_body(each, reading) for each in part.get_payload())
@@ -71,27 +81,37 @@ def _body(part: Any, reading: Reading) -> str:
     if not _is_body(part):
         return ""
     data, is_html = part.get_payload(decode=True) or b"", part.get_content_subtype() == "html"
-    reading = replace(reading, encoding=reading.encoding or encoding_of(part.get_content_charset("")))
-    text = html.markdown(html.decoded(data, reading)) if is_html and b"\0" not in data else _text(data, reading)
+    text = _text(data, part.get_content_charset(""), reading, is_html)
     if str(part.get_param("format")).lower() == "flowed":  # a space at the end of a line continues it
         text = re.sub(r"(?<!^--) \n(?=[^>\n])", "" if part.get_param("delsp") == "yes" else " ", text, flags=re.M)
     return text.strip("\n").rstrip() + "\n\n" if text.strip() else ""
 
 
 def _is_body(part: Any) -> bool:
+    if part.get_content_maintype() == "multipart":  # whose boundary is missing, so it was not taken apart
+        return "base64" not in part.get_payload().lower()
     return part.get_content_type() in _BODY_TYPES and part.get_content_disposition() != "attachment"
 
 
 def _header(value: str, reading: Reading) -> str:
-    """Read as a subject is, because the parsers of addresses and dates drop what is malformed."""
+    def decoded(words: re.Match[str]) -> str:
+        try:
+            return "".join(_text(data, label or "", reading) for data, label in decode_header(words[0]))
+        except (HeaderParseError, ValueError):
+            return words[0]
+
     if not value.isascii():
-        value = _text(value.encode("utf-8", "surrogateescape"), reading)
-    return " ".join(email.policy.default.header_factory("subject", " ".join(value.split())).split())
+        value = _text(value.encode("utf-8", "surrogateescape"), "", reading)
+    return " ".join(_ENCODED_WORDS.sub(decoded, " ".join(value.split())).split())
 
 
-def _text(data: bytes, reading: Reading) -> str:
+def _text(data: bytes, label: str, reading: Reading, is_html: bool = False) -> str:
+    as_utf_8 = data.decode("utf-8", "replace")
+    if "\ufffd" not in as_utf_8 and len(data) - len(as_utf_8) > 2:  # too much for chance, whatever the label says
+        reading = replace(reading, encoding=reading.encoding or "utf-8")
+    reading = replace(reading, encoding=reading.encoding or encoding_of(label))
     try:
-        return "".join(decode(io.BytesIO(data), reading))
+        return html.markdown(html.decoded(data, reading)) if is_html else "".join(decode(io.BytesIO(data), reading))
     except UnreadableError:  # it must not cost the rest of a mailbox
         reading.note(f"{reading.name} has text that is binary or needs --encoding, which is left out")
         return ""
