@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from html import escape
 from typing import IO, Any
 
-from tieredkv.documents.decoding import decode
+from tieredkv.documents.decoding import decode, encoding_of
 from tieredkv.documents.reading import Part, Reading
 
 _UNSEEN = (
@@ -51,17 +51,13 @@ def decoded(data: bytes, reading: Reading) -> str:
 
 def _declared_encoding(head: bytes) -> str | None:
     import turbohtml
-    import webencodings
 
     if found := _XML_ENCODING.match(head):
         head = b"<meta charset=%s>" % found[1] + head
     page = turbohtml.parse(head)
     if page.encoding_confidence != "certain" or _ASCII_LABEL.search(head):
         return None
-    encoding = webencodings.lookup(page.encoding)
-    if encoding is None or encoding.name in ("utf-8", "replacement"):
-        return None  # UTF-8 is the default, and `decode` sees through a false claim of it
-    return "gb18030" if encoding.name == "gbk" else encoding.codec_info.name
+    return encoding_of(page.encoding)
 
 
 def from_xhtml(markup: str) -> str:
