@@ -21,6 +21,7 @@ from tieredkv.documents.reading import Part, Reading
 
 _MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx}
 _MENDS |= dict.fromkeys(["odt", "odp", "ods"], mends.open_document)
+_BY_FOLDER: dict[str, anydoc.Format] = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
@@ -29,9 +30,10 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     kind = anydoc.format_from_bytes(source.data)
     try:
         if source.data.startswith(b"PK"):
-            if kind not in _MENDS:
-                raise reading.refusal("is a zip archive with no document or book: unpack it first")
             source.unpack()
+            kind = kind or _BY_FOLDER.get(source.main("word/").partition("/")[0])
+            if kind not in _MENDS:
+                raise reading.refusal("is a zip archive, not a document that can be read: unpack it first")
             _MENDS[kind](source)
             source.pack()
         elif kind == "rtf":

@@ -11,7 +11,8 @@ from tieredkv.documents.office.symbols import is_symbolic, shown
 
 _DELETED, _STRUCK, _POSITION, _FONT, _SYMBOL = 0x0800, 0x0837, 0x2A48, 0x4A4F, 0x6A09  # properties of a run
 _PASSWORD, _SHEET, _ROW, _COLUMN = 0x2F, 0x85, 0x208, 0x7D  # records of a workbook
-_DOCUMENT, _SLIDE_LIST, _SLIDE_ENTRY, _TEXT = 0x3E8, 0xFF0, 0x3F3, 0xFA0  # records of a presentation
+_DOCUMENT, _SLIDE_LIST, _SLIDE_ENTRY = 0x3E8, 0xFF0, 0x3F3  # records of a presentation
+_SLIDE_TITLE = pack("<HHIIHHIH", 0, 0xF9F, 4, 0, 0, 0xFA0, 2, ord(SLIDE))  # a TextHeaderAtom and a TextCharsAtom
 
 
 def mend(source: Source) -> None:
@@ -108,7 +109,7 @@ def _ppt(stream: bytearray, container: olefile.OleFileIO, source: Source) -> Non
         lists = b""
         for version, inner, first, last in _records(stream, start, end) if kind == _DOCUMENT else []:
             if inner == _SLIDE_LIST:
-                mark = pack("<HHI", 0, _TEXT, 2) + SLIDE.encode("utf-16-le") if version >> 4 == 0 else b""
+                mark = _SLIDE_TITLE if version >> 4 == 0 else b""  # the other lists are of masters and notes
                 entries = _records(stream, first, last)
                 body = b"".join(stream[at - 8 : to] + mark * (each == _SLIDE_ENTRY) for _, each, at, to in entries)
                 lists += pack("<HHI", version, inner, len(body)) + body

@@ -7,6 +7,7 @@ from lxml import etree
 
 from tieredkv.documents.office.source import SLIDE, Source, attribute
 from tieredkv.documents.office.symbols import RAISED, shown
+from tieredkv.documents.reading import EmptyError
 
 _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
@@ -25,7 +26,9 @@ _PPTX_MARK = f"""<sp xmlns="%s"><txBody><p xmlns="http://schemas.openxmlformats.
 def pptx(source: Source) -> None:
     main = source.main("ppt/presentation.xml")
     related = source.related(main)
-    for entry in source.xml(main).iterfind("{*}sldIdLst/{*}sldId"):
+    if not (entries := source.xml(main).findall("{*}sldIdLst/{*}sldId")):
+        raise EmptyError.because(source.reading.name, "is empty: it has no slides")
+    for entry in entries:
         name = related.get(attribute(entry, "id"), ("", ""))[1]
         slide = source.xml(name)
         if (shapes := slide.find("{*}cSld/{*}spTree")) is None:

@@ -21,6 +21,7 @@ class Source:
         self.chunks: list[bytes] = []  # whole documents that stand in the text
         self.sheet: str | None = None  # the first one's name, which anydoc leaves out if there is no other
         self.members: dict[str, bytes] = {}
+        self._spellings: dict[str, str] = {}  # writers on Windows are careless of case and of the slash
 
     def unpack(self) -> None:
         """Leaves out pictures, films and embedded files, which anydoc would keep in memory."""
@@ -30,6 +31,12 @@ class Source:
             for name in archive.namelist():
                 if not {"media", "embeddings", "Pictures", "fonts"} & set(name.split("/")[:-1]):
                     self.members[name.replace("\\", "/").lstrip("/")] = archive.read(name)
+        self._spellings = {name.lower(): name for name in self.members}
+
+    def _respell(self, name: str) -> str:
+        if name not in self.members and (stored := self._spellings.get(unquote(name).lower())):
+            self.members[name] = self.members[stored]
+        return name
 
     def pack(self) -> None:
         with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
@@ -40,7 +47,7 @@ class Source:
     def xml(self, name: str) -> Element:
         """An empty element if there is no such member."""
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
-        root = etree.fromstring(self.members.get(name) or b"<none/>", parser)
+        root = etree.fromstring(self.members.get(self._respell(name)) or b"<none/>", parser)
         if (definitions := root.getroottree().docinfo.internalDTD) is not None and definitions.entities():
             raise self.reading.refusal("looks like an XML entity bomb: it defines entities, and the limit is none")
         return root
@@ -55,7 +62,7 @@ class Source:
         for link in self.xml(posixpath.join(folder, "_rels", f"{file}.rels")):
             target = posixpath.normpath(posixpath.join(folder, link.get("Target", ""))).lstrip("/")
             kind = link.get("Type", "").rpartition("/")[2]
-            found[link.get("Id", target)] = kind, target if target in self.members else unquote(target)
+            found[link.get("Id", target)] = kind, self._respell(target)
         return found
 
     def main(self, usual: str) -> str:
