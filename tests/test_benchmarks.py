@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import documents
 import exactness
 import fidelity
 import locomo
@@ -24,6 +25,7 @@ import tables
 import torch
 from common import verdict
 
+from tests.documents.files import read
 from tests.evaluate.folders import save_model_and_text
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, save_model, tokenizer_of
 
@@ -204,3 +206,15 @@ def test_a_generated_folder_is_skimmed_into_a_chat_and_searched(tmp_path, result
     model = ["--model", str(save_model(tmp_path, TEMPLATE)), "--memory", "adaptive:budget=256"]
     assert skimming.main([*model, "--parts", "folder", "--megabytes", "0.2"])
     assert "| 4 of 4, and the chat |" in table(results, "skimming")
+
+
+def test_the_documents_benchmark_writes_files_that_are_read_and_can_tell_a_miss(tmp_path, monkeypatch):
+    word = documents.pages_of(2)[-1][-1].split()[-1]
+    paths = [documents.write(tmp_path, suffix, 2) for suffix in documents.MAKERS]
+    assert all(word in read(path)[0] for path in paths)
+    seconds, peak, characters = documents.measure(paths[0], paths[0], 0)
+    assert seconds >= 0 and peak > 1 and characters == paths[0].stat().st_size
+    for growth in (1, 2):
+        figures = iter([(1, 1, 1), (10**growth, 1, 10)])
+        monkeypatch.setattr(documents, "measure", lambda *_, figures=figures: next(figures))
+        assert documents.main(["--formats", "txt", "--pages", "1"]) == (growth == 1)

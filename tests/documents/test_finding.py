@@ -58,6 +58,16 @@ def test_a_document_is_known_in_upper_case_with_no_suffix_and_in_a_pipe(tmp_path
         assert not document.is_plain and document.done == 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/fd")
+def test_a_path_that_only_this_process_has_is_read(tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, FILES[".docx"])
+    os.close(writer)
+    with os.fdopen(reader, "rb"), saved(tmp_path / "a", FILES[".docx"]).open("rb") as deleted:
+        (tmp_path / "a").unlink()
+        assert read(f"/dev/fd/{reader}")[0] == read(f"/dev/fd/{deleted.fileno()}")[0] == "Words\n"
+
+
 def test_content_beats_a_wrong_suffix(tmp_path):
     assert read(saved(tmp_path / "a.txt", FILES[".pdf"]))[0] == "Words\n\n"
     assert read(saved(tmp_path / "a.pdf", FILES[".docx"]))[0] == "Words\n"

@@ -20,7 +20,7 @@ import sys
 from tieredkv.documents import find, formats
 sys.path.append({str(ROOT)!r})
 formats.identify = lambda head, reading: {FAULTY!r}
-print("started")
+print("started", flush=True)
 for path in sys.argv[1:]:
     print("".join(part.text for part in next(find(path)).parts()), flush=True)
 """
@@ -111,6 +111,14 @@ def test_a_worker_that_was_killed_between_files_is_replaced(faulty, tmp_path):
     psutil.Process(pid).kill()
     wait_until(lambda: has_ended(pid))
     assert read(path)[0].startswith("words by ")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_a_forked_process_has_a_worker_of_its_own(tmp_path):
+    fork = "import os\nif os.fork(): os.wait()\nprint(''.join(part.text for part in next(find(path)).parts()))"
+    command = [sys.executable, "-c", PROGRAM + fork, saved(tmp_path / "a", "words")]
+    before, child, after = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()[1:]
+    assert child.startswith("words by ") and before == after != child
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it counts descriptors")

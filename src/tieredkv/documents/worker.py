@@ -22,7 +22,8 @@ from tieredkv.documents.reading import Reading, UnreadableError, cleaned
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    # The parent decides what Ctrl-C ends, except on Windows, where it cannot act while it waits for an answer.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if sys.platform == "win32" else signal.SIG_IGN)
     incoming, outgoing, lifeline = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w", 1, newline="\n"), os.dup(2)
     for descriptor in (0, 1, 2):  # what a library prints must not pass for an answer
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -62,12 +63,13 @@ def _convert(request: dict[str, Any], data: bytes, send: Callable[..., None]) ->
             for part in cleaned(import_module(reader).read(file, reading), reading):
                 characters += len(part.text)
                 if characters > limits.unpacking_limit(request["size"]):
-                    return send("excess", limits.BOMB)
+                    send("excess", limits.BOMB)
+                    break
                 send("part", part.text, part.page, part.section)
     except UnreadableError as error:
         send(type(error).__name__, str(error), error.cause, error.may_pass)
     except MemoryError:
-        return send("excess", limits.excess(size, memory=sys.maxsize, seconds=0))
+        send("excess", limits.excess(size, memory=sys.maxsize, seconds=0))
     send("end")
 
 
