@@ -146,7 +146,7 @@ def _number(ordered: Any) -> None:
     for item in items:
         number = _integer(item, "value", number)
         label = _label(number, item.attr("type") or ordered.attr("type"))
-        first = next((child for child in item.children if child.text.strip()), None)
+        first = next((child for child in item.children if child.text.strip()), item)
         (first if getattr(first, "tag", None) in ("p", "div") else item).insert(0, Text(f"{_LABEL}{label}. "))
         number += step
 
