@@ -57,7 +57,7 @@ def _declared_encoding(head: bytes) -> str | None:
     page = turbohtml.parse(head)
     if page.encoding_confidence != "certain" or _ASCII_LABEL.search(head):
         return None
-    return encoding_of(page.encoding)
+    return encoding_of(page.encoding or "")
 
 
 def from_xhtml(markup: str) -> str:
