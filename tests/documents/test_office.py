@@ -1,13 +1,14 @@
 """The office formats other than .docx."""
 
 import io
+import re
 from struct import pack, pack_into
 
 import anydoc
 import pytest
 
 from tests.documents.files import OOXML, W, docx, links, paragraph, saved, zipped
-from tieredkv.documents import UnreadableError, find
+from tieredkv.documents import UnreadableError, find, office
 from tieredkv.documents.reading import Reading
 
 
@@ -83,6 +84,14 @@ def test_far_and_merged_cells_keep_their_columns(parts_of):
         ("sheet Merged", "## Merged\n\n| 1 | 2 | 3 |\n| --- | --- | --- |\n| 4 |  | 5 |"),
         ("sheet Far", "## Far\n\n| 1 |  |\n| --- | --- |\n|  | 2 |"),
     ]
+
+
+def test_a_long_sheet_is_read_in_batches_under_its_first_row(monkeypatch):
+    monkeypatch.setattr(office.mends, "BATCH", 120)
+    data = xlsx(Long=cells(**{f"A{number}": number for number in range(1, 7)}), Short=cells(A1=9))
+    long, short = office.read(io.BytesIO(data), Reading("a.xlsx", None, print))
+    assert re.findall(r"\d", long.text) == list("1234156") and long.section == "sheet Long"
+    assert (short.section, short.text) == ("sheet Short", "\n## Short\n\n9\n")
 
 
 def odf(kind, body, styles="", manifest=""):
@@ -214,8 +223,6 @@ def test_an_encrypted_file_is_refused_as_that(parts_of, name):
 
 
 def test_the_functions_that_can_upload_are_not_used(monkeypatch):
-    from tieredkv.documents import office
-
     for name in ("to_markdown", "to_markdown_bytes", "_parse_hosted"):
         monkeypatch.delattr(anydoc, name)
     parts = office.read(io.BytesIO(docx(paragraph("Words"))), Reading("a.docx", None, print))

@@ -34,7 +34,8 @@ def test_tracked_changes_are_read_as_accepted(text_of):
 
 def test_headers_come_once_and_notes_keep_their_labels(text_of):
     body = paragraph(run("Claim") + '<w:r><w:footnoteReference w:id="2"/></w:r>')
-    notes = f'<w:footnote w:id="0" w:type="separator"><w:p/></w:footnote><w:footnote w:id="2">{paragraph(" Proof")}</w:footnote>'
+    notes = '<w:footnote w:id="0" w:type="separator"><w:p/></w:footnote>'
+    notes += f'<w:footnote w:id="2">{paragraph(" Proof")}</w:footnote>'
     text = text_of(body, header1=paragraph("Top"), header2=paragraph("Top"), footer1=paragraph("End"), footnotes=notes)
     assert text == "Top\n\nClaim[^1]\n\nEnd\n\n[^1]: Proof\n"
 

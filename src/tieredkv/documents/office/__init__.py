@@ -7,6 +7,7 @@ import email
 import email.policy
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO
@@ -21,37 +22,23 @@ from tieredkv.documents.reading import Part, Reading
 
 _MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx}
 _MENDS |= dict.fromkeys(["odt", "odp", "ods"], mends.open_document)
+_ENCRYPTED = "is encrypted: save a copy without the password"
 _BY_FOLDER: dict[str, anydoc.Format] = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     file.seek(0)
     source = Source(file.read(), reading)
-    kind = anydoc.format_from_bytes(source.data)
-    try:
-        if source.data.startswith(b"PK"):
-            source.unpack()
-            kind = kind or _BY_FOLDER.get(source.main("word/").partition("/")[0])
-            if kind not in _MENDS:
-                raise reading.refusal("is a zip archive, not a document that can be read: unpack it first")
-            _MENDS[kind](source)
-            source.pack()
-        elif kind == "rtf":
-            mends.rtf(source)
-        elif kind:
-            legacy.mend(source)
-        elif "EncryptedPackage".encode("utf-16-le") not in source.data:
-            raise reading.refusal("is broken, or in an old format that is not Word's, Excel's or PowerPoint's")
-        document = anydoc.to_document(source.data, kind or "docx")
-    except anydoc.EncryptedError:
-        raise reading.refusal("is encrypted: save a copy without the password") from None
-    except anydoc.ResourceLimitError as error:
-        raise reading.refusal(f"is too large to read: {error}") from None
-    except anydoc.ConvertError as error:
-        raise reading.broken(error) from None
-    writer, gap = Writer(document, struck_is_raised=kind == "doc"), ""
-    texts = [(section, writer.blocks(blocks)) for section, blocks in _sections(document, kind, source.sheet, writer)]
-    for section, text in [*texts, (None, writer.notes())]:
+    kind, gap = _mend(source), ""
+    texts: defaultdict[str | None, list[str]] = defaultdict(list)
+    for data in source.packed():
+        document = _parsed(data, kind, reading)
+        writer = Writer(document, struck_is_raised=kind == "doc")
+        for section, blocks in _sections(document, kind, source.sheet, writer):
+            texts[section].append(writer.blocks(blocks))
+        texts[None].append(writer.notes())
+    for section, pieces in texts.items():
+        text = "\n\n".join(filter(None, pieces))
         text = re.sub(rf"{CHUNK}(\d+){CHUNK}", lambda index: _chunk(source, int(index[1])), text)
         if re.search("[\uf020-\uf0ff\ufffd]", text):
             source.unread.add("some symbols")
@@ -61,6 +48,36 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
             gap = "\n"
     if source.unread:
         reading.note(f"{reading.name} was read without {', or '.join(sorted(source.unread))}")
+
+
+def _mend(source: Source) -> anydoc.Format:
+    """Gives the format, in which "xlsx" stands for .xls too."""
+    kind = anydoc.format_from_bytes(source.data)
+    if source.data.startswith(b"PK"):
+        source.unpack()
+        kind = kind or _BY_FOLDER.get(source.main("word/").partition("/")[0])
+        if kind is None or kind not in _MENDS:
+            raise source.reading.refusal("is a zip archive, not a document that can be read: unpack it first")
+        _MENDS[kind](source)
+    elif source.data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{\\rtf"):
+        kind = "rtf"
+        mends.rtf(source)
+    elif kind:
+        legacy.mend(source)
+    elif "EncryptedPackage".encode("utf-16-le") in source.data:
+        raise source.reading.refusal(_ENCRYPTED)
+    else:
+        raise source.reading.refusal("is broken, or in an old format that is not Word's, Excel's or PowerPoint's")
+    return kind
+
+
+def _parsed(data: bytes, kind: anydoc.Format, reading: Reading) -> anydoc.Document:
+    try:
+        return anydoc.to_document(data, kind)
+    except anydoc.EncryptedError:
+        raise reading.refusal(_ENCRYPTED) from None
+    except anydoc.ResourceLimitError as error:
+        raise reading.refusal(f"is too large to read: {error}") from None
 
 
 def _sections(

@@ -17,6 +17,9 @@ def mend(source: Source) -> None:
     if (body := document.find("{*}body")) is None:
         raise source.reading.refusal("is broken: it has no body")
     w = body.tag.removesuffix("body")
+    body.extend(document.findall(f"{w}body")[1:])  # some writers make several
+    for further in body.findall(f"{w}body"):
+        further.tag = f"{w}sdt"
     margins = [(kind, source.xml(name)) for kind, name in sorted(related.values()) if kind in ("header", "footer")]
     for (kind, _), margin in {(kind, "".join(margin.itertext())): margin for kind, margin in margins}.items():
         place = 0 if kind == "header" else len(body)  # once, though each section repeats them

@@ -1,7 +1,9 @@
 """Rewrites what anydoc would drop or misread in slides, sheets, OpenDocument and RTF."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 from lxml import etree
 
@@ -9,6 +11,7 @@ from tieredkv.documents.office.source import SLIDE, Source, attribute
 from tieredkv.documents.office.symbols import RAISED, shown
 from tieredkv.documents.reading import EmptyError
 
+BATCH = 2**21  # bytes of a sheet's XML that are read at once
 _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
 _RTF_FONT = re.compile(
@@ -56,17 +59,31 @@ def xlsx(source: Source) -> None:
         source.sheet = source.sheet or sheet.get("name")
         sheet.attrib.pop("state", None)
     source.store(main, workbook)
-    for kind, name in source.related(main).values():
-        if kind == "worksheet":
-            if name not in source.members:
-                raise source.reading.refusal("is broken: a sheet is missing")
-            if re.search(rb"</(?:\w+:)?f>(?!\s*<(?:\w+:)?v[\s>](?!/|</))", source.members[name]):
-                source.unread.add("formulas that were saved without a value")
-            source.members[name] = _closed_up(source.members[name])
+    drawings = b"".join(data for name, data in source.members.items() if "/drawings/" in name)
+    if b":t>" in drawings:
+        source.unread.add("its text boxes")
+    related = source.related(main).values()
+    strings = source.members.get(dict(related).get("sharedStrings", ""), b"")  # which are read again with each batch
+    for name in {name for kind, name in related if kind == "worksheet"}:
+        if name not in source.members:
+            raise source.reading.refusal("is broken: a sheet is missing")
+        sheet = _HIDING.sub(rb"\1", source.members.pop(name))
+        if re.search(rb"</(?:\w+:)?f>(?!\s*<(?:\w+:)?v[\s>](?!/|</))", re.sub(rb't="str"[^<>]*><f.*?f>', b"", sheet)):
+            source.unread.add("formulas that were saved without a value")
+        for number, batch in enumerate(_batches(sheet, max(BATCH, len(strings)))):
+            source.batches[number][name] = batch if b'"Checkbox"' in drawings else _closed_up(batch)  # they stay put
+
+
+def _batches(sheet: bytes, size: int) -> Iterator[bytes]:
+    """Sheets that each have the first row and some of the others. anydoc needs 70 times the XML's size in memory."""
+    ends = [found.end() for found in re.finditer(rb"</(?:\w+:)?row>", sheet)] or [0]
+    cuts = [ends[0], *{(end - ends[0]) // size: end for end in ends}.values()]
+    for start, end in pairwise(cuts):
+        yield sheet[: ends[0]] + sheet[start:end] + sheet[ends[-1] :]
 
 
 def _closed_up(sheet: bytes) -> bytes:
-    """With no empty rows and columns, for which anydoc would make cells, and with none hidden or merged."""
+    """With no empty rows and columns, for which anydoc would make cells, and with none merged."""
     rows: dict[bytes, int] = {}
     used = {cell[2] for cell in _CELL.finditer(sheet) if not cell[4].endswith(b"/>")}
     ordered = enumerate(sorted(used, key=lambda letters: (len(letters), letters)))
@@ -77,7 +94,7 @@ def _closed_up(sheet: bytes) -> bytes:
             return b""
         return b"%s%s%d%s" % (cell[1], columns[cell[2]], rows.setdefault(cell[3], len(rows) + 1), cell[4])
 
-    return re.sub(rb"(<(?:\w+:)?mergeCell\s+)ref=", rb"\1was=", _HIDING.sub(rb"\1", _CELL.sub(moved, sheet)))
+    return re.sub(rb"(<(?:\w+:)?mergeCell\s+)ref=", rb"\1was=", _CELL.sub(moved, sheet))
 
 
 def _column(index: int) -> bytes:
@@ -124,9 +141,10 @@ def open_document(source: Source) -> None:
 
 
 def rtf(source: Source) -> None:
+    data = source.data[source.data.index(b"{") :]
     replacements = {b"super": _escaped(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
     words = rb"\\\\|\\(super|deleted|(?:header|footer)[lrf]?)(?![a-z0-9]) ?"
-    data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], source.data)
+    data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], data)
     data = re.sub(rb"(?i)(\\s(?:next|basedon|link)\d+[^{};]{0,999}? )heading ([1-6]);", _outlined, data)
     data = _RTF_SYMBOL.sub(lambda it: it[0] + _escaped(shown(chr(int(it[1])), it[2].decode("latin-1"))), data)
     for number, font in dict(_RTF_FONT.findall(data)).items():

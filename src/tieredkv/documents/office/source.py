@@ -3,6 +3,8 @@
 import io
 import posixpath
 import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from lxml import etree
@@ -21,13 +23,12 @@ class Source:
         self.chunks: list[bytes] = []  # whole documents that stand in the text
         self.sheet: str | None = None  # the first one's name, which anydoc leaves out if there is no other
         self.members: dict[str, bytes] = {}
+        self.batches: defaultdict[int, dict[str, bytes]] = defaultdict(dict)  # of members too large to read at once
         self._spellings: dict[str, str] = {}  # writers on Windows are careless of case and of the slash
 
     def unpack(self) -> None:
         """Leaves out pictures, films and embedded files, which anydoc would keep in memory."""
         with zipfile.ZipFile(io.BytesIO(self.data)) as archive:
-            if any(member.flag_bits & 1 for member in archive.infolist()):
-                raise self.reading.refusal("is encrypted: save a copy without the password")
             for name in archive.namelist():
                 if not {"media", "embeddings", "Pictures", "fonts"} & set(name.split("/")[:-1]):
                     self.members[name.replace("\\", "/").lstrip("/")] = archive.read(name)
@@ -38,11 +39,13 @@ class Source:
             self.members[name] = self.members[stored]
         return name
 
-    def pack(self) -> None:
-        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-            while self.members:
-                archive.writestr(*self.members.popitem())
-        self.data = file.getvalue()
+    def packed(self) -> Iterator[bytes]:
+        """The mended file, once for each batch."""
+        for batch in self.batches.values() or [{}]:
+            with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+                for name, data in (self.members | batch).items():
+                    archive.writestr(name, data)
+            yield file.getvalue() if self.members else self.data
 
     def xml(self, name: str) -> Element:
         """An empty element if there is no such member."""
