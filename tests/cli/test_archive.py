@@ -58,6 +58,24 @@ def test_a_folder_is_read_by_name_and_answers_name_their_sources(call, read):
     assert "papers/lease.txt" in call("inspect", "s").out
 
 
+def test_a_citation_names_the_message_of_a_mailbox(call, read):
+    letters = ["Hello.", "The lease was signed by Odalys Ferreira."]
+    Path("in.mbox").write_text("".join(f"From ann\nTo: bo@example.org\n\n{text}\n\n" for text in letters))
+    call("run", "in.mbox", "papers/manual.html", "--state", "s")
+    (passage,) = json.loads(call("search", "s", "Odalys", "--json").out)
+    assert (passage["section"], passage["place"]) == ("message 2", "in.mbox, message 2")
+    assert "in.mbox, message 2" in call("run", "--from", "s", *QUESTION).err
+    assert "[From in.mbox, message 2]\n" in read()
+
+
+def test_escaped_json_is_found_by_its_letters(call):
+    Path("a.json").write_text(json.dumps(["In Zürich", "東京", "fine😀", "first\nMünchen"]))
+    call("run", "a.json", "--state", "s")
+    for query in ("Zürich", "東京", "😀", "München"):
+        assert [source for source, _ in found(call, query)] == ["a.json"]
+    assert not found(call, "🎉")
+
+
 def test_a_text_that_fits_gets_the_same_tokens_without_an_archive(call, read):
     results = [(call("run", "papers/lease.txt", *QUESTION, "--archive", size).out, read()) for size in ("off", "1MiB")]
     assert results[0] == results[1]
@@ -227,13 +245,3 @@ def test_a_chat_lets_go_of_the_archive_and_the_memory_that_had_a_forgotten_text(
     monkeypatch.setattr(Terminal, "_stats", lambda _: alive.extend(each() for each in loaded))
     call("chat", "--state", "s", *SHORT, lines=["/forget Hunter2", "/stats"])
     assert alive == [None, None]
-
-
-def test_a_citation_names_the_message_of_a_mailbox(call, read):
-    letters = ["Hello.", "The lease was signed by Odalys Ferreira."]
-    Path("in.mbox").write_text("".join(f"From ann\nTo: bo@example.org\n\n{text}\n\n" for text in letters))
-    call("run", "in.mbox", "papers/manual.html", "--state", "s")
-    (passage,) = json.loads(call("search", "s", "Odalys", "--json").out)
-    assert (passage["section"], passage["place"]) == ("message 2", "in.mbox, message 2")
-    assert "in.mbox, message 2" in call("run", "--from", "s", *QUESTION).err
-    assert "[From in.mbox, message 2]\n" in read()

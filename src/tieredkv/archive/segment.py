@@ -36,7 +36,7 @@ COLUMNS: tuple[Column, ...] = ("told", "echo", "name")
 Rows = NDArray[np.int32]  # numbers of passages in a segment, from 0 and rising
 
 # Raise it when the schema or `words.indexed` changes, so that saved segments are built again.
-VERSION = 1
+VERSION = 2
 # Each column is a table of its own. In a shared one, a search of any column would read the matches of all three.
 _SCHEMA = """
     PRAGMA temp_store = MEMORY;

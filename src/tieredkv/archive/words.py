@@ -2,6 +2,7 @@
 
 SQLite's tokenizer folds case and accents, splits at punctuation and stems English. What it lacks is done here: scripts
 without spaces are split into characters and searched by pairs, and `camelCase` is also indexed by its parts.
+So are emoji, and a word after an escape such as JSON's `\\n`.
 """
 
 import re
@@ -21,6 +22,8 @@ _HIRAGANA = re.compile("[\u3041-\u309f]+")
 _HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|[A-Z][a-z]{2})")  # from the capital, which `re` can scan for
 _HUMPS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
+_AFTER_ESCAPE = re.compile(r"\\[nrt](\w+)")
+_EMOJI = re.compile("[\u2600-\u27bf\u2b50\U0001f1e6-\U0001faff]")
 _JOINED_WORDS = re.compile(r"\w+(?:[-./:@]\w+)*")
 _WORD = re.compile(r"[^\W_]+")
 _IDENTIFIER = re.compile(r"\d|\w[_./@]\w")
@@ -78,7 +81,12 @@ def indexed(text: str) -> str:
     text = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", plain(text)) if not text.isascii() else text
     if _HUMP.search(text):
         text += " " + " ".join(_HUMPS.sub(" ", word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word))
-    return text
+    return " ".join([text, *_AFTER_ESCAPE.findall(text), *_emoji(text)])
+
+
+def _emoji(text: str) -> list[str]:
+    """Each as a word, since the tokenizer drops them."""
+    return [] if text.isascii() else [f"emoji{ord(each)}" for each in _EMOJI.findall(text)]
 
 
 def told_and_asked(message: str) -> tuple[str, str]:
@@ -99,6 +107,8 @@ def terms(question: str) -> list[Term]:
     for sentence in _SENTENCE.findall(plain(question)):
         for number, run in enumerate(_UNSPACED_RUN.split(sentence)):
             found += _unspaced_terms(run) if number % 2 else _spaced_terms(run)
+    if not _WORD.search(question):  # beside words they only set the tone
+        found = [Term(word) for word in _emoji(question)]
     if is_about_the_user(question):
         found = [term._replace(also=tuple(_ALSO_TOLD_AS.get(term.words.lower(), ()))) for term in found]
     unique = {term.words.casefold(): term for term in found}
