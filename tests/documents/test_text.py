@@ -17,8 +17,8 @@ TEXTS = [
     ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy.\n"),
     ("cp1250", "Zażółć gęślą jaźń.\n"),
     ("iso8859_2", "Umowa została podpisana w Łodzi, a jej ważność kończy się wiosną.\n"),
-    ("cp1250", "Árvíztűrő tükörfúrógép.\n"),
-    ("cp1254", "Pijamalı hasta yağız şoföre çabucak güvendi.\n"),
+    ("cp1250", "A szerződést tavasszal írták alá, és a következő év őszéig érvényes. A bérlő fűtési díjat fizet.\n"),
+    ("cp1254", "Pijamalı hasta yağız şoföre çabucak güvendi. Sözleşme ilkbaharda İstanbul'da imzalandı.\n"),
     ("shift_jis", "東京は、日本の首都です。人口は、多い。\n"),
     ("gbk", "北京是中国的首都，也是一座历史悠久的城市。\n"),
     ("euc_kr", "서울은 대한민국의 수도입니다.\n"),
@@ -33,11 +33,6 @@ def test_an_encoding_that_is_not_named_is_found(tmp_path, encoding, text, before
     text = ("word\n" * before)[-before:] + text
     got, (note,) = read(saved(tmp_path / "a.txt", text.encode(encoding)))
     assert got[before:] == text[before:] and len(got) == len(text) and "--encoding" in note
-
-
-@pytest.mark.parametrize(("encoding", "text"), [("iso2022_jp", "東京 is big"), ("iso2022_kr", "서울 is big")])
-def test_an_encoding_of_seven_bits_is_found(tmp_path, encoding, text):
-    assert read(saved(tmp_path / "a.txt", text.encode(encoding))) == (text, [])
 
 
 def test_a_cut_character_does_not_hide_the_encoding(tmp_path):

@@ -11,7 +11,6 @@ from tieredkv.documents.streams import rejoined
 from tieredkv.errors import InputError
 
 _MARKS = {"\ufeff".encode(name): name for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
-_SHIFTS = {b"\x1b$B": "iso2022_jp_ext", b"\x1b$)C": "iso2022_kr"}  # by which these leave ASCII
 _UPPER_BYTE = re.compile(r"[\x03-\x06]")  # in UTF-16, of Greek, Cyrillic, Hebrew and Arabic
 _FAULT = re.compile("[\udc80-\udcff]")  # a byte that is not UTF-8
 # What `tail -c` and `head -c` leave of a character. 0xAB at the start is more likely «.
@@ -20,14 +19,7 @@ _SHARP_S = re.compile("[\u07c0-\u07ff]")  # what ß before a quotation mark is a
 _BINARY = "is binary, or text that needs --encoding, such as UTF-16 with no byte order mark"
 _SAMPLE = 1 << 14  # bytes that settle a guess
 _LONG_ASCII = re.compile(rb"(?<=[\0-\x7f]{20})[\0-\x7f]+(?=[\0-\x7f]{20})")
-_MULTIBYTE = {"Shift_JIS", "EUC-JP", "EUC-KR", "GBK", "Big5"}
-# The letters of Western languages. Left alone, the detector takes "naïve" for Baltic and "£5" for Polish.
-_WESTERN = ("àâçéèêëîïôœùûü", "äåöüßé", "àáçèéíïñòóúü", "àáâãçéêíóôõú", "àèéìòù", "åæéø", "äéèëïöü")
-# What other scripts, Polish and UTF-16 look like in Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"(?i)([¡-ÿ])(?!\1)[¡-ÿ]{3}|[¡-ÿ]0\D0|[a-zà-ÿ][¡£¥¦¨¬¯±³¶¸¹¼¾¿]+[a-zà-ÿ]|[\x02-\x06\x0e-\x19\ufffd]"
-)
-_CONTROL = re.compile(rb"[\x02-\x06\x0e-\x19]")
+_FEW = 8  # bytes outside ASCII. With fewer, the detector would take "naïve" for Baltic and "£5" for Polish
 
 
 def check_encoding(name: str | None) -> None:
@@ -56,8 +48,6 @@ def decode(file: IO[bytes], reading: Reading) -> Iterator[str]:
     head = file.read(_SAMPLE)
     mark = next(filter(head.startswith, _MARKS), b"")
     named = _MARKS.get(mark) or reading.encoding
-    if not named and head.isascii():
-        named = next((name for shift, name in _SHIFTS.items() if shift in head), None)
     if named and (name := codecs.lookup(named).name) in ("utf-16", "utf-32"):
         named = f"{name}-le"
     errors, was_noted = "replace" if named else "surrogateescape", set()
@@ -71,17 +61,18 @@ def decode(file: IO[bytes], reading: Reading) -> Iterator[str]:
                 if junk > max(1, len(text) // 100):
                     raise reading.refusal(_BINARY)
             if has_faults and encoding not in was_noted:
-                how = f"has bytes that are not {encoding or 'UTF-8'}, which are read as U+FFFD"
-                how = how if encoding in (named, "UTF-8", None) else f"is not UTF-8; reading it as {encoding}"
+                how = f"is not UTF-8; reading it as {encoding}"
+                if encoding in (named, "UTF-8"):
+                    how = f"has bytes that are not {encoding}, which are read as U+FFFD"
                 reading.note(f"{reading.name} {how} (--encoding names another encoding)")
                 was_noted.add(encoding)
             yield text
 
 
-def _unnamed(texts: Iterator[str]) -> Iterator[tuple[str, str | None, bool]]:
-    """Each stretch, its encoding or None if none fits, and whether any byte so far was not UTF-8."""
+def _unnamed(texts: Iterator[str]) -> Iterator[tuple[str, str, bool]]:
+    """Each stretch, its encoding, and whether any byte so far was not UTF-8."""
     good = bad = cut = 0
-    sample, guess, rest = b"", None, b""
+    sample, guess, rest = b"", "", b""
     for text in texts:
         if text.isascii() and not rest:
             yield text, "UTF-8", False
@@ -101,31 +92,20 @@ def _unnamed(texts: Iterator[str]) -> Iterator[tuple[str, str | None, bool]]:
         if len(sample) < _SAMPLE:
             sample += _LONG_ASCII.sub(b" ", data)[:_SAMPLE]
             guess = _guess(sample)
-        if guess:
-            decoder = codecs.getincrementaldecoder(encoding_of(guess) or guess)("replace")
-            text, rest = decoder.decode(data), decoder.getstate()[0]
+        decoder = codecs.getincrementaldecoder(encoding_of(guess) or "windows-1252")("replace")
+        text, rest = decoder.decode(data), decoder.getstate()[0]
         yield text, guess, True
     if rest:
         yield "\ufffd", guess, True
 
 
-def _guess(sample: bytes) -> str | None:
-    """By the detector of browsers, with mends for short texts. None if its answer gives no likely text."""
-    from turbohtml.detect import detect
+def _guess(sample: bytes) -> str:
+    """By the detector of browsers, which is told to expect a Western language where it has little to go by."""
+    from turbohtml.detect import Detection, detect
 
-    western = sample.decode("windows-1252", "replace")
-    letters = {each for each in set(western.lower()) if each.isalpha() and each > "\xbf"}
-    if letters <= set("áéíóöúüõû") and letters & set("áö") and re.search("õ(?!e)|û", western):
-        return "Windows-1250"  # Hungarian, whose ő and ű these are
-    oddities = len(_NOT_WESTERN.findall(western))
-    if not oddities and any(map(letters.issubset, _WESTERN)):
-        return "Windows-1252"
-    sample = re.sub(rb"(?i)<meta", b"", sample)  # it would believe a declaration that a text quotes
-    name, half = detect(sample).encoding, len(sample) // 2
-    if name not in _MULTIBYTE and len(re.findall(rb"[\x80-\xff]{2}", sample)) > 40:  # one cut character rules these out
-        halves = (sample[:half], sample[: half + 1], sample[half:], sample[half + 1 :])
-        name = next((found for each in halves if (found := detect(each).encoding) in _MULTIBYTE), name)
-    if name is None or len(_CONTROL.findall(sample)) > len(sample) // 100:
-        return None
-    is_unlikely = name == "windows-1252" and 10 * oddities > len(sample) - len(sample.decode("ascii", "ignore"))
-    return None if is_unlikely else name.replace("windows", "Windows")
+    sample = sample.replace(b"<", b" ")  # it would believe a <meta> that a text quotes
+    if len(sample) - len(sample.decode("ascii", "ignore")) < _FEW:
+        found = detect(sample, Detection(tld="de"))
+    else:  # the sample may end in half a character, which rules its encoding out
+        found = max(detect(sample), detect(sample[:-1]), key=lambda match: match.confidence)
+    return (found.encoding or "windows-1252").replace("windows", "Windows")
