@@ -86,6 +86,12 @@ def test_far_and_merged_cells_keep_their_columns(parts_of):
     ]
 
 
+def test_a_cell_with_no_address_follows_the_one_before(parts_of):
+    rows = '<row r="5"><c r="A5"><v>1</v></c><c><v>2</v></c></row><row r="6"><c r="A6"/><c><v>3</v></c></row>'
+    ((_, text),) = parts_of("a.xlsx", xlsx(A=f"<sheetData>{rows}</sheetData>"))
+    assert text == "## A\n\n| 1 | 2 |\n| --- | --- |\n|  | 3 |"
+
+
 def test_a_long_sheet_is_read_in_batches_under_its_first_row(monkeypatch):
     monkeypatch.setattr(office.mends, "BATCH", 120)
     data = xlsx(Long=cells(**{f"A{number}": number for number in range(1, 7)}), Short=cells(A1=9))

@@ -170,6 +170,16 @@ def test_lists_of_one_scheme_count_together(text_of):
     assert text_of(item("a"), item("b", 2), item("c"), numbering=numbering) == "1. a\n2. b\n3. c\n"
 
 
+def test_a_level_with_no_format_is_numbered(text_of):
+    assert text_of(item("a"), numbering=CLAUSES.replace('<w:numFmt w:val="decimal"/>', "")) == "1. a\n"
+
+
+def test_a_table_that_only_frames_text_is_not_one(text_of):
+    inner = f"<w:tbl>{row('A', 'B')}</w:tbl>"
+    text = text_of(f"<w:tbl><w:tr><w:tc>{paragraph('Title')}{inner}</w:tc></w:tr></w:tbl>")
+    assert text == "Title\n\n| A | B |\n| --- | --- |\n"
+
+
 def test_furigana_is_left_out_but_not_its_word(text_of):
     ruby = f"<w:r><w:ruby><w:rt>{run('とうきょう')}</w:rt><w:rubyBase>{run('東京')}</w:rubyBase></w:ruby></w:r>"
     assert text_of(paragraph(ruby)) == "東京\n"

@@ -3,8 +3,6 @@
 Only its `to_document` is called. That is native code, with no way to the upload that its `to_markdown` offers.
 """
 
-import email
-import email.policy
 import io
 import re
 from collections import defaultdict
@@ -14,7 +12,7 @@ from typing import IO
 
 import anydoc
 
-from tieredkv.documents import html
+from tieredkv.documents import html, mail, plain
 from tieredkv.documents.office import docx, legacy, mends
 from tieredkv.documents.office.markdown import Writer
 from tieredkv.documents.office.source import CHUNK, SLIDE, Source
@@ -63,7 +61,10 @@ def _mend(source: Source) -> anydoc.Format:
         kind = "rtf"
         mends.rtf(source)
     elif kind:
-        legacy.mend(source)
+        try:
+            legacy.mend(source)
+        except OSError:  # olefile is stricter than anydoc
+            source.unread.add("some of its details, since it is damaged")
     elif "EncryptedPackage".encode("utf-16-le") in source.data:
         raise source.reading.refusal(_ENCRYPTED)
     else:
@@ -96,14 +97,14 @@ def _sections(
 
 def _chunk(source: Source, index: int) -> str:
     """Word can hold another document whole: its own, RTF, a web page, a web archive or a text."""
-    data, reading = source.chunks[index], replace(source.reading, encoding=None)
+    data = source.chunks[index]
     if not data:
-        source.unread.add("an inserted document, which is missing")
+        source.unread.add("an inserted document")
     if data.startswith((b"PK\x03\x04", b"{\\rtf")):
-        return "".join(part.text for part in read(io.BytesIO(data), reading)).strip()
-    message = email.message_from_bytes(data, policy=email.policy.default)
-    if "MIME-Version" in message and (page := message.get_body(("html", "plain"))) is not None:
-        data, reading.encoding = page.get_payload(decode=True), page.get_content_charset()
-    if not re.search(rb"<\0?[a-zA-Z]", data):
-        return data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace").strip()
-    return "".join(part.text for part in html.read(io.BytesIO(data), reading)).strip()
+        reader = read
+    elif re.search(rb"(?im)^MIME-Version:", data[:1000]):
+        reader = mail.read
+    else:
+        is_page = re.search(rb"(?i)</[a-z]\w*>|<(html|body|p|br)[\s/>]", data.replace(b"\0", b""))
+        reader = html.read if is_page else plain.read
+    return "".join(part.text for part in reader(io.BytesIO(data), replace(source.reading, encoding=None))).strip()

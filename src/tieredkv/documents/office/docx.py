@@ -29,13 +29,17 @@ def mend(source: Source) -> None:
         chunk.tag = f"{w}p"
         etree.SubElement(etree.SubElement(chunk, f"{w}r"), f"{w}t").text = f"{CHUNK}{len(source.chunks) - 1}{CHUNK}"
     styles = {attribute(style, "styleId"): style for style in source.xml(by_kind.get("styles", "")).iter(f"{w}style")}
+    numbering = source.xml(numbers := by_kind.get("numbering", "word/numbering.xml"))
+    for level in numbering.iter(f"{w}lvl"):  # the first format counts, and anydoc takes none for a bullet
+        etree.SubElement(level, f"{w}numFmt", {f"{w}val": "decimal"})
+    source.store(numbers, numbering)
     notes = [by_kind[kind] for kind in ("footnotes", "endnotes") if kind in by_kind]
     for name, story in [(main, document), *((name, source.xml(name)) for name in notes)]:
         if story.find(".//{*}OLEObject") is not None:
             source.unread.add("embedded objects")
         _mend_paragraphs(story, w)
         _mend_runs(story, w, styles)
-        _join_lists(story, w, styles, source.xml(by_kind.get("numbering", "")))
+        _join_lists(story, w, styles, numbering)
         source.store(name, story)
 
 

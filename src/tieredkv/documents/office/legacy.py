@@ -17,7 +17,12 @@ _SLIDE_TITLE = pack("<HHIIHHIH", 0, 0xF9F, 4, 0, 0, 0xFA0, 2, ord(SLIDE))  # a T
 
 def mend(source: Source) -> None:
     with olefile.OleFileIO(file := io.BytesIO(source.data)) as container:
-        for name, mend_stream in [("WordDocument", _doc), ("Workbook", _xls), ("PowerPoint Document", _ppt)]:
+        for name, mend_stream in {
+            "WordDocument": _doc,
+            "Workbook": _xls,
+            "Book": _xls,
+            "PowerPoint Document": _ppt,
+        }.items():
             if container.exists(name):
                 stream = bytearray(container.openstream(name).read())
                 mend_stream(stream, container, source)
@@ -95,6 +100,8 @@ def _xls(stream: bytearray, container: olefile.OleFileIO, source: Source) -> Non
         if kind == _SHEET and size > 8 and stream[body + 5] == 0:
             stream[body + 4] = 0
             name = stream[body + 8 : at].decode("utf-16-le" if stream[body + 7] & 1 else "latin-1", "replace")
+            if stream[5] < 6:  # Excel 95 has no Unicode
+                name = stream[body + 7 : at].decode("cp1252", "replace")
             source.sheet = source.sheet or name
         elif kind == _ROW and size > 12:
             stream[body + 12] &= ~0x20

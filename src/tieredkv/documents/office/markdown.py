@@ -9,6 +9,7 @@ from tieredkv.documents.office.symbols import RAISED, with_powers
 
 _FALSE_START = re.compile(r"^(?=#{1,6} |```|~~~)", re.MULTILINE)  # of a heading or of code
 _SIZED_BRACKET = re.compile(r"\\(?:left|right)(?=[][()|])")
+_RULE = re.compile(r"\n\|( --- \|)+")
 _ROMAN_DIGITS = ["", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"]
 
 
@@ -70,9 +71,12 @@ class Writer:
         """A merged cell's text is in its first row and column. Empty rows and columns are left out."""
         rows = [[self.blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in table.grid]
         rows = [row for row in rows if any(row)]
-        if len(table.grid) == 1 and len(table.grid[0]) == 1:  # a frame around text
-            return rows[0][0] if rows else ""
         columns = sorted({index for row in rows for index, text in enumerate(row) if text})
+        if len(columns) == 1 and (
+            len(rows) == 1 or any("\n" in row[columns[0]] for row in rows)
+        ):  # a frame around text
+            return "\n\n".join(row[columns[0]] for row in rows)
+        rows = [[_RULE.sub("", text) for text in row] for row in rows]  # of a table inside a cell
         cells = [[" ".join(row[index].split()) if index < len(row) else "" for index in columns] for row in rows]
         lines = ["| " + " | ".join(text.replace("|", r"\|") for text in row) + " |" for row in cells]
         return "\n".join([lines[0], "|" + " --- |" * len(columns), *lines[1:]]) if lines else ""

@@ -13,6 +13,7 @@ from tieredkv.documents.reading import EmptyError
 
 BATCH = 2**21  # bytes of a sheet's XML that are read at once
 _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
+_UNPLACED_CELL = re.compile(rb'<(?:\w+:)?c(?=[\s/>])(?![^<>]*\sr="[A-Z]+\d+")')  # it follows the one before
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
 _RTF_FONT = re.compile(
     rb"\\f(\d+)\\(?:[^{};]|\{[^{}]*\}){0,200}?(?<![A-Za-z] )(Symbol|Wingdings(?: [23])?|Webdings)\s*[;{]"
@@ -70,8 +71,9 @@ def xlsx(source: Source) -> None:
         sheet = _HIDING.sub(rb"\1", source.members.pop(name))
         if re.search(rb"</(?:\w+:)?f>(?!\s*<(?:\w+:)?v[\s>](?!/|</))", re.sub(rb't="str"[^<>]*><f.*?f>', b"", sheet)):
             source.unread.add("formulas that were saved without a value")
+        can_move = b'"Checkbox"' not in drawings and not _UNPLACED_CELL.search(sheet)
         for number, batch in enumerate(_batches(sheet, max(BATCH, len(strings)))):
-            source.batches[number][name] = batch if b'"Checkbox"' in drawings else _closed_up(batch)  # they stay put
+            source.batches[number][name] = _closed_up(batch) if can_move else batch
 
 
 def _batches(sheet: bytes, size: int) -> Iterator[bytes]:

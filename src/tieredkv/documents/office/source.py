@@ -5,6 +5,7 @@ import posixpath
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from lxml import etree
@@ -13,7 +14,7 @@ from tieredkv.documents.reading import Reading
 
 SLIDE = "\ufdd1"  # a paragraph of this starts each slide, since anydoc runs them together
 CHUNK = "\ufdd2"  # on both sides of an index into `Source.chunks`
-Element = etree._Element
+Element: TypeAlias = etree._Element
 
 
 class Source:
