@@ -3,7 +3,7 @@ import gzip
 
 import pytest
 
-from tests.documents.files import docx, paragraph, pdf, saved
+from tests.documents.files import pdf, saved
 from tests.stream.vocabularies import PROSE, tokenizer_of
 from tieredkv import InputError
 from tieredkv.cli.inputs import Opening, read_documents, read_text
@@ -105,11 +105,12 @@ def test_other_encodings_are_named_by_the_user(tmp_path):
 
 
 def test_a_fault_late_in_a_file_spares_the_rest_of_its_folder(tmp_path, capsys):
-    broken = saved(tmp_path / "a.docx", docx(paragraph("Start"), footnotes="<unclosed>"))
+    broken = saved(tmp_path / "a.gz", gzip.compress(PROSE.encode() * (4 * PART_LENGTH // len(PROSE)), 0)[:-99])
     saved(tmp_path / "b.pdf", pdf("Next"))
-    assert read_documents([str(tmp_path)]) == ["Start\n", "Next\n\n"]
+    start, following = read_documents([str(tmp_path)])
+    assert start.startswith(PROSE) and following == "Next\n\n"
     assert f"skipped the rest of {broken}: it is broken" in capsys.readouterr().err
-    with pytest.raises(InputError, match="a.docx is broken"):
+    with pytest.raises(InputError, match="a.gz is broken"):
         read_documents([str(broken)])
 
 

@@ -72,5 +72,5 @@ def test_a_pdf_that_draws_without_end_is_stopped(tmp_path, monkeypatch):
     form = b"BT /F 9 Tf <0061> Tj ET" + b" " * MIB
     assert "a" in read(saved(tmp_path / "a.pdf", pdf(b"/X Do ", form=form)))[0]
     monkeypatch.setattr(limits, "time_limit", lambda size: 0.3)
-    with pytest.raises(UnreadableError, match="may be a bomb"):
+    with pytest.raises(UnreadableError, match="is too complex, or a bomb"):
         find(saved(tmp_path / "a.pdf", pdf(b"/X Do " * 100_000, form=form)))

@@ -93,7 +93,8 @@ class _Worker:
         self._usage = psutil.Process(int(greeting.split()[1]))  # on Windows, `_process` may be only a launcher
 
     def _answers(self, request: dict[str, Any], data: bytearray, reading: Reading) -> Generator[bytes]:
-        self._size, self._excess, finished = max(request["size"], len(data)), "", threading.Event()
+        self._size, self._text_size, self._excess = max(request["size"], len(data)), 0, ""
+        finished = threading.Event()
         watchdog = threading.Thread(target=self._watch, args=(finished, self._usage.cpu_times()), daemon=True)
         watchdog.start()
         try:
@@ -106,6 +107,7 @@ class _Worker:
                 elif answer.startswith(b'["excess"'):
                     raise reading.refusal(json.loads(answer)[1])
                 elif answer.endswith(b"\n"):
+                    self._text_size += len(answer)
                     yield answer
                 else:
                     error = reading.refusal(self._excess or f"crashed its reader (exit status {self._process.wait()})")
@@ -121,7 +123,7 @@ class _Worker:
             while not self._excess and not finished.wait(_TICK):
                 waited += _TICK
                 seconds = max(sum(self._usage.cpu_times()[:2]) - sum(start[:2]), waited / _PATIENCE)
-                self._excess = limits.excess(self._size, self._usage.memory_info().rss, seconds)
+                self._excess = limits.excess(self._size, self._text_size, self._usage.memory_info().rss, seconds)
             if self._excess:
                 self._usage.kill()
 

@@ -19,10 +19,10 @@ def time_limit(size: int) -> float:
     return 10 + 10 * size / MIB
 
 
-def excess(size: int, memory: int, seconds: float) -> str:
+def excess(size: int, text_size: int, memory: int, seconds: float) -> str:
     """Why a file that has cost so much memory and processor time is refused, or "" if it is not."""
-    if memory > memory_limit(size):
-        return f"may be a bomb: it needs more than the limit of {memory_limit(size) // MIB:,} MiB of memory"
-    if seconds > time_limit(size):
-        return f"may be a bomb: it takes more than the limit of {time_limit(size):,.0f} seconds for its size"
+    if memory > (most := memory_limit(size)):
+        return f"is too large, or a bomb: it needs more than the limit of {most // MIB:,} MiB of memory"
+    if seconds > (longest := time_limit(size + text_size)):  # a small PDF can hold many pages
+        return f"is too complex, or a bomb: it takes more than the limit of {longest:,.0f} seconds for its size"
     return ""

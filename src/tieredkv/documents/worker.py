@@ -69,7 +69,7 @@ def _convert(request: dict[str, Any], data: bytes, send: Callable[..., None]) ->
     except UnreadableError as error:
         send(type(error).__name__, str(error), error.cause, error.may_pass)
     except MemoryError:
-        send("excess", limits.excess(size, memory=sys.maxsize, seconds=0))
+        send("excess", limits.excess(size, 0, memory=sys.maxsize, seconds=0))
     send("end")
 
 
