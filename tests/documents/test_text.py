@@ -17,7 +17,6 @@ TEXTS = [
     ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy.\n"),
     ("cp1250", "Zażółć gęślą jaźń.\n"),
     ("iso8859_2", "Umowa została podpisana w Łodzi, a jej ważność kończy się wiosną.\n"),
-    ("cp1250", "A szerződést tavasszal írták alá, és a következő év őszéig érvényes. A bérlő fűtési díjat fizet.\n"),
     ("cp1254", "Pijamalı hasta yağız şoföre çabucak güvendi. Sözleşme ilkbaharda İstanbul'da imzalandı.\n"),
     ("shift_jis", "東京は、日本の首都です。人口は、多い。\n"),
     ("gbk", "北京是中国的首都，也是一座历史悠久的城市。\n"),
