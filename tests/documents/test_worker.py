@@ -74,6 +74,11 @@ def test_a_faulty_library_costs_only_its_file(faulty, tmp_path, monkeypatch, ord
     assert len(notes) == 1 and notes[0].startswith(f"skipped {tmp_path / 'b'}: it ") and cause in notes[0]
 
 
+def test_progress_follows_the_text(tmp_path):
+    (document,) = find(saved(tmp_path / "a.html", "<p>" + "word " * 51_000))
+    assert [round(document.done, 1) for _ in document.parts()][1::2] == [0.5, 1]
+
+
 def test_the_limits_grow_with_the_file_and_time_also_with_its_text():
     assert "memory" in limits.excess(0, 0, 600 * limits.MIB, 0) and "seconds" in limits.excess(0, 0, 0, 15)
     assert not limits.excess(limits.MIB, 0, 600 * limits.MIB, 15) and not limits.excess(0, limits.MIB, 0, 15)

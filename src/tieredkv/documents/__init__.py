@@ -1,4 +1,4 @@
-"""Files, folders and standard input as text: PDF, Word, HTML, EPUB and plain. Parsers are imported on first use."""
+"""Files, folders and standard input as text. Plain text is streamed, and libraries turn other formats into Markdown."""
 
 from tieredkv.documents.decoding import check_encoding
 from tieredkv.documents.document import STANDARD_INPUT, Document, name_of

@@ -30,8 +30,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
         reading.note(f"{reading.name} lacks {len(missing)} of its {len(chapters)} chapters, such as {missing[0]}")
 
     unread, gap = [], ""
-    for number, (name, media_type) in enumerate(chapters.items(), 1):
-        reading.done = number / len(chapters)
+    for name, media_type in chapters.items():
         if name not in book:
             continue
         markup = None if _NOT_TEXT.match(media_type) else book.markup(name)

@@ -30,8 +30,7 @@ class _RawHeaders(Compat32):
 
 
 def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
-    size, notes = file.seek(0, io.SEEK_END), dict[str, None]()
-    file.seek(0)
+    notes = dict[str, None]()
     is_mailbox = file.read(5) == b"From " and reading.suffix != ".eml"
     file.seek(0)
     quiet, left_out = replace(reading, note=notes.setdefault), dict[str, None]()  # each is told once
@@ -40,7 +39,6 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
         for part in message.walk():
             if not part.is_multipart() and not _is_body(part):
                 left_out[_header(part.get_filename() or part.get_content_type(), quiet)] = None
-        reading.done = file.tell() / (size or 1)
         yield Part(_markdown(message, quiet), section=f"message {number}" if is_mailbox else None)
     for note in notes:
         reading.note(note)

@@ -36,7 +36,6 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
 
         count = len(document)
         for number in range(1, count + 1):
-            reading.done = number / count
             try:
                 with closing(document[number - 1]) as source:
                     page = _Page(source.get_textpage())

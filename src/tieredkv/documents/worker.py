@@ -41,7 +41,7 @@ def main() -> None:
     threading.Thread(target=_receive, args=(incoming, requests), daemon=True).start()
     print("\nworker", os.getpid(), file=outgoing)
     while True:
-        _convert(*requests.get(), lambda *answer: print(json.dumps(answer), file=outgoing))
+        _convert(lambda *answer: print(json.dumps(answer), file=outgoing), *requests.get())
 
 
 def _receive(incoming: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
@@ -52,7 +52,7 @@ def _receive(incoming: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
         os._exit(0)
 
 
-def _convert(request: dict[str, Any], data: bytes, send: Callable[..., None]) -> None:
+def _convert(send: Callable[..., None], request: dict[str, Any], data: bytes) -> None:
     reading = Reading(request["name"], request["encoding"], lambda note: send("note", note), request["suffix"])
     reader, path, size, characters = request["reader"], request["path"], max(request["size"], len(data)), 0
     try:
