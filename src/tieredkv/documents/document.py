@@ -8,13 +8,15 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from tieredkv.documents import formats, plain
-from tieredkv.documents.conversion import Conversion
 from tieredkv.documents.limits import LARGEST_COPY, MIB
 from tieredkv.documents.reading import EmptyError, Note, NotTextError, Part, Reading, UnreadableError, cleaned
 from tieredkv.documents.streams import gunzipped, rejoined
+
+if TYPE_CHECKING:
+    from tieredkv.documents.conversion import Conversion
 
 STANDARD_INPUT = "-"
 _CONTROL = re.compile(rb"[\x00-\x08]")
@@ -107,10 +109,12 @@ class Document:
             raise EmptyError.because(self.name, "is empty: there is nothing to read")
         reading.done = 1.0
 
-    def _conversion(self, reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> Conversion:
+    def _conversion(self, reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> "Conversion":
         """`file` is `stored` itself, or what that unpacks to."""
+        from tieredkv.documents.conversion import Conversion  # the worker starts faster without its imports
+
         if self.path is None or self.size is None:
-            return _convert_copy(reader, file, stored, reading)
+            return Conversion(reader, _content(file, reading), stored.tell(), reading)
         status, real = self.path.stat(), os.path.realpath(self.path)
         # A forked process cannot share the text on disk with its parent.
         version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.getpid())
@@ -119,7 +123,7 @@ class Document:
             if file is stored and not real.startswith("/dev/") and Path(real).exists():
                 self._converted = version, Conversion(reader, real, status.st_size, reading)
             else:
-                self._converted = version, _convert_copy(reader, file, stored, reading)
+                self._converted = version, Conversion(reader, _content(file, reading), stored.tell(), reading)
         return self._converted[1]
 
 
@@ -132,13 +136,13 @@ def _plain_parts(file: IO[bytes], head: bytes, reading: Reading) -> Iterator[Par
         raise
 
 
-def _convert_copy(reader: str, file: IO[bytes], stored: IO[bytes], reading: Reading) -> Conversion:
+def _content(file: IO[bytes], reading: Reading) -> bytearray:
     data = bytearray()
     while block := file.read(MIB):
         data += block
         if len(data) > LARGEST_COPY:
             raise reading.refusal(f"is over the limit of {LARGEST_COPY // MIB:,} MiB for a document in a pipe or gzip")
-    return Conversion(reader, data, stored.tell(), reading)
+    return data
 
 
 def _started(parts: Iterator[Part]) -> Iterator[Part]:

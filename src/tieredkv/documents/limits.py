@@ -1,7 +1,5 @@
 """What one file may cost. Sizes are in bytes."""
 
-import psutil
-
 MIB = 2**20
 LARGEST_COPY = 1024 * MIB  # of a document in a pipe or in gzip, which is held whole
 BOMB = "looks like an archive bomb: it unpacks to more than 100 times its size"
@@ -12,6 +10,8 @@ def unpacking_limit(size: int) -> int:
 
 
 def memory_limit(size: int) -> int:
+    import psutil
+
     return min(512 * MIB + 200 * size, psutil.virtual_memory().total // 2)  # a cell of 30 bytes can take 3,000
 
 
