@@ -99,14 +99,17 @@ def build(spec, tokens, **shape):
     return {kernel.name for kernel in kernels}
 
 
+PACKED = "adaptive:budget=1024"  # the default memory, small enough to have been repacked at position 4,095
+
+
 def build_and_go_on():
-    assert build("adaptive", 1) == {"stage", "attend_split", "finish", "admit", "merge", "settle"}
-    known = compiled(memory_at("adaptive", [4095]), 1)
-    for spec, starts in [("adaptive", [1 << 33]), ("adaptive:budget=99,pins=1", range(200, 216))]:
+    assert build(PACKED, 1) == {"stage", "attend_split", "finish", "admit", "merge", "settle"}
+    known = compiled(memory_at(PACKED, [4095]), 1)
+    for spec, starts in [(PACKED, [1 << 33]), ("adaptive:budget=99,pins=1", range(200, 216))]:
         memory = memory_at(spec, starts)
         for tokens in [1] * 16 + [2, 3, 4]:
             assert compiled(memory, tokens) <= known
-    (other,) = compiled(memory_at("adaptive", [4095]), 1, torch.empty(8, device="meta")) - known
+    (other,) = compiled(memory_at(PACKED, [4095]), 1, torch.empty(8, device="meta")) - known
     assert other.name == "finish"  # the only kernel that sink logits change
 
 

@@ -17,15 +17,13 @@ STRETCH = 512
 def repack(plan: Plan, tiers: Tiers) -> Tiers:
     """The same heads in the layout of `plan.packed`, as they would come back from an arena."""
     packed = kept_slots(plan, tiers)
-    slots, capacity = packed.bank, packed.layout.bank
-    spare = slots.map(lambda each: each.new_zeros(len(each), capacity - len(slots), *each.shape[2:]))
-    packed.bank = slots.join(spare.free(spare.occupied))
+    packed.bank = _with_free_slots(packed.bank, packed.layout.bank)
     packed.round_bank()
     return packed
 
 
 def kept_slots(plan: Plan, tiers: Tiers) -> Tiers:
-    """As `repack`, but only fit to be packed into an empty arena: the bank is not rounded, and has no free slots.
+    """As `repack`, but only fit to be packed: the bank is not rounded, and one free slot stands for all.
 
     A large bank is mostly free at this point, and to encode that part would take longer than all the rest.
     """
@@ -37,8 +35,14 @@ def kept_slots(plan: Plan, tiers: Tiers) -> Tiers:
         ring = slice(max(1, layout.pins), plan.repack_at)
         samples = ((slots.keys, tiers.keys[:, ring]), (slots.values, tiers.values[:, ring]))
         packed.ranges = tiers.rounded(torch.cat([measure_ranges(torch.cat(each, 1)) for each in samples], 1))
-    packed.bank = _shrink(plan.policy, packed, slots)
+    slots = _shrink(plan.policy, packed, slots)
+    packed.bank = _with_free_slots(slots, min(len(slots) + 1, layout.bank))
     return packed
+
+
+def _with_free_slots(slots: Slots, total: int) -> Slots:
+    spare = slots.map(lambda each: each.new_zeros(len(each), total - len(slots), *each.shape[2:]))
+    return slots.join(spare.free(spare.occupied))
 
 
 def _shrink(policy: Policy, tiers: Tiers, slots: Slots) -> Slots:

@@ -43,12 +43,13 @@ class Tiers:
 
     @torch.no_grad()
     def pack(self, arena: Arena, group: int) -> None:
-        """A bank that is shorter than the arena's fills its first slots."""
+        """If the bank is shorter than the arena's, its last slot fills the rest."""
         keys, values = self._encoded()
         mine = vars(self.bank) | vars(self) | {"bank_keys": keys, "bank_values": values}
         for name, stored in arena.fields(group).items():
             if stored.numel():
-                stored[:, : mine[name].shape[1]] = mine[name]
+                count = mine[name].shape[1]
+                stored[:, :count], stored[:, count:] = mine[name], mine[name][:, -1:]
 
     def rotate_by_age(self, keys: Tensor, age: Tensor, direction: int = 1) -> Tensor:
         """Unrotated keys as an unrotated query sees them at `age`, rounded and clamped. `direction` -1 undoes it."""
