@@ -15,7 +15,11 @@ from tieredkv.documents import PART_LENGTH
         ("<pre>\ndef f():\n    <i>pass</i>\n</pre>end", "```\ndef f():\n    pass\n```\n\nend"),
         ("<ruby>漢<rt>かん</ruby>字", "漢字"),
         ("10<sup>6</sup>0 on the 1<sup>st</sup>", "10^60 on the 1st"),
-        ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "1 2"),
+        ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "1/2"),
+        ("<math><msqrt><mn>9</mn><mo>+</mo><msup><mi>x</mi><mn>2</mn></msup></msqrt></math>", "√(9+x^2)"),
+        ("<math><mn>2</mn><mfenced><mrow><mn>3</mn><mo>+</mo><mn>4</mn></mrow></mfenced></math>", "2(3+4)"),
+        ('<math><semantics><mi>π</mi><annotation encoding="application/x-tex">\\pi</annotation></math>', "$\\pi$"),
+        ("<table><tr><td><h3>A</h3><td><h3>B</h3><tr><td>1<td>2</table>", "| A | B |\n| --- | --- |\n| 1 | 2 |"),
         ("costs <del>10</del><ins>8</ins>", "costs 8"),
         ("<p>a<del>b<p>rest", "a\n\nrest"),
         ("<div>a<svg><path></div>rest", "a\n\nrest"),
@@ -88,6 +92,12 @@ def test_merged_cells_keep_their_columns(tmp_path):
     rows = ["Year | Half | Half", "--- | --- | ---", "Year | 1 | 2", "2025 | a\\|b | c d", "2025 | none | none"]
     table = "".join(f"| {row} |\n" for row in [*rows, "2026 | e | f"])
     assert read(saved(tmp_path / "a.html", markup)) == (f"Sales\n\n{table}\nEnd\n", [])
+
+
+@pytest.mark.parametrize("span", ["rowspan=0", "rowspan=900", "colspan=1000"])
+def test_a_table_of_huge_spans_is_read_as_paragraphs(tmp_path, span):
+    text, _ = read(saved(tmp_path / "a.html", "<table>" + f"<tr><th {span}>x<td>y" * 1000))
+    assert text.split() == ["x", "y"] * 1000
 
 
 @pytest.mark.parametrize(

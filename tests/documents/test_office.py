@@ -37,7 +37,8 @@ def shape(*runs):
 def test_slides_have_their_true_numbers_with_notes_and_groups(parts_of):
     power = shape("<a:t>10</a:t>", '<a:rPr baseline="30000"/><a:t>6</a:t>')
     grouped = shape('<a:rPr><a:sym typeface="Symbol"/></a:rPr><a:t>5 \uf06dg</a:t>')
-    slides = {"c.xml": power, "b.xml": "", "a.xml": f"<grpSp>{grouped}</grpSp>"}
+    footer = shape("<a:t>Draft</a:t>").replace("<sp>", '<sp><nvSpPr><nvPr><ph type="ftr"/></nvPr></nvSpPr>')
+    slides = {"c.xml": power, "b.xml": "", "a.xml": f"<grpSp>{grouped}</grpSp>{footer}"}
     order = "".join(f'<sldId r:id="{name}"/>' for name in slides)
     members = {
         f"ppt/{name}": f'<sld {SLIDES} show="0"><cSld><spTree>{shapes}</spTree></cSld></sld>'
@@ -48,10 +49,10 @@ def test_slides_have_their_true_numbers_with_notes_and_groups(parts_of):
     members["ppt/_rels/presentation.xml.rels"] = links(*(("slide", name) for name in slides))
     members["ppt/_rels/c.xml.rels"] = links(("notesSlide", "notes.xml"))
     members["ppt/notes.xml"] = f"<notes {SLIDES}>{shape('<a:t>Say this</a:t>')}</notes>"
-    assert parts_of("a.pptx", zipped(members)) == [("slide 1", "10^6\n\n> Say this"), ("slide 3", "5 µg")]
+    assert parts_of("a.pptx", zipped(members)) == [("slide 1", "10^6\n\n> Say this"), ("slide 3", "5 µg\n\nDraft")]
 
 
-def xlsx(**sheets):
+def xlsx(more=None, **sheets):
     """Every sheet is hidden. Style 1 is a date, and style 2 a percentage."""
     order = "".join(f'<sheet name="{name}" state="hidden" r:id="{name}"/>' for name in sheets)
     members = {f"xl/{name}": f"<worksheet {SHEETS}>{content}</worksheet>" for name, content in sheets.items()}
@@ -59,6 +60,7 @@ def xlsx(**sheets):
     members["xl/workbook.xml"] = f"<workbook {SHEETS}><sheets>{order}</sheets></workbook>"
     members["xl/_rels/workbook.xml.rels"] = links(*(("worksheet", name) for name in sheets))
     styles = '<cellXfs><xf/><xf numFmtId="14"/><xf numFmtId="10"/></cellXfs>'
+    members |= more or {}
     return zipped(members | {"xl/styles.xml": f"<styleSheet {SHEETS}>{styles}</styleSheet>"})
 
 
@@ -76,6 +78,12 @@ def test_a_sheet_shows_dates_percentages_and_the_results_of_formulas(parts_of, n
 def test_a_formula_without_a_result_is_named(parts_of, notes):
     parts_of("a.xlsx", xlsx(A='<sheetData><row><c r="A1"><v>1</v></c><c r="B1"><f>A1</f><v/></c></row></sheetData>'))
     assert "formulas that were saved without a value" in notes[0]
+
+
+def test_the_charts_and_comments_of_a_workbook_are_named(parts_of, notes):
+    more = {"xl/charts/chart1.xml": "<chartSpace/>", "xl/comments1.xml": '<comments><comment ref="A1"/></comments>'}
+    parts_of("a.xlsx", xlsx(more, A=cells(A1=1)))
+    assert notes[0].endswith("a.xlsx was read without charts, comments")
 
 
 def test_far_and_merged_cells_keep_their_columns(parts_of):
@@ -110,13 +118,14 @@ def odf(kind, body, styles="", manifest=""):
     return zipped(members | {"META-INF/manifest.xml": f"<manifest:manifest {names}>{manifest}</manifest:manifest>"})
 
 
-def test_opendocument_text_has_headers_and_shapes_but_no_comments(parts_of):
+def test_opendocument_text_has_headers_and_shapes_but_no_comments(parts_of, notes):
     styles = '<style:style style:name="Up"><style:text-properties style:text-position="super 58%"/></style:style>'
     styles += "<style:master-page><style:header><text:p>Top</text:p></style:header></style:master-page>"
     inside = "<office:annotation><text:p>Why?</text:p></office:annotation>"
     inside += "<drawing:custom-shape><text:p>Aside</text:p></drawing:custom-shape>"
     body = f'<text:h>Title</text:h><text:p>10<text:span text:style-name="Up">6</text:span>{inside} bolts</text:p>'
     assert parts_of("a.odt", odf("text", body, styles)) == [(None, "Top\n\n# Title\n\n10^6 bolts\n\nAside")]
+    assert notes[0].endswith("a.odt was read without comments")
 
 
 def test_opendocument_slides_and_sheets_are_named(parts_of):

@@ -42,6 +42,11 @@ def test_what_was_typed_into_a_form_is_read(tmp_path):
     assert read(saved(tmp_path / "a.pdf", pdf("Form", settings=fields)))[0] == "Form\nYour name: Ana\nok: Yes\n\n"
 
 
+def test_what_was_typed_onto_a_page_is_read(tmp_path):
+    typed = "/Annots[<</Subtype/FreeText/T(Ana)/Contents(Paid)>>]"
+    assert read(saved(tmp_path / "a.pdf", pdf("Bill", settings=typed)))[0] == "Bill\nadded text: Paid\n\n"
+
+
 def test_a_scan_is_refused(tmp_path):
     picture = b"BI /W 1 /H 1 /BPC 8 /CS /G ID a EI"
     with pytest.raises(UnreadableError, match="scan.pdf has no text layer.*OCR"):

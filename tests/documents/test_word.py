@@ -1,6 +1,7 @@
 import pytest
 
 from tests.documents.files import OOXML, W, docx, paragraph, read, run, saved
+from tieredkv.documents.office.docx import _with_fewer_runs
 
 
 @pytest.fixture
@@ -59,6 +60,24 @@ def test_clauses_have_the_numbers_that_word_shows(text_of):
     assert text_of(*items, numbering=CLAUSES) == "1. a\n  1.1 b\n    (a) c\n    (b) d\n2. e\n  2.1 f\n"
 
 
+def test_a_clause_number_keeps_its_leading_zero(text_of):
+    numbering = scheme(1, ("decimal", "%1."), ("decimalZero", "%1.%2"), ("decimal", "%1.%2.%3"))
+    labels = text_of(item("a"), *[item("b", 1, 1)] * 9, item("c", 1, 2), item("d", 1, 1), numbering=numbering).split()
+    assert labels[2] == "1.01" and labels[-4::2] == ["1.09.1", "1.10"]
+
+
+def test_runs_that_differ_only_in_looks_are_parsed_as_one():
+    runs = run("a ", "<w:b/>") * 50 + run("6", '<w:vertAlign w:val="superscript"/>') + run("b") * 50
+    assert _with_fewer_runs(runs.encode()).count(b"<w:r>") == 3
+
+
+def test_comments_are_named_only_if_there_are_some(tmp_path):
+    comment = f'<w:comment w:id="0">{paragraph("Why?")}</w:comment>'
+    path = saved(tmp_path / "a.docx", docx(paragraph("a"), comments=comment))
+    assert read(path) == ("a\n", [f"{path} was read without comments"])
+    assert read(saved(path, docx(paragraph("a"), comments=""))) == ("a\n", [])
+
+
 def test_a_list_can_start_anew(text_of):
     override = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="48"/></w:lvlOverride>'
     numbering = scheme(1, ("upperRoman", "%1.")) + scheme(3, ("bullet", "\uf0b7"))
@@ -99,7 +118,7 @@ def test_runs_in_a_symbol_font_are_read_as_shown(text_of):
 def test_what_cannot_be_read_is_named(tmp_path):
     embedded = '<w:r><w:object><o:OLEObject xmlns:o="urn:schemas-microsoft-com:office:office"/></w:object></w:r>'
     path = saved(tmp_path / "a.docx", docx(paragraph(run("a") + symbol("Webdings", "F022") + embedded)))
-    assert read(path) == ("a\ufffd\n", [f"{path} was read without embedded objects, or some symbols"])
+    assert read(path) == ("a\ufffd\n", [f"{path} was read without embedded objects, some symbols"])
 
 
 def test_formulas_keep_their_brackets_and_roots(text_of):

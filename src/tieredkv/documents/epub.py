@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import IO
 from urllib.parse import unquote
 
+import turbohtml
+
 from tieredkv.documents import html
 from tieredkv.documents.reading import Part, Reading, UnreadableError
 
@@ -90,8 +92,6 @@ class _Book:
 
     def _elements(self, name: str, tag: str) -> list[dict[str, str]]:
         """The attributes of each. An HTML parser forgives the faults that the indexes of real books have."""
-        import turbohtml
-
         page = turbohtml.parse(html.from_xhtml(name in self and self.markup(name) or ""))
         found = page.find_all(re.compile(f"(^|:){tag}$"))
         return [{key: each.attr(key) or "" for key in each.attrs} for each in found]

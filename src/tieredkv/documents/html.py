@@ -1,18 +1,20 @@
 """HTML as Markdown. turbohtml parses it as a browser does and writes it; we mend lists, tables and exponents."""
 
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
 from html import escape
 from typing import IO, Any
 
+from turbohtml import Element, Markdown, Text, parse
+
 from tieredkv.documents.decoding import decode, encoding_of
+from tieredkv.documents.markdown import roman, table
 from tieredkv.documents.reading import Part, Reading
 
-_UNSEEN = (
-    "script, style, template, img, iframe, noembed, noframes, del, rt, rp, annotation, annotation-xml, desc, metadata"
-)
+_UNSEEN = "script, style, template, img, iframe, noembed, noframes, del, rt, rp, annotation-xml, desc, metadata"
 _HEAD = 2**16  # bytes that may declare the encoding
 _XML_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 _ASCII_LABEL = re.compile(rb"""charset=["']?(us-)?ascii""", re.IGNORECASE)
@@ -20,15 +22,14 @@ _XHTML = re.compile(r"<\?xml|<html[^<>]*xmlns=")
 _PREFIX = re.compile(r"(</?)(?:svg|m|mml|x?html):")
 _SELF_CLOSED = re.compile(r"""<(?!br\b)([\w:-]++)((?:[^<>"'/]|"[^<"]*+"|'[^<']*+')*+)/>""")
 _CDATA = re.compile(r"<!\[CDATA\[((?:(?!<!\[CDATA\[).)*?)]]>", re.DOTALL)
+_FORMULAS = {"mfrac": "{}/{}", "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{}", "msqrt": "√{}"}
+_FORMULAS |= {"mroot": "{}^(1/{})", "munderover": "{}_{}^{}"}
 _EXPONENT = re.compile(r"[-+−–]?\d")
 _INTEGER = re.compile(r"\s*([-+]?\d{1,9})")
-_ROMAN = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
-_ROMAN |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
 _HEADINGS = "h1, h2, h3, h4, h5, h6"
 _INDENTED = "ul, ol, menu, blockquote"
 _DEEPEST = 8  # levels of indent; the writer sets much deeper ones as HTML
 _LONG_CELL = 2000  # characters; a longer cell is part of a page's frame
-_WIDEST_SPAN = 1000  # columns, as in a browser
 _REPEATED = 100  # characters; the text of a merged cell is repeated in each place, if it is no longer
 _NO_BREAK_SPACE = re.compile("&(?:nbsp|#160|#x0*[aA]0);")
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
@@ -50,11 +51,9 @@ def decoded(data: bytes, reading: Reading) -> str:
 
 
 def _declared_encoding(head: bytes) -> str | None:
-    import turbohtml
-
     if found := _XML_ENCODING.match(head):
         head = b"<meta charset=%s>" % found[1] + head
-    page = turbohtml.parse(head)
+    page = parse(head)
     if page.encoding_confidence != "certain" or _ASCII_LABEL.search(head):
         return None
     return encoding_of(page.encoding or "")
@@ -68,10 +67,9 @@ def from_xhtml(markup: str) -> str:
 
 def markdown(markup: str, unseen: str = "svg") -> str:
     """The text that a browser shows, less what the CSS selector `unseen` matches."""
-    from turbohtml import Markdown, parse
-
     markup = _NO_BREAK_SPACE.sub(" ", markup).replace("\xa0", " ")
     page: Any = parse(markup, positions=False).remove(f"{_UNSEEN}, {unseen}")
+    _mend_formulas(page)
     _mend(page)
     options = Markdown(
         links=Markdown.Links(ignore=True),
@@ -87,15 +85,31 @@ def markdown(markup: str, unseen: str = "svg") -> str:
     return _BREAKS.sub(lambda found: "\n" * min(2, len(found[0].replace(" ", ""))), text).strip("\n")
 
 
+def _mend_formulas(page: Any) -> None:
+    """MathML gives way to the TeX that it was made from. With none, its roots, fractions and indexes get signs."""
+    for formula in page.select("math"):
+        tex = formula.select_one("annotation[encoding*=tex i]")
+        if source := formula.attr("alttext") or (tex is not None and tex.text):
+            formula.set_text(f"${source.strip()}$")
+    page.remove("annotation")
+    for element in reversed(page.select(", ".join([*_FORMULAS, "mfenced"]))):
+        parts = ["".join(child.text.split()) for child in element.children if isinstance(child, Element)]
+        if element.tag == "mfenced":
+            inside = element.attr("separators", ",")[:1].join(parts)
+            element.set_text(element.attr("open", "(") + inside + element.attr("close", ")"))
+        else:
+            parts = ["".join(parts)] if element.tag == "msqrt" else parts
+            parts = [part if len(part) < 2 or part.isalnum() else f"({part})" for part in parts]
+            element.set_text(" " + _FORMULAS[element.tag].format(*parts, "", "", "") + " ")
+
+
 def _mend(page: Any) -> None:
     """Changes what the writer would drop, run together or set as HTML."""
-    from turbohtml import Element, Text
-
     for element in page.select("head, title, option, textarea, legend, center"):
         element.tag = "div"
     for element in page.select("xmp, listing, plaintext"):
         element.tag = "pre"
-    for element in page.select("button, mn, mrow"):  # in a formula, a half must not read as 12
+    for element in page.select("button, mtd"):
         element.insert_before(Text(" "))
         element.insert_after(Text(" "))
     height = None
@@ -135,8 +149,6 @@ def _integer(element: Any, attribute: str, default: int) -> int:
 
 def _number(ordered: Any) -> None:
     """Labels the items of a list that does not simply count from 1."""
-    from turbohtml import Text
-
     items = _children(ordered, "li")
     if not any(each.matches("[start], [reversed], [type], [value]") for each in [ordered, *items]):
         return
@@ -152,58 +164,55 @@ def _number(ordered: Any) -> None:
 
 
 def _label(number: int, kind: str | None) -> str:
-    label = ""
-    if kind in ("a", "A"):
-        while number > 0:
-            number, letter = divmod(number - 1, 26)
-            label = chr(ord("a") + letter) + label
-    elif kind in ("i", "I") and 0 < number < 4000:
-        for value, letters in _ROMAN.items():
-            count, number = divmod(number, value)
-            label += letters * count
+    label = roman(number) if kind in ("i", "I") else ""
+    while kind in ("a", "A") and number > 0:
+        number, letter = divmod(number - 1, 26)
+        label = chr(ord("a") + letter) + label
     return (label.upper() if kind in ("A", "I") else label) or str(number)
 
 
-def _row_groups(table: Any) -> list[list[Any]]:
-    """The rows of each of the table's groups, with the head first, as a browser shows them."""
-    return [_children(group, "tr") for tag in ("thead", "tbody", "tfoot") for group in _children(table, tag)]
+def _row_groups(element: Any) -> list[list[Any]]:
+    """The rows of each of a table's groups, with the head first, as a browser shows them."""
+    return [_children(group, "tr") for tag in ("thead", "tbody", "tfoot") for group in _children(element, tag)]
 
 
-def _dissolve_frame(table: Any) -> None:
+def _span(cell: Any, rows: int) -> tuple[int, int]:
+    """The rows and columns that a cell covers, in a group of so many `rows`."""
+    height, width = _integer(cell, "rowspan", 1) or rows, _integer(cell, "colspan", 1)
+    return max(1, min(height, rows)), max(1, min(width, 1000))
+
+
+def _dissolve_frame(element: Any) -> None:
     """Old pages and mail use tables for layout. Such a table's cells are ordinary blocks."""
-    rows = [row for group in _row_groups(table) for row in group]
+    rows = [row for group in _row_groups(element) for row in group]
     cells = [cell for row in rows for cell in _children(row, "td", "th")]
-    if len(rows) > 1 and any(cell.tag == "th" for cell in cells):
-        return
-    holds_blocks = table.select_one(f"table, pre, {_HEADINGS}") is not None
-    if holds_blocks or len(cells) < 2 or any(len(cell.text) > _LONG_CELL for cell in cells):
-        for element in [table, *_children(table, "caption", "thead", "tbody", "tfoot"), *rows, *cells]:
-            element.tag = "div"
+    has_head = len(rows) > 1 and any(cell.tag == "th" for cell in cells)
+    blocks = "table, pre, h1, h2" if len(cells) > len(rows) > 1 else f"table, pre, {_HEADINGS}"
+    is_frame = not has_head and (
+        len(cells) < 2 or element.select_one(blocks) is not None or any(len(cell.text) > _LONG_CELL for cell in cells)
+    )
+    places = sum(math.prod(_span(cell, len(rows))) for cell in cells)  # which can grow as the square of the page
+    if is_frame or places > 5000 + 50 * len(cells):
+        for each in [element, *_children(element, "caption", "thead", "tbody", "tfoot"), *rows, *cells]:
+            each.tag = "div"
 
 
-def _table(table: Any, _: str) -> str:
+def _table(element: Any, _: str) -> str:
     """A merged cell is repeated in each place that it covers, so that each value stands under its heading."""
-    rows, columns = [], set()  # a column counts if a cell starts in it: pages write colspan=100 for "all the rest"
-    for group in _row_groups(table):
-        above: dict[int, tuple[str, int]] = {}  # by column: a cell's text, and the rows that it has yet to cover
-        for row in group:
-            places, column = {place: (text, left - 1) for place, (text, left) in above.items() if left > 1}, 0
+    grid: list[dict[int, str]] = []
+    starts = set()  # a column counts if a cell starts in it: pages write colspan=100 for "all the rest"
+    for group in _row_groups(element):
+        rows: list[dict[int, str]] = [{} for _ in group]
+        for number, row in enumerate(group):
+            column = 0
             for cell in _children(row, "td", "th"):
-                while column in places:
+                while column in rows[number]:
                     column += 1
-                text, height = _one_line(cell), _integer(cell, "rowspan", 1) or len(group)
-                places[column] = (text, height)
-                columns.add(column)
-                for place in range(column + 1, column + min(_integer(cell, "colspan", 1), _WIDEST_SPAN)):
-                    places[place] = (text if len(text) <= _REPEATED else "", height)
-            rows.append([places.get(place, ("", 0))[0] for place in range(max(places, default=-1) + 1)])
-            above = {place: (text * (len(text) <= _REPEATED), left) for place, (text, left) in places.items()}
-    if rows := [[text for place, text in enumerate(row) if place in columns] for row in rows if any(row)]:
-        width = max(map(len, rows))
-        rows[:1] = [rows[0] + [""] * (width - len(rows[0])), ["---"] * width]
-    captions = "".join(_one_line(caption) + "\n\n" for caption in _children(table, "caption"))
-    return captions + "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def _one_line(cell: Any) -> str:
-    return " ".join(cell.to_text().replace(_BREAK, " ").replace("|", "\\|").split())
+                text, (height, width) = cell.to_text().replace(_BREAK, " ").strip(), _span(cell, len(group))
+                for covered in rows[number : number + height]:
+                    covered |= dict.fromkeys(range(column, column + width), text if len(text) <= _REPEATED else "")
+                rows[number][column] = text
+                starts.add(column)
+        grid += [row for row in rows if any(row.values())]
+    lines = [[row.get(column, "") for column in range(max(row) + 1) if column in starts] for row in grid]
+    return "".join(caption.to_text().strip() + "\n\n" for caption in _children(element, "caption")) + table(lines)

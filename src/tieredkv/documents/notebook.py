@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from tieredkv.documents import html
 from tieredkv.documents.decoding import decode
+from tieredkv.documents.markdown import fenced
 from tieredkv.documents.reading import Part, Reading
 
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
@@ -26,7 +27,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
         source = _joined(cell.get("source") or cell.get("input"))
         if cell["cell_type"] == "heading":
             source = f"{'#' * min(cell.get('level', 1), 6)} {source}"
-        blocks = [_fenced(source, cell.get("language", language)) if cell["cell_type"] == "code" else source]
+        blocks = [fenced(source, cell.get("language", language)) if cell["cell_type"] == "code" else source]
         pictures += len(cell.get("attachments") or ())
         for output in cell.get("outputs", []):
             blocks.append(_shown(output))
@@ -42,7 +43,7 @@ def _shown(output: dict[str, Any]) -> str:
     forms = output.get("data", output)  # version 3 has them in the output itself, under shorter names
     if "ename" in output:
         text = _TERMINAL_CODE.sub("", "\n".join(output.get("traceback") or []))
-        return _fenced(text if output["evalue"] in text else f"{text}\n{output['ename']}: {output['evalue']}")
+        return fenced(text if output["evalue"] in text else f"{text}\n{output['ename']}: {output['evalue']}")
     text = _joined(forms.get("text/plain") or forms.get("text"))
     if markdown := forms.get("text/markdown"):
         return _joined(markdown)
@@ -50,15 +51,10 @@ def _shown(output: dict[str, Any]) -> str:
         if markup := forms.get("text/html") or forms.get("html"):
             return html.markdown(_joined(markup))
         if "application/json" in forms:
-            return _fenced(json.dumps(forms["application/json"], ensure_ascii=False), "json")
+            return fenced(json.dumps(forms["application/json"], ensure_ascii=False), "json")
         text = _joined(forms.get("text/latex") or forms.get("latex")) or text
-    return _fenced(_OVERWRITTEN.sub("", _TERMINAL_CODE.sub("", text)).replace("\r", ""))
+    return fenced(_OVERWRITTEN.sub("", _TERMINAL_CODE.sub("", text)).replace("\r", ""))
 
 
 def _joined(lines: str | list[str] | None) -> str:
     return "".join(lines or "").replace("\r\n", "\n")
-
-
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" + max(["``", *re.findall("`+", text)], key=len)
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}" if text.strip() else ""

@@ -52,9 +52,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
                 scanned.append(number)
 
     if unmapped and not has_text:
-        raise reading.refusal(
-            "has no text layer that can be read: its fonts have no Unicode map, so it needs OCR first"
-        )
+        raise reading.refusal("has no text layer that can be read: its fonts have no Unicode map, so it needs OCR")
     if not has_text:
         scan = "has no text layer: it is scanned or blank, and a scan needs OCR first"
         raise reading.refusal("is broken: its pages cannot be read" if broken else scan)
@@ -105,6 +103,8 @@ def _filled_fields(page: Any) -> Iterator[str]:
             value = string(raw.FPDFAnnot_GetFormFieldValue, form, field) or value
             label = label or string(raw.FPDFAnnot_GetFormFieldAlternateName, form, field)
             name = name or string(raw.FPDFAnnot_GetFormFieldName, form, field)
+        if raw.FPDFAnnot_GetSubtype(field) == raw.FPDF_ANNOT_FREETEXT:  # typed straight onto the page
+            label, value = "added text", string(raw.FPDFAnnot_GetStringValue, field, b"Contents")
         raw.FPDFPage_CloseAnnot(field)
         if value not in ("", "Off"):
             yield f"{label or name}: " + "\n".join(value.splitlines())
@@ -146,10 +146,8 @@ class _Page:
 
     def markdown(self, sizes: Counter[float]) -> str:
         """`sizes` counts the document's characters so far by size. A few lines above the usual size are a heading."""
-        starts = [
-            0,
-            *(end.end() for end in re.finditer("[\n\x02]", self._text) if self._letters[end.start()].strip(" ")),
-        ]
+        breaks = re.finditer("[\n\x02]", self._text)
+        starts = [0, *(found.end() for found in breaks if self._letters[found.start()].strip(" "))]
         line_sizes: dict[int, float] = {}
         for run in self._runs:
             sizes[run.size] += len(run.text)
@@ -226,9 +224,8 @@ class _Page:
         letters, reach = self._letters, 3 if self._letters[place] == "`" else 100
         mark = _COMBINING[_ACCENTS.index(letters[place])]
         left, bottom, right, top = self._page.get_charbox(place)
-        for base in sorted(
-            range(max(0, place - reach), min(len(letters), place + reach)), key=lambda n: abs(n - place)
-        ):
+        nearby = range(max(0, place - reach), min(len(letters), place + reach))
+        for base in sorted(nearby, key=lambda other: abs(other - place)):
             if not letters[base].isalpha() or letters[base] in _ACCENTS:
                 continue
             box = self._page.get_charbox(base, loose=True)

@@ -15,12 +15,22 @@ import anydoc
 from tieredkv.documents import html, mail, plain
 from tieredkv.documents.office import docx, legacy, mends
 from tieredkv.documents.office.markdown import Writer
-from tieredkv.documents.office.source import CHUNK, SLIDE, Source
+from tieredkv.documents.office.source import CHUNK, PADDED, SLIDE, Source
 from tieredkv.documents.reading import Part, Reading
 
 _MENDS = {"docx": docx.mend, "pptx": mends.pptx, "xlsx": mends.xlsx}
 _MENDS |= dict.fromkeys(["odt", "odp", "ods"], mends.open_document)
 _ENCRYPTED = "is encrypted: save a copy without the password"
+_UNREAD = [  # what anydoc leaves out, with the members that show it, and by which bytes
+    ("comments", r".*omment.*\.xml", rb"<(\w+:)?(comment|cm)\s"),
+    ("comments", r"content\.xml", rb"<office\w*:annotation[\s>]"),
+    ("charts", r"xl/charts/.*|.*/chartEx.*|Object.*/content\.xml", rb"chartSpace|<chart:chart"),
+    ("embedded objects", r".*\.rels|META-INF/manifest\.xml", rb"/oleObject\"|\.oleobject"),
+    ("embedded objects", r"word/.*|ppt/slides/.*", rb":(OLEObject|oleObj)\b"),
+    ("text boxes", r"xl/drawings/.*", rb":t>"),
+    ("footers", r"content\.xml", rb":footer-decl[^<>]*[^/]>[^<]"),
+    ("any hidden sheets, rows and columns", r"xl/workbook\.bin", rb""),
+]
 _BY_FOLDER: dict[str, anydoc.Format] = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 
 
@@ -38,6 +48,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
     for section, pieces in texts.items():
         text = "\n\n".join(filter(None, pieces))
         text = re.sub(rf"{CHUNK}(\d+){CHUNK}", lambda index: _chunk(source, int(index[1])), text)
+        text = re.sub(rf"{PADDED}(\d*)", lambda number: number[1].zfill(2), text)
         if re.search("[\uf020-\uf0ff\ufffd]", text):
             source.unread.add("some symbols")
         if text:
@@ -45,22 +56,25 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
             yield Part(f"{gap}{heading}{text}\n", section=section)
             gap = "\n"
     if source.unread:
-        reading.note(f"{reading.name} was read without {', or '.join(sorted(source.unread))}")
+        reading.note(f"{reading.name} was read without {', '.join(sorted(source.unread))}")
 
 
 def _mend(source: Source) -> anydoc.Format:
     """Gives the format, in which "xlsx" stands for .xls too."""
-    kind = anydoc.format_from_bytes(source.data)
     if source.data.startswith(b"PK"):
         source.unpack()
-        kind = kind or _BY_FOLDER.get(source.main("word/").partition("/")[0])
+        # anydoc may parse the whole text to tell the format.
+        kind = _BY_FOLDER.get(source.main("").partition("/")[0]) or anydoc.format_from_bytes(source.data)
         if kind is None or kind not in _MENDS:
             raise source.reading.refusal("is a zip archive, not a document that can be read: unpack it first")
+        for what, names, sign in _UNREAD:
+            if any(re.fullmatch(names, name) and re.search(sign, data) for name, data in source.members.items()):
+                source.unread.add(what)
         _MENDS[kind](source)
     elif source.data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{\\rtf"):
         kind = "rtf"
         mends.rtf(source)
-    elif kind:
+    elif kind := anydoc.format_from_bytes(source.data):
         try:
             legacy.mend(source)
         except OSError:  # olefile is stricter than anydoc
@@ -82,7 +96,7 @@ def _parsed(data: bytes, kind: anydoc.Format, reading: Reading) -> anydoc.Docume
 
 
 def _sections(
-    document: anydoc.Document, kind: str | None, sheet: str | None, writer: Writer
+    document: anydoc.Document, kind: str, sheet: str | None, writer: Writer
 ) -> list[tuple[str | None, list[anydoc.Block]]]:
     sections: list[tuple[str | None, list[anydoc.Block]]] = [(sheet and f"sheet {sheet}", [])]
     for block in document.blocks:

@@ -1,46 +1,64 @@
 """Rewrites what anydoc would drop or misread in a Word document."""
 
+import re
+
 from lxml import etree
 
-from tieredkv.documents.office.source import CHUNK, Element, Source, attribute
+from tieredkv.documents.office.source import CHUNK, PADDED, Element, Source, add_margins, attribute
 from tieredkv.documents.office.symbols import RAISED, shown
 
 _LEFT_OUT = ["del", "moveFrom", "pPrChange", "rPrChange", "rt", "sdtPr", "vMerge", "hMerge"]  # rt is furigana
 _WRAPPERS = ["sdt", "sdtContent", "customXml", "ruby", "rubyBase"]
+_PLAIN_SETTINGS = rb"<w:rPr>(?:<w:(?!vertAlign|rStyle|del|moveFrom|rFonts[^<>]*(?:Symbol|dings))[^<>]*/>)*+</w:rPr>"
+_PLAIN_RUNS = rb"(?:<w:r(?: [^<>]*)?>(?:<w:rPr/>)?<w:t(?: [^<>]*)?>[^<]*</w:t></w:r>){2,}"
 
 
 def mend(source: Source) -> None:
     main = source.main("word/document.xml")
     related = source.related(main)
     by_kind = dict(related.values())
+    source.members[main] = _with_fewer_runs(source.members.get(main, b""))
     document = source.xml(main)
     if (body := document.find("{*}body")) is None:
         raise source.reading.refusal("is broken: it has no body")
     w = body.tag.removesuffix("body")
     body.extend(document.findall(f"{w}body")[1:])  # some writers make several
-    for further in body.findall(f"{w}body"):
-        further.tag = f"{w}sdt"
+    etree.strip_tags(body, f"{w}body")
     margins = [(kind, source.xml(name)) for kind, name in sorted(related.values()) if kind in ("header", "footer")]
-    for (kind, _), margin in {(kind, "".join(margin.itertext())): margin for kind, margin in margins}.items():
-        place = 0 if kind == "header" else len(body)  # once, though each section repeats them
-        body[place:place] = list(margin)
+    add_margins(body, margins)
     for chunk in body.iter(f"{w}altChunk"):
         source.chunks.append(source.members.get(related.get(attribute(chunk, "id"), ("", ""))[1], b""))
         chunk.tag = f"{w}p"
         etree.SubElement(etree.SubElement(chunk, f"{w}r"), f"{w}t").text = f"{CHUNK}{len(source.chunks) - 1}{CHUNK}"
     styles = {attribute(style, "styleId"): style for style in source.xml(by_kind.get("styles", "")).iter(f"{w}style")}
-    numbering = source.xml(numbers := by_kind.get("numbering", "word/numbering.xml"))
-    for level in numbering.iter(f"{w}lvl"):  # the first format counts, and anydoc takes none for a bullet
-        etree.SubElement(level, f"{w}numFmt", {f"{w}val": "decimal"})
-    source.store(numbers, numbering)
+    numbering = _mended_numbering(source, by_kind.get("numbering", "word/numbering.xml"), w)
     notes = [by_kind[kind] for kind in ("footnotes", "endnotes") if kind in by_kind]
     for name, story in [(main, document), *((name, source.xml(name)) for name in notes)]:
-        if story.find(".//{*}OLEObject") is not None:
-            source.unread.add("embedded objects")
         _mend_paragraphs(story, w)
         _mend_runs(story, w, styles)
         _join_lists(story, w, styles, numbering)
         source.store(name, story)
+
+
+def _with_fewer_runs(xml: bytes) -> bytes:
+    """Joins runs that differ only in their looks. Parsed, each would take 2 kB."""
+
+    def joined(runs: re.Match[bytes]) -> bytes:
+        return b'<w:r><w:t xml:space="preserve">%s</w:t></w:r>' % re.sub(rb"<[^<>]*>", b"", runs[0])
+
+    return re.sub(_PLAIN_RUNS, joined, re.sub(_PLAIN_SETTINGS, b"", xml))
+
+
+def _mended_numbering(source: Source, name: str, w: str) -> Element:
+    numbering = source.xml(name)
+    for level in numbering.iter(f"{w}lvl"):  # the first format counts, and anydoc takes none for a bullet
+        etree.SubElement(level, f"{w}numFmt", {f"{w}val": "decimal"})
+    for level in numbering.findall(f".//{w}lvl/{w}numFmt[@{w}val='decimalZero']/.."):
+        place = f"%{int(attribute(level, 'ilvl') or 0) + 1}"
+        for label in level.getparent().iter(f"{w}lvlText"):
+            label.set(f"{w}val", attribute(label).replace(place, PADDED + place))
+    source.store(name, numbering)
+    return numbering
 
 
 def _mend_paragraphs(story: Element, w: str) -> None:
@@ -49,11 +67,11 @@ def _mend_paragraphs(story: Element, w: str) -> None:
             forms[:], forms.tag = list(with_text), f"{w}sdt"
     for row in story.findall(f".//{w}trPr/{w}del/../.."):
         row.getparent().remove(row)
-    cut = {mark.getparent().getparent().getparent() for mark in story.iterfind(f".//{w}pPr/{w}rPr/{w}del")}
-    cut.update(story.iterfind(f".//{w}pPr/{w}rPr/{w}moveFrom/../../.."))
-    for frame in story.iter(f"{w}framePr"):
-        if attribute(frame, "dropCap") in ("drop", "margin"):
-            cut.add(frame.getparent().getparent())
+    cut = set()  # paragraphs that run on into the next
+    for path in [f"rPr/{w}del", f"rPr/{w}moveFrom"]:
+        cut.update(story.iterfind(f".//{w}pPr/{w}{path}/../../.."))
+    for kind in ["drop", "margin"]:
+        cut.update(story.iterfind(f".//{w}pPr/{w}framePr[@{w}dropCap='{kind}']/../.."))
     for run in story.iterfind(f".//{w}rubyBase/{w}r"):
         run.tag = f"{w}sdt"
     etree.strip_elements(story, *(w + tag for tag in _LEFT_OUT))

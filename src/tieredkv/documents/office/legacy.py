@@ -10,19 +10,15 @@ from tieredkv.documents.office.source import SLIDE, Source
 from tieredkv.documents.office.symbols import is_symbolic, shown
 
 _DELETED, _STRUCK, _POSITION, _FONT, _SYMBOL = 0x0800, 0x0837, 0x2A48, 0x4A4F, 0x6A09  # properties of a run
-_PASSWORD, _SHEET, _ROW, _COLUMN = 0x2F, 0x85, 0x208, 0x7D  # records of a workbook
+_PASSWORD, _SHEET, _ROW, _COLUMN, _TEXT_BOX, _CHART = 0x2F, 0x85, 0x208, 0x7D, 0x1B6, 0x1002  # records of a workbook
 _DOCUMENT, _SLIDE_LIST, _SLIDE_ENTRY = 0x3E8, 0xFF0, 0x3F3  # records of a presentation
 _SLIDE_TITLE = pack("<HHIIHHIH", 0, 0xF9F, 4, 0, 0, 0xFA0, 2, ord(SLIDE))  # a TextHeaderAtom and a TextCharsAtom
 
 
 def mend(source: Source) -> None:
+    mends = {"WordDocument": _doc, "Workbook": _xls, "Book": _xls, "PowerPoint Document": _ppt}
     with olefile.OleFileIO(file := io.BytesIO(source.data)) as container:
-        for name, mend_stream in {
-            "WordDocument": _doc,
-            "Workbook": _xls,
-            "Book": _xls,
-            "PowerPoint Document": _ppt,
-        }.items():
+        for name, mend_stream in mends.items():
             if container.exists(name):
                 stream = bytearray(container.openstream(name).read())
                 mend_stream(stream, container, source)
@@ -37,6 +33,8 @@ def _doc(stream: bytearray, container: olefile.OleFileIO, source: Source) -> Non
         raise source.reading.refusal("is from Word 95 or earlier, which is not read: save it as .docx")
     lengths = unpack_from("<8I", stream, 0x4C)  # of the body, and of the other texts that follow it
     _, footnotes, margins, _, comments, endnotes, boxes, _ = lengths
+    if comments:
+        source.unread.add("comments")
     if not (footnotes or comments or endnotes):
         pack_into("<8I", stream, 0x4C, sum(lengths), *[0] * 7)
     elif margins or boxes:
@@ -61,10 +59,8 @@ def _doc(stream: bytearray, container: olefile.OleFileIO, source: Source) -> Non
             text = stream[start:end].decode("utf-16-le" if is_wide else "latin-1")
             if _SYMBOL in places:
                 text = text.replace("(", chr(unpack_from("<H", stream, places[_SYMBOL] + 2)[0]))
-            if (
-                len(data := shown(text, fonts[font]).encode("utf-16-le" if is_wide else "cp1252", "ignore"))
-                == end - start
-            ):
+            data = shown(text, fonts[font]).encode("utf-16-le" if is_wide else "cp1252", "ignore")
+            if len(data) == end - start:
                 stream[start:end] = data
             else:
                 source.unread.add("some symbols")
@@ -107,11 +103,13 @@ def _xls(stream: bytearray, container: olefile.OleFileIO, source: Source) -> Non
             stream[body + 12] &= ~0x20
         elif kind == _COLUMN and size > 8:
             stream[body + 8] &= ~1
+        elif kind in (_TEXT_BOX, _CHART):
+            source.unread.add("charts" if kind == _CHART else "text boxes and comments")
 
 
 def _ppt(stream: bytearray, container: olefile.OleFileIO, source: Source) -> None:
     """Marks each slide in the list of slides. The room comes from the records beside the lists, which anydoc skips."""
-    source.unread.add("the form of any tables, exponents and symbols")
+    source.unread.add("any charts, comments and footers, or the form of tables, exponents and symbols")
     for _, kind, start, end in _records(stream, 0, len(stream)):
         lists = b""
         for version, inner, first, last in _records(stream, start, end) if kind == _DOCUMENT else []:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from anydoc import Block, Document, Inline, List, Table
 
+from tieredkv.documents.markdown import fenced, roman, table
 from tieredkv.documents.office.symbols import RAISED, with_powers
 
 _FALSE_START = re.compile(r"^(?=#{1,6} |```|~~~)", re.MULTILINE)  # of a heading or of code
 _SIZED_BRACKET = re.compile(r"\\(?:left|right)(?=[][()|])")
-_RULE = re.compile(r"\n\|( --- \|)+")
-_ROMAN_DIGITS = ["", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"]
+_RULE = re.compile(r"\n\|( --- \|)+")  # of a table inside a cell
 
 
 class Writer:
@@ -52,9 +52,7 @@ class Writer:
         if block.table:
             return self._table(block.table)
         if block.kind == "code_block":
-            code = with_powers(block.text or "")
-            fence = max(["``", *re.findall("`+", code)], key=len) + "`"
-            return f"{fence}\n{code}\n{fence}"
+            return fenced(with_powers(block.text or ""))
         if block.kind == "math":
             return f"$${_SIZED_BRACKET.sub('', block.text or '')}$$"
         return re.sub(r"(?m)^(?=.)", "> ", self.blocks(block.blocks or []))
@@ -67,26 +65,18 @@ class Writer:
                 lines.append(f"{label} {text}".replace("\n", "\n  "))
         return "\n".join(lines)
 
-    def _table(self, table: Table) -> str:
+    def _table(self, found: Table) -> str:
         """A merged cell's text is in its first row and column. Empty rows and columns are left out."""
-        rows = [[self.blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in table.grid]
-        rows = [row for row in rows if any(row)]
-        columns = sorted({index for row in rows for index, text in enumerate(row) if text})
-        if len(columns) == 1 and (
-            len(rows) == 1 or any("\n" in row[columns[0]] for row in rows)
-        ):  # a frame around text
-            return "\n\n".join(row[columns[0]] for row in rows)
-        rows = [[_RULE.sub("", text) for text in row] for row in rows]  # of a table inside a cell
-        cells = [[" ".join(row[index].split()) if index < len(row) else "" for index in columns] for row in rows]
-        lines = ["| " + " | ".join(text.replace("|", r"\|") for text in row) + " |" for row in cells]
-        return "\n".join([lines[0], "|" + " --- |" * len(columns), *lines[1:]]) if lines else ""
+        rows = [[self.blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in found.grid]
+        columns = {index for row in rows for index, text in enumerate(row) if text}
+        rows = [[text for index, text in enumerate(row) if index in columns] for row in rows if any(row)]
+        if len(columns) == 1 and (len(rows) == 1 or any("\n" in row[0] for row in rows)):  # a frame around text
+            return "\n\n".join(row[0] for row in rows)
+        return table([[_RULE.sub("", text) for text in row] + [""] * (len(columns) - len(row)) for row in rows])
 
 
 def _spelled(number: int, marker: str) -> str:
-    text = str(number)
+    text = roman(number) if marker.endswith("roman") else str(number)
     if marker.endswith("alpha") and 0 < number <= 780:  # after z come aa and bb
         text = chr(ord("a") + (number - 1) % 26) * (1 + (number - 1) // 26)
-    elif marker.endswith("roman") and 0 < number < 1000:
-        places = zip(f"{number:03}", ["cdm", "xlc", "ivx"], strict=True)
-        text = "".join(_ROMAN_DIGITS[int(digit)].translate(str.maketrans("ivx", letters)) for digit, letters in places)
     return text.upper() if marker.startswith("upper") else text

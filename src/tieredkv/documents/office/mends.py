@@ -7,12 +7,12 @@ from itertools import pairwise
 
 from lxml import etree
 
-from tieredkv.documents.office.source import SLIDE, Source, attribute
+from tieredkv.documents.office.source import SLIDE, Source, add_margins, attribute
 from tieredkv.documents.office.symbols import RAISED, shown
 from tieredkv.documents.reading import EmptyError
 
 BATCH = 2**21  # bytes of a sheet's XML that are read at once
-_CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]+)(\d+)("[^<>]*>)')
+_CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r="[A-Z]+)(\d+)("[^<>]*>)')
 _UNPLACED_CELL = re.compile(rb'<(?:\w+:)?c(?=[\s/>])(?![^<>]*\sr="[A-Z]+\d+")')  # it follows the one before
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col)\s[^<>]*?)\bhidden="\w+"')
 _RTF_FONT = re.compile(
@@ -21,6 +21,7 @@ _RTF_FONT = re.compile(
 _RTF_SYMBOL = re.compile(rb'SYMBOL (\d{1,5}) \\\\f "([^"]{1,40})"[^{}]{0,40}\}+\s*\{\\fldrslt(?=(?:\\\w+| )*+\})')
 _RTF_CHARACTER = rb"\\u(-?\d+) ?(?:\\'..|\?)?|\\'([0-9a-fA-F]{2})|[^\\{}]"
 _ODF = "urn:oasis:names:tc:opendocument:xmlns"
+_DRAW, _TEXT = f"{{{_ODF}:drawing:1.0}}", f"{{{_ODF}:text:1.0}}"
 _ODP_MARK = f"""<d:frame xmlns:d="{_ODF}:drawing:1.0" xmlns:p="{_ODF}:presentation:1.0" p:class="title">
 <d:text-box><p xmlns="{_ODF}:text:1.0">{SLIDE}</p></d:text-box></d:frame>"""
 _PPTX_MARK = f"""<sp xmlns="%s"><txBody><p xmlns="http://schemas.openxmlformats.org/drawingml/2006/main">
@@ -37,8 +38,8 @@ def pptx(source: Source) -> None:
         slide = source.xml(name)
         if (shapes := slide.find("{*}cSld/{*}spTree")) is None:
             raise source.reading.refusal("is broken: a slide is missing")
-        if slide.find(".//{*}oleObj") is not None:
-            source.unread.add("embedded objects")
+        for footer in slide.findall(".//{*}ph[@type='ftr']"):  # as an ordinary shape, it is read
+            footer.getparent().remove(footer)
         for settings in slide.iter("{*}rPr"):
             font, symbols = (settings.find(f"{{*}}{tag}[@typeface]") for tag in ("latin", "sym"))
             for text in settings.itersiblings("{*}t"):
@@ -53,7 +54,6 @@ def pptx(source: Source) -> None:
 def xlsx(source: Source) -> None:
     main = source.main("xl/workbook.xml")
     if main.endswith(".bin"):
-        source.unread.add("any hidden sheets, rows and columns")
         return
     workbook = source.xml(main)
     for sheet in workbook.iter("{*}sheet"):
@@ -61,8 +61,6 @@ def xlsx(source: Source) -> None:
         sheet.attrib.pop("state", None)
     source.store(main, workbook)
     drawings = b"".join(data for name, data in source.members.items() if "/drawings/" in name)
-    if b":t>" in drawings:
-        source.unread.add("its text boxes")
     related = source.related(main).values()
     strings = source.members.get(dict(related).get("sharedStrings", ""), b"")  # which are read again with each batch
     for name in {name for kind, name in related if kind == "worksheet"}:
@@ -85,22 +83,14 @@ def _batches(sheet: bytes, size: int) -> Iterator[bytes]:
 
 
 def _closed_up(sheet: bytes) -> bytes:
-    """With no empty rows and columns, for which anydoc would make cells, and with none merged."""
+    """With no empty rows, for which anydoc would make cells, and with no cells merged."""
     rows: dict[bytes, int] = {}
-    used = {cell[2] for cell in _CELL.finditer(sheet) if not cell[4].endswith(b"/>")}
-    ordered = enumerate(sorted(used, key=lambda letters: (len(letters), letters)))
-    columns = {letters: _column(index) for index, letters in ordered}
 
     def moved(cell: re.Match[bytes]) -> bytes:
-        if cell[4].endswith(b"/>"):
-            return b""
-        return b"%s%s%d%s" % (cell[1], columns[cell[2]], rows.setdefault(cell[3], len(rows) + 1), cell[4])
+        start, row, end = cell.groups()
+        return b"" if end.endswith(b"/>") else b"%s%d%s" % (start, rows.setdefault(row, len(rows) + 1), end)
 
     return re.sub(rb"(<(?:\w+:)?mergeCell\s+)ref=", rb"\1was=", _CELL.sub(moved, sheet))
-
-
-def _column(index: int) -> bytes:
-    return (_column(index // 26 - 1) if index >= 26 else b"") + bytes([ord("A") + index % 26])
 
 
 def open_document(source: Source) -> None:
@@ -114,25 +104,19 @@ def open_document(source: Source) -> None:
         if row.find(".//{*}p") is None:
             row.attrib.pop(f"{{{_ODF}:table:1.0}}number-rows-repeated", None)
     for body in content.iterfind("{*}body/{*}text"):
-        for kind in ("header", "footer"):
-            found = [each for each in styles.iterfind(".//{*}master-page/*") if kind in etree.QName(each).localname]
-            place = 0 if kind == "header" else len(body)
-            body[place:place] = [
-                part for each in {"".join(it.itertext()): it for it in found}.values() for part in each
-            ]
-        for frame in body.findall(f"{{{_ODF}:drawing:1.0}}*"):  # anchored to a page, where anydoc does not look
-            frame.addprevious(paragraph := etree.Element(f"{{{_ODF}:text:1.0}}p"))
+        margins = [(etree.QName(each).localname, each) for each in styles.iterfind(".//{*}master-page/*")]
+        add_margins(body, [(kind, each) for kind, each in margins if kind.startswith(("header", "footer"))])
+        for frame in body.findall(f"{_DRAW}*"):  # anchored to a page, where anydoc does not look
+            frame.addprevious(paragraph := etree.Element(f"{_TEXT}p"))
             paragraph.append(frame)
+        for shape in body.findall(f".//{_DRAW}*[{_TEXT}p]"):  # anydoc would run its text into the sentence around it
+            if shape.tag != f"{_DRAW}text-box" and "".join(shape.itertext()).strip():
+                box = etree.Element(f"{_DRAW}text-box")
+                box.extend(list(shape))
+                shape[:], shape.tag = [box], f"{_DRAW}frame"
     etree.strip_elements(content, "{*}annotation", "{*}page-number", with_tail=False)
     for block in content.iter("{*}numbered-paragraph", "{*}table-index", "{*}user-index", "{*}object-index"):
-        block.tag = f"{{{_ODF}:text:1.0}}section"
-    for shape in content.findall(f"{{*}}body/{{*}}text//{{{_ODF}:drawing:1.0}}*[{{{_ODF}:text:1.0}}p]"):
-        if (
-            not shape.tag.endswith("}text-box") and "".join(shape.itertext()).strip()
-        ):  # anydoc would run a shape's text into the sentence around it
-            box = etree.Element(f"{{{_ODF}:drawing:1.0}}text-box")
-            box.extend(list(shape))
-            shape[:], shape.tag = [box], f"{{{_ODF}:drawing:1.0}}frame"
+        block.tag = f"{_TEXT}section"
     every = [*styles.iter("{*}text-properties"), *content.iter("{*}text-properties")]
     by_style = {attribute(settings.getparent(), "name"): settings for settings in every}
     for span in content.iter("{*}span"):
@@ -144,6 +128,8 @@ def open_document(source: Source) -> None:
 
 def rtf(source: Source) -> None:
     data = source.data[source.data.index(b"{") :]
+    if b"\\*\\annotation" in data:
+        source.unread.add("comments")
     replacements = {b"super": _escaped(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
     words = rb"\\\\|\\(super|deleted|(?:header|footer)[lrf]?)(?![a-z0-9]) ?"
     data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], data)

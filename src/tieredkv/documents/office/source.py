@@ -13,6 +13,7 @@ from lxml import etree
 from tieredkv.documents.reading import Reading
 
 SLIDE = "\ufdd1"  # a paragraph of this starts each slide, since anydoc runs them together
+PADDED = "\ufdd3"  # before a clause's number that has two digits, as 01 does
 CHUNK = "\ufdd2"  # on both sides of an index into `Source.chunks`
 Element: TypeAlias = etree._Element
 
@@ -71,6 +72,14 @@ class Source:
 
     def main(self, usual: str) -> str:
         return dict(self.related("").values()).get("officeDocument", usual)
+
+
+def add_margins(body: Element, margins: list[tuple[str, Element]]) -> None:
+    """Headers go before the text and footers after it, once, though each section repeats them."""
+    distinct = {("header" in kind, "".join(margin.itertext())): margin for kind, margin in margins}
+    for (is_header, _), margin in distinct.items():
+        place = 0 if is_header else len(body)
+        body[place:place] = list(margin)
 
 
 def attribute(element: Element | None, name: str = "val") -> str:
