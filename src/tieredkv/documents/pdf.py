@@ -177,7 +177,8 @@ class _Page:
 
     def _mark_unmapped(self) -> bool:
         """With no Unicode map, PDFium gives a font's own codes. Those of TeX's bitmap fonts are mostly ASCII."""
-        is_unmapped, letters = self._raw.FPDFText_HasUnicodeMapError, self._letters
+        checked, letters = self._raw.FPDFText_HasUnicodeMapError, self._letters
+        is_unmapped = ctypes.cast(checked, type(checked))  # with no check of the arguments' types, twice as fast
         flags = map(is_unmapped, itertools.repeat(self._handle), range(len(letters)))
         found = dict(itertools.compress(enumerate(letters), flags))
         plain = re.findall("[a-z0-9 ]", "".join(found.values()))
@@ -240,6 +241,8 @@ class _Page:
         """Where letters are drawn singly at a fixed pitch, the gap after a thin letter is no space."""
         for _, line in itertools.groupby(self._runs, lambda run: (run.y, len(run.places) == 1)):
             steps = [(run, round(after.x - run.x, 1)) for run, after in itertools.pairwise(line)]
+            if len(steps) <= 3:
+                continue
             for pitch, count in Counter(step for _, step in steps).most_common(1):
                 for run, step in steps if count > max(3, 0.7 * len(steps)) else []:
                     if step == pitch < 0.65 * run.size and self._is_added(run.places[0] + 1):
