@@ -83,7 +83,7 @@ def test_the_library_finds_instructions_that_it_could_not_pin(how, tmp_path):
     stream = Stream.load(stream.model, TOKENIZER, tmp_path / "state")
     found = stream.ask(QUESTION).passages[0]
     assert FACT in found.text and found.place.startswith("system instructions, line")
-    assert TOO_LONG.startswith(found.text, found.start) and stream.cache.memory.pins > 30
+    assert TOO_LONG.startswith(found.text, found.start) and 30 < stream.cache.memory.pins <= 128
     stream.forget(text="4417")
     assert not stream.holds("4417") and stream.search("assert")
 

@@ -41,6 +41,7 @@ class Transcript:
         self.is_opening = not context.cache.tokens_seen  # all the text so far was given to `pin`
         self.encoder.at_start = self.is_opening
         self.is_all_pinned = True  # of that text
+        self._unpinned: Cache | None = None  # the empty cache as it was before the first `pin`
         self.speaker: Speaker = ""
         self.system: str | None = None  # the instructions that it began with
         self.options = ChatOptions()
@@ -109,8 +110,12 @@ class Transcript:
             if not may_overflow:  # so that the refusal does not wait for the end of the text
                 cache.emptied().pin(len(draft.context))
         if self.is_all_pinned:
-            cache.pin(pins := pinnable(cache, draft.tokens) if may_overflow else draft.tokens)
-            self.is_all_pinned = pins == draft.tokens
+            unpinned = self._unpinned or cache.emptied()
+            pins = pinnable(unpinned, draft.tokens) if may_overflow else draft.tokens
+            if pins < draft.tokens:  # earlier calls may have pinned more than leaves room for a conversation
+                cache.memory = unpinned.emptied().memory
+            cache.pin(pins)
+            self._unpinned, self.is_all_pinned = unpinned, pins == draft.tokens
         if self.speaker == "ready" and draft.tokens > self.tokens:
             self.speaker = "user"
         self.encoder, self.context.pending = draft.encoder, draft.context.pending
