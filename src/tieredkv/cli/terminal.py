@@ -23,7 +23,7 @@ from tieredkv.documents import STANDARD_INPUT
 from tieredkv.errors import InputError, TieredKVError
 from tieredkv.stream import Stream
 from tieredkv.stream.conversation import UNDO_DEPTH, Conversation
-from tieredkv.stream.stream import NOTE
+from tieredkv.stream.forgetting import NOTE
 
 HELP = """\
 /read FILE     add a file or a folder to your next message

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, Self
 
 from tieredkv import container, interrupts
@@ -29,13 +29,12 @@ from tieredkv.spec import DEFAULT
 from tieredkv.spec import parse as parse_spec
 from tieredkv.state import files
 from tieredkv.stream.answer import Answer
+from tieredkv.stream.forgetting import Instructions, rebuilt
 from tieredkv.stream.record import RECORD_NOTE, WAITING_NOTE, Record, Waiting
-from tieredkv.stream.replay import replay
 from tieredkv.stream.transcript import PARAGRAPH, Text, checked_pieces, transcript_for
 
 NEW_TOKENS = 256  # by default
 MOST_REMINDER_TOKENS = 256  # they are prefilled again for every answer
-NOTE = "the note"  # the source by which `forget` reports the text of a reminder
 _EFFORTS = {None: None, True: "medium", False: "none"}
 
 
@@ -457,15 +456,23 @@ class Stream:
             raise InputError("forget takes either a source or a text, as a string that is not empty")
         self.keep_answer()
         report = report or (lambda passage: None)
-        before = dict(vars(self))
-        try:
-            with archive.transaction():
-                return self._forget(archive, sources, text, report)
-        except BaseException:
-            vars(self).update(before)
-            raise
-        finally:
-            before.clear()
+        instructions, is_elsewhere = self._instructions, False
+        with archive.transaction():  # the stream itself changes only at the end, so a failure changes nothing
+            if text:
+                wanted, are_archived = forgetting.Wanted(text), bool(archive.of_source(INSTRUCTIONS))
+                count = forgetting.drop_text(archive, wanted, report)
+                is_elsewhere = forgetting.redact_names(archive, wanted) or self._holds_elsewhere(wanted)
+                instructions = instructions.without(wanted, report, are_archived)
+            else:
+                count = forgetting.drop_sources(archive, sources, report)
+                if INSTRUCTIONS in sources:
+                    instructions = instructions._replace(system=None, pinned=())
+            if count or is_elsewhere or self.archive_lacks_text:
+                self.transcript, is_whole = rebuilt(self.transcript, instructions, archive)
+                self._pinned, self.reminders = instructions.pinned, instructions.reminders
+                self.memory_lacks_text, self._archive_lacks_text = not is_whole, False
+        self._forgettings += 1
+        return count
 
     def _require_archive(self, purpose: str) -> Archive:
         if not self.archive:
@@ -473,58 +480,11 @@ class Stream:
         return self.archive
 
     @property
-    def _pinned_text(self) -> str:
-        return "".join(piece for piece, _ in self._pinned)
-
-    def _forget(self, archive: Archive, sources: list[str], text: str | None, report: Report) -> int:
-        """It changes no attribute in place, so that `forget` can restore them."""
-        system, is_elsewhere = self.system, False
-        if text:
-            wanted, is_archived = forgetting.Wanted(text), bool(archive.of_source(INSTRUCTIONS))
-            count = forgetting.drop_text(archive, wanted, report)
-            is_elsewhere = forgetting.redact_names(archive, wanted) or self._holds_elsewhere(wanted)
-
-            def rest(kept: str, source: str) -> str:
-                left, gone = wanted.split(kept)
-                for sentence in gone if source == NOTE or not is_archived else ():
-                    report(Passage(sentence, source))
-                return "" if wanted.is_in(left) else left
-
-            self.reminders = tuple(filter(None, (rest(note, NOTE).strip() for note in self.reminders)))
-            system = rest(system or "", INSTRUCTIONS)
-            pinned: list[tuple[str, bool]] = []
-            for markup, run in groupby(self._pinned, lambda piece: piece[1]):
-                if markup:  # taking a sentence out could leave a turn without its start or its end
-                    pinned += run
-                else:  # a sentence can span pieces
-                    pinned.append((rest("".join(piece for piece, _ in run), INSTRUCTIONS), False))
-            self._pinned = tuple(pinned)
-            if wanted.is_in(self._pinned_text):
-                report(Passage(self._pinned_text, INSTRUCTIONS))
-                self._pinned = ()
-        else:
-            count = forgetting.drop_sources(archive, sources, report)
-            if INSTRUCTIONS in sources:
-                system, self._pinned = None, ()
-        self._forgettings += 1
-        if count or is_elsewhere or self.archive_lacks_text:
-            self._rebuild_memory(archive, system if system and system.strip() else None)
-        return count
+    def _instructions(self) -> Instructions:
+        return Instructions(self.system, self._pinned, self.reminders)
 
     def _holds_elsewhere(self, wanted: forgetting.Wanted) -> bool:
-        texts = [*self.reminders, self.system or "", self._pinned_text, self.transcript.recent_text]
-        return any(map(wanted.is_in, texts))
-
-    def _rebuild_memory(self, archive: Archive, system: str | None) -> None:
-        old = self.transcript
-        new = transcript_for(old.model, self.cache.emptied())
-        new.options = old.options
-        if system or (old.speaker and self.runtime.default_messages and not self._pinned):
-            new.instruct(system, may_overflow=True)
-        for piece, markup in self._pinned:
-            new.pin(piece, markup, may_overflow=True)
-        is_whole = replay(new, archive, in_turns=bool(old.speaker))
-        self.transcript, self.memory_lacks_text, self._archive_lacks_text = new, not is_whole, False
+        return self._instructions.hold(wanted) or wanted.is_in(self.transcript.recent_text)
 
     # Files
 
