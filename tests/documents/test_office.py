@@ -141,6 +141,7 @@ RTF = {
     r"\'cf\'f0\'e8 {\f1\'93\'8c\'8b\'9e}": "При 東京",
     r"\u252?ber {\uc2\u26481??} \u-10179?\u-8704?": "über 東 😀",
     r"10{\super 6} {\deleted ten }five \\super": r"10^6 five \super",
+    r"10{\up8 6} and 10{\up0 6}": "10^6 and 106",
     r"50 {\f2 m}g {\f2\fs20\'b1\u-3999?}": "50 µg ±α",
     r'50 {\field{\*\fldinst SYMBOL 109 \\f "Symbol" \\s 12}{\fldrslt\f2\fs24}}g': "50 µg",
     r"{\header Top\par}Body": "Top\n\nBody",

@@ -92,8 +92,8 @@ def test_a_heading_in_another_language_is_marked_and_numbered_by_its_style(text_
     assert text_of(heading, paragraph("Texte"), styles=style, numbering=CLAUSES) == "# 1. Objet\n\nTexte\n"
 
 
-def test_exponents_and_fractions_do_not_become_other_numbers(text_of):
-    raised = '<w:vertAlign w:val="superscript"/>'
+@pytest.mark.parametrize("raised", ['<w:vertAlign w:val="superscript"/>', '<w:position w:val="8"/>'])
+def test_exponents_and_fractions_do_not_become_other_numbers(text_of, raised):
     powers = run("10") + run("1", raised) + run("2", raised) + run(" on the 1") + run("st", raised) + run(" is ")
     half = "<m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>"
     assert text_of(paragraph(powers + f"<m:oMath>{half}</m:oMath>")) == "10^12 on the 1st is $\\frac{1}{2}$\n"

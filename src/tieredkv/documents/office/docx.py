@@ -9,7 +9,9 @@ from tieredkv.documents.office.symbols import RAISED, shown
 
 _LEFT_OUT = ["del", "moveFrom", "pPrChange", "rPrChange", "rt", "sdtPr", "vMerge", "hMerge"]  # rt is furigana
 _WRAPPERS = ["sdt", "sdtContent", "customXml", "ruby", "rubyBase"]
-_PLAIN_SETTINGS = rb"<w:rPr>(?:<w:(?!vertAlign|rStyle|del|moveFrom|rFonts[^<>]*(?:Symbol|dings))[^<>]*/>)*+</w:rPr>"
+_PLAIN_SETTINGS = (
+    rb"<w:rPr>(?:<w:(?!vertAlign|position|rStyle|del|moveFrom|rFonts[^<>]*(?:Symbol|dings))[^<>]*/>)*+</w:rPr>"
+)
 _PLAIN_RUNS = rb"(?:<w:r(?: [^<>]*)?>(?:<w:rPr/>)?<w:t(?: [^<>]*)?>[^<]*</w:t></w:r>){2,}"
 
 
@@ -92,13 +94,14 @@ def _mend_paragraphs(story: Element, w: str) -> None:
 def _mend_runs(story: Element, w: str, styles: dict[str, Element]) -> None:
     for hyphen in story.iter(f"{w}noBreakHyphen"):
         hyphen.tag, hyphen.text = f"{w}t", "-"
-    for tag in ("rFonts", "vertAlign"):
+    for tag in ("rFonts", "vertAlign", "position"):
         by_style = {name: own for name, style in styles.items() if (own := style.find(f"{w}rPr/{w}{tag}")) is not None}
         settings = {each.getparent(): by_style.get(each.get(f"{w}val")) for each in story.iter(f"{w}rStyle")}
         settings |= {each.getparent(): each for each in story.iter(w + tag)}
         for parent, setting in settings.items():
             if setting is not None:
-                mark, font = RAISED * (setting.get(f"{w}val") == "superscript"), setting.get(f"{w}ascii", "")
+                is_raised = re.match("superscript|[1-9]", setting.get(f"{w}val", ""))  # a position is in half points
+                mark, font = RAISED * bool(is_raised), setting.get(f"{w}ascii", "")
                 for text in parent.itersiblings(f"{w}t"):
                     text.text = mark + shown(text.text or "", font)
     for symbol in story.iter(f"{w}sym"):

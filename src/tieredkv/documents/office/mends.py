@@ -131,6 +131,7 @@ def rtf(source: Source) -> None:
     if b"\\*\\annotation" in data:
         source.unread.add("comments")
     replacements = {b"super": _escaped(RAISED), b"deleted": rb"\atnid "}  # anydoc skips what follows atnid
+    data = re.sub(rb"(?<!\\)\\up[1-9]\d*", rb"\\super", data)  # raised by hand
     words = rb"\\\\|\\(super|deleted|(?:header|footer)[lrf]?)(?![a-z0-9]) ?"
     data = re.sub(words, lambda word: replacements.get(word[1], b"") if word[1] else word[0], data)
     data = re.sub(rb"(?i)(\\s(?:next|basedon|link)\d+[^{};]{0,999}? )heading ([1-6]);", _outlined, data)
