@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Sizes in bytes, and counts, as people write them."""
 
 import re
 from dataclasses import dataclass
@@ -28,3 +28,8 @@ def readable(nbytes: int) -> str:
     """Such as "4.7 MiB"."""
     unit = next((unit for unit in ("GiB", "MiB", "KiB") if nbytes >= UNITS[unit]), None)
     return f"{nbytes / UNITS[unit]:.1f}".removesuffix(".0") + f" {unit}" if unit else f"{nbytes} bytes"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 file" or "2,500 files"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

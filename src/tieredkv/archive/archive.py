@@ -12,7 +12,7 @@ from tieredkv.archive.index import Change, Index
 from tieredkv.archive.passage import CONVERSATION, USER, Entry, Passage
 from tieredkv.archive.segment import told_and_echoed
 from tieredkv.errors import ArchiveFullWarning, InputError
-from tieredkv.sizes import Size, readable
+from tieredkv.sizes import Size, counted, readable
 
 DEFAULT_SIZE = "unlimited"
 UNLIMITED = 1 << 52  # bytes. No disk holds as many, and JSON keeps the number exact
@@ -125,7 +125,7 @@ class Archive:
     def summary(self) -> str:
         self.close()
         dropped = f", having dropped its oldest {self.dropped:,}" if self.dropped else ""
-        return f"an archive of {self.count:,} passage{'s' * (self.count != 1)} in {self._size}{dropped}"
+        return f"an archive of {counted(self.count, 'passage')} in {self._size}{dropped}"
 
     @property
     def sources(self) -> list[str]:

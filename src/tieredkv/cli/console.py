@@ -25,11 +25,6 @@ def use_utf8() -> None:
             file.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
-def counted(count: int, noun: str) -> str:
-    """Such as "1 file" or "2,500 files"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def printable(text: str) -> str:
     """`text` with the characters that would drive a terminal spelled out. Tabs and newlines stay."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

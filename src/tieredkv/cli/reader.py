@@ -5,12 +5,13 @@ from itertools import groupby
 
 from rich.progress import Progress
 
-from tieredkv.cli.console import counted, printable, tell
+from tieredkv.cli.console import printable, tell
 from tieredkv.cli.inputs import Input
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import Document, Part, UnreadableError
 from tieredkv.progress import progress_bar
 from tieredkv.session.retrieval import heading
+from tieredkv.sizes import counted
 from tieredkv.stream import Stream
 
 _STEP = 1024  # characters that the model reads between updates of the progress bar

@@ -13,7 +13,7 @@ from typing import Any
 from tieredkv import interrupts
 from tieredkv.archive.forgetting import Wanted
 from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, Passage
-from tieredkv.cli.console import compile_notice, counted, show, tell, tell_sources
+from tieredkv.cli.console import compile_notice, show, tell, tell_sources
 from tieredkv.cli.inputs import open_input
 from tieredkv.cli.keyboard import HISTORY_NOTE, History, Message, history_notes, read_message, set_up_input
 from tieredkv.cli.reader import Reader
@@ -21,6 +21,8 @@ from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT
 from tieredkv.errors import InputError, TieredKVError
+from tieredkv.sizes import counted
+from tieredkv.state.layout import cache_bytes
 from tieredkv.stream import Stream
 from tieredkv.stream.conversation import UNDO_DEPTH, Conversation
 from tieredkv.stream.forgetting import NOTE
@@ -239,7 +241,7 @@ class Terminal:
         stream = self._stream
         cache, memory, archive = stream.cache, stream.cache.memory, stream.archive
         fixed = cache.architecture.recurrent_bytes
-        full = fixed + sum(min(stream.tokens, shape.window) * shape.token_bytes for shape in memory.shapes)
+        full = fixed + cache_bytes(memory.shapes, stream.tokens)
         held = cache.nbytes or fixed + memory.row_bytes
         fate = "all are exact" if stream.tokens <= memory.exact_tokens else "the older ones are compressed"
         lines = [

@@ -12,6 +12,7 @@ from tieredkv.documents.document import STANDARD_INPUT, Document, name_of, suffi
 from tieredkv.documents.formats import DOCUMENT_SUFFIXES, TEXT_SUFFIXES, UNREAD_SUFFIXES
 from tieredkv.documents.gitignore import Ignored, check_patterns
 from tieredkv.documents.reading import EmptyError, Note, NotTextError, UnreadableError
+from tieredkv.sizes import counted
 
 _HIDDEN = (".", "~$")  # the second is the lock on a document that is open in Word
 
@@ -74,7 +75,7 @@ class Folder:
         if count := textless.total():
             kinds = ", ".join(f"{number:,} {suffix}" for suffix, number in textless.most_common(5))
             kinds += " and others" if len(textless) > 5 else ""
-            self._note(f"skipped {_counted(count, 'binary or empty file')} of {name_of(self.path)}: {kinds}")
+            self._note(f"skipped {counted(count, 'binary or empty file')} of {name_of(self.path)}: {kinds}")
         if self.ignored:
             self._note(f"left out {self._count_ignored()} of {name_of(self.path)}, by .gitignore or --exclude")
 
@@ -118,7 +119,7 @@ class Folder:
     def _count_ignored(self) -> str:
         folders = sum(map(os.path.isdir, self.ignored))
         counts = {"file": len(self.ignored) - folders, "folder": folders}
-        return " and ".join(_counted(count, noun) for noun, count in counts.items() if count)
+        return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
 
     @staticmethod
     def _entries(folder: str, real: Path) -> list[tuple[os.DirEntry[str], Path]]:
@@ -136,10 +137,6 @@ def _is_no_document(error: UnreadableError, suffix: str) -> bool:
     if suffix in DOCUMENT_SUFFIXES or suffix in UNREAD_SUFFIXES:
         return False
     return isinstance(error, EmptyError) or (isinstance(error, NotTextError) and suffix not in TEXT_SUFFIXES)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' if count > 1 else ''}"
 
 
 def _at_least_one(folder: Folder) -> Iterator[Document]:

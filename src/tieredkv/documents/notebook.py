@@ -9,6 +9,7 @@ from tieredkv.documents import html
 from tieredkv.documents.decoding import decode
 from tieredkv.documents.markdown import fenced
 from tieredkv.documents.reading import Part, Reading
+from tieredkv.sizes import counted
 
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)  # the earlier states of a progress bar
@@ -36,7 +37,7 @@ def read(file: IO[bytes], reading: Reading) -> Iterator[Part]:
         pictures += embedded
         yield Part(text)
     if pictures:
-        reading.note(f"{reading.name} has {pictures:,} picture{'s' * (pictures > 1)}, left out")
+        reading.note(f"{reading.name} has {counted(pictures, 'picture')}, left out")
 
 
 def _shown(output: dict[str, Any]) -> str:

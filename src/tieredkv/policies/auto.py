@@ -13,7 +13,7 @@ from tieredkv.state.layout import LayerShape, cache_bytes, tokens_in
 
 LEAST_EXACT_TOKENS = 256  # however little memory is free
 WEIGHTS_SHARE = 0.25  # a budget may cost this share of the weights' bytes, if that is more than EXACT_TOKENS cost
-FREE_SHARE = 0.25  # of the free memory. The rest is for the fork that a turn makes, the repack, and a copy to save
+FREE_SHARE = 0.25  # of the free memory. The rest is for the fork that a turn makes, and for the repack
 ROUNDING = 256  # tokens. It keeps the budget the same when an adapter adds a few weights
 
 

@@ -319,8 +319,9 @@ class Stream:
         if self.runtime.default_messages and not self.tokens:
             self.instruct(None)
         exact = self.cache.memory.exact_tokens
-        is_whole = not self.memory_lacks_text and self.tokens + model.count_tokens(question) <= exact
-        archive = None if is_whole else self.archive
+        archive = self.archive
+        if archive and not self.memory_lacks_text and self.tokens + model.count_tokens(question) <= exact:
+            archive = None  # the memory still holds all of it
         found = retrieve(Question(question), archive, exact, model.count_tokens, self.reminders)
         reply = transcript.reply(sampler, max_new_tokens)
         return Answer(self._answer(question, found, reply, leave_open, self._forgettings), reply, found.passages)
