@@ -116,10 +116,12 @@ def test_a_file_is_converted_once_unless_it_changes_and_its_text_needs_no_worker
     assert next(document.parts()).text == "changed by "
 
 
-def test_a_worker_that_was_killed_between_files_is_replaced(faulty, tmp_path):
+@pytest.mark.parametrize("is_seen_to_end", [True, False])
+def test_a_worker_that_was_killed_between_files_is_replaced(faulty, tmp_path, is_seen_to_end):
     pid = int(read(path := saved(tmp_path / "a", "words"))[0].split()[-1])
     psutil.Process(pid).kill()
-    wait_until(lambda: has_ended(pid))
+    if is_seen_to_end:
+        wait_until(lambda: has_ended(pid))
     assert read(path)[0].startswith("words by ")
 
 

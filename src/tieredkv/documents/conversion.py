@@ -59,7 +59,7 @@ class _Worker:
             if spool is None or spool.size > 256 * limits.MIB:  # a long walk then frees the disk as it goes
                 self._last_spool = weakref.ref(spool := _Spool())
             try:
-                if self._process is None or self._process.poll() is not None:
+                if not self._is_ready():
                     self._start()
                 with closing(self._answers(request, data, reading)) as answers:
                     spans = [spool.append(answer) for answer in answers]
@@ -76,6 +76,15 @@ class _Worker:
         if process:
             with suppress(OSError), process:  # closes the pipes, and waits
                 process.kill()
+
+    def _is_ready(self) -> bool:
+        """Asks the process, because one that was just killed can seem to be running until its last thread has ended."""
+        if self._process is None:
+            return False
+        with suppress(OSError):
+            self._process.stdin.write(b"null\n")
+            self._process.stdin.flush()
+        return bool(self._process.stdout.readline())
 
     def _start(self) -> None:
         """It imports from where this process does, except from the working directory, which may hold anything."""

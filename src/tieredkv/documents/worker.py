@@ -1,7 +1,8 @@
 """The process in which the readers run, so that one that crashes or hangs costs only its file.
 
 A request is a line of JSON, followed by the file's bytes if it gives no path. Each answer is a line of JSON: a list
-that starts with "size", "note", "part", the name of an error, "excess" (over a limit) or "end".
+that starts with "size", "note", "part", the name of an error, "excess" (over a limit) or "end". The request `null`
+asks whether the process is alive, and gets "end".
 """
 
 import io
@@ -41,13 +42,16 @@ def main() -> None:
     threading.Thread(target=_receive, args=(incoming, requests), daemon=True).start()
     print("\nworker", os.getpid(), file=outgoing)
     while True:
-        _convert(lambda *answer: print(json.dumps(answer), file=outgoing), *requests.get())
+        request, data = requests.get()
+        if request:
+            _convert(lambda *answer: print(json.dumps(answer), file=outgoing), request, data)
+        print(json.dumps(["end"]), file=outgoing)
 
 
 def _receive(incoming: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
     try:
         for request in map(json.loads, incoming):
-            requests.put((request, incoming.read(request["length"])))
+            requests.put((request, incoming.read(request["length"]) if request else b""))
     finally:  # the parent is gone
         os._exit(0)
 
@@ -70,7 +74,6 @@ def _convert(send: Callable[..., None], request: dict[str, Any], data: bytes) ->
         send(type(error).__name__, str(error), error.cause, error.may_pass)
     except MemoryError:
         send("excess", limits.excess(size, 0, memory=sys.maxsize, seconds=0))
-    send("end")
 
 
 if __name__ == "__main__":
