@@ -84,6 +84,16 @@ class Archive:
         self._open: Passage | None = None  # the end of the last text, which more text would join
         self._has_warned = False
 
+    @classmethod
+    def joined(cls, archives: Iterable["Archive"]) -> Self:
+        """The passages of all of them, to be searched as one. It costs no more for large archives than for small."""
+        whole, parts = cls(), []
+        for archive in archives:
+            archive.close()
+            parts += archive.index.parts
+        whole.index = Index(parts)
+        return whole
+
     def fork(self) -> Self:
         """An independent archive, at a cost that does not depend on its size."""
         self.store()

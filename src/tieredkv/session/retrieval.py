@@ -25,6 +25,11 @@ class Retrieval(NamedTuple):
     passages: list[Passage] | None  # best first, or None if there was no search
     shown: str | None  # takes the place of the prompt's last message, if anything was added to it
 
+    def cited(self, answer: str) -> list[Passage]:
+        """The passages on which a finished answer rests, best first. With none, the answer is not supported."""
+        told = set(words.words_of(answer)) - words.STOP_WORDS
+        return [passage for passage in self.passages or [] if told.intersection(words.words_of(passage.text))]
+
 
 def retrieve(
     question: Question,
