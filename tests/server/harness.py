@@ -82,6 +82,7 @@ def in_thread(
     key=None,
     nbytes=None,
     tokenizer=None,
+    documents=None,
     **model,
 ):
     tokenizer = tokenizer or tokenizer_of(kind, template)
@@ -90,7 +91,7 @@ def in_thread(
     store = Store(runtime, spec, states, folder, disk, *[nbytes] * bool(nbytes))
     runner = Runner(runtime, store, batch)
     runner.start()
-    service = Service("tiny", runtime, store, *[archive] * bool(archive))
+    service = Service("tiny", runtime, store, archive, documents=documents)
     application = app.create(service, runner, app.Limits(queue, request_bytes, key))
     running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
     with _bound("127.0.0.1", 0) as listener:

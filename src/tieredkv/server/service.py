@@ -1,18 +1,15 @@
 """From a request to the jobs that answer it. All that can be refused is refused here, before any is run."""
 
-import logging
 import secrets
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
-from tieredkv.archive.passage import USER, Passage
-from tieredkv.errors import StateError, UnsupportedError
-from tieredkv.runtimes.base import Message, Runtime
+from tieredkv.errors import UnsupportedError
+from tieredkv.runtimes.base import Runtime
 from tieredkv.server import schema
-from tieredkv.server.archives import Archives, Utterance, utterances
+from tieredkv.server.archives import Archives
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.constraints import Constraints, blaming
@@ -21,22 +18,25 @@ from tieredkv.server.job import Job
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.rendering import messages_of, options_of, prompt_of
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
+from tieredkv.server.search import Documents, Search
 from tieredkv.server.store import Store
 from tieredkv.session.logprobs import Logprobs
 from tieredkv.session.model import ChatModel, ChatOptions
 from tieredkv.session.reply import Reply
-from tieredkv.session.retrieval import Question, retrieve
 from tieredkv.session.sampling import CHAT_OPTIONS, Sampler, chat_options
-from tieredkv.session.turn import Branch
-
-_log = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(
-        self, name: str, runtime: Runtime, store: Store, archive: str | int | None = None, aliases: Sequence[str] = ()
+        self,
+        name: str,
+        runtime: Runtime,
+        store: Store,
+        archive: str | int | None = None,
+        aliases: Sequence[str] = (),
+        documents: Documents | None = None,
     ) -> None:
-        """`archive` is the size of each conversation's archive. Without one, nothing is added to a prompt.
+        """`archive` is the size of each conversation's archive. Without one, no history is searched.
 
         Clients are shown the `aliases` in place of `name`, which they can still use.
         """
@@ -48,9 +48,7 @@ class Service:
         self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
         if self.can_chat:
             self._constraints = Constraints(model, self._grammars)
-            if self.archives:  # loads the search's models, which the first long conversation would wait for
-                known = self.archives.of([Utterance(USER, "The ferry leaves at noon.")])
-                retrieve(Question("When does the ferry leave?"), known, 0, len)
+            self._search = Search(model, self._capacity, self.archives, documents)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -93,8 +91,9 @@ class Service:
         with blaming("messages"):
             prompt = prompt_of(model, messages, options, self._capacity)
             length = self._capacity.length(prompt, "messages")
-            passages, branch = self._retrieve(request, messages, options, prompt, length, owner)
-        if branch:
+            found = self._search.find(request, prompt, length, owner)
+        if branch := found.branch:
+            self._store.longest(prompt, branch.replaces)  # it may have to resume earlier, and so need more tokens
             length += len(branch.ids) - branch.replaces
         usual = model.max_tokens(CHAT_TOKENS, options)
         if request.likeliest is not None:
@@ -113,7 +112,7 @@ class Service:
             for index in range(request.n)
         ]
         nbytes = self._capacity.state_bytes(prompt, length + most) * (2 if branch else 1)
-        return _chained(prompt, replies, nbytes, passages=passages, branch=branch, owner=owner)
+        return _chained(prompt, replies, nbytes, passages=found.retrieval.passages, branch=branch, owner=owner)
 
     def count(self, request: ChatRequest) -> int:
         """The tokens of its prompt."""
@@ -177,53 +176,6 @@ class Service:
             limit = f"with logprobs a request can have at most {schema.MOST_LOGPROBS:,} tokens, over all its choices"
             raise ApiError(f"max_tokens is too large: {limit}", "max_tokens")
         return Logprobs(request.likeliest, self._grammars.spelling)
-
-    def _retrieve(
-        self,
-        request: ChatRequest,
-        messages: list[Message],
-        options: ChatOptions,
-        prompt: Prompt,
-        length: int,
-        owner: Owner,
-    ) -> tuple[list[Passage] | None, Branch | None]:
-        """Nothing is searched, or even indexed, while the memory holds the whole prompt."""
-        exact = self._capacity.exact_tokens(prompt)
-        if not self.archives or length <= exact or not (question := _question(messages)):
-            return None, None
-        at = _last_spoken(messages)
-        history = list(request.messages)
-        del history[at]
-        try:
-            archive = self.archives.of(utterances(history, request.tools, 0 < prompt.pins == prompt.opening), owner)
-            passages, shown = retrieve(question, archive, exact, self._model.count_tokens)
-        except StateError as error:
-            _log.warning("%s; the answer does without it", error)
-            return None, None
-        if shown is None:
-            return passages, None
-        messages = list(messages)
-        messages[at] = {**messages[at], "content": shown}
-        branch = prompt.branch_to(self._markup(self._model.render(messages, options)))
-        if self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
-            return [], None
-        self._store.longest(prompt, branch.replaces)  # it may have to resume earlier, and so need more tokens
-        return passages, branch
-
-
-def _last_spoken(messages: Sequence[Message]) -> int:
-    """The place of the last message that is no instruction, counted from the end."""
-    return next(at for at in range(-1, -len(messages) - 1, -1) if messages[at]["role"] != "system")
-
-
-def _question(messages: Sequence[Message]) -> Question | None:
-    """None if no question waits for an answer."""
-    asked = next((each["content"] for each in reversed(messages) if each["role"] == "user"), None)
-    if not asked or (last := messages[_last_spoken(messages)])["role"] == "assistant":
-        return None
-    since = takewhile(lambda each: each["role"] != "user", reversed(messages))
-    steps = sum(each["role"] == "assistant" for each in since)
-    return Question(asked, last["content"] if last["role"] == "tool" else None, steps)
 
 
 def _chained(prompt: Prompt, replies: list[Reply], nbytes: int, **rest: Any) -> list[Job]:
