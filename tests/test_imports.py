@@ -12,8 +12,8 @@ from tests.gguf import files
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
-ORDER = ["documents", "archive", "state", "kernels", "policies", "spec", "engine", "runtimes", "session", "stream"]
-ORDER += ["fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
+ORDER = ["documents", "archive", "collection", "state", "kernels", "policies", "spec", "engine", "runtimes", "session"]
+ORDER += ["stream", "fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 OPEN = ("runtimes.base", "runtimes.loading")  # the interface, and what picks a runtime
 
 

@@ -10,6 +10,7 @@ from tieredkv.cli.chat import chat
 from tieredkv.cli.compare import compare
 from tieredkv.cli.console import tell, telling_warnings, use_utf8
 from tieredkv.cli.inspect import inspect
+from tieredkv.cli.mcp import mcp
 from tieredkv.cli.run import run
 from tieredkv.cli.search import search
 from tieredkv.cli.serve import serve
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, chat, search, serve, inspect, compare, calibrate, tune):
+for _command in (run, chat, search, serve, mcp, inspect, compare, calibrate, tune):
     app.command()(_command)
 
 

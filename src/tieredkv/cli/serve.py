@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +17,10 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.console import compile_notice, tell
+from tieredkv.cli.inputs import Encoding
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.errors import InputError, StateError
+from tieredkv.folders import cache_folder
 from tieredkv.sizes import readable
 
 MIB = 1 << 20
@@ -30,6 +32,12 @@ SWITCH_SECONDS = 0.0002
 
 
 def serve(
+    documents: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A folder, a file or a state that every chat can draw on. Repeat for more."),
+    ] = None,
+    exclude: options.Exclude = None,
+    encoding: Encoding = None,
     host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -40,7 +48,10 @@ def serve(
         bool, typer.Option("--no-key", help="Serve other machines without a key. Anyone who reaches it can use it.")
     ] = False,
     state_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep more states here. They outlast a restart.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Keep more states here, and the index of --documents. They outlast a restart."
+        ),
     ] = None,
     max_states: Annotated[int, typer.Option(metavar="N", min=1, help="States kept in memory.")] = 32,
     max_memory: Annotated[
@@ -88,6 +99,11 @@ def serve(
     It speaks Chat Completions, Responses, Messages and Ollama's API. A conversation never fills, and only its new part
     is prefilled.
     """
+    from tieredkv.collection.collection import Collection
+    from tieredkv.collection.mirror import Options
+
+    if (exclude or encoding) and not documents:
+        raise InputError("--exclude and --encoding are for --documents, which is not given")
     if api_key == "":
         raise InputError("--api-key is empty")
     if api_key and no_key:
@@ -101,6 +117,10 @@ def serve(
         raise InputError(f"other machines can reach {host}: give --api-key, or --no-key to let anyone use the model")
     if is_public and api_key:
         hosts.append("*")  # clients may know the machine by any name, and the key keeps web pages out
+    collection = None
+    if documents:
+        keep_in = (state_dir or cache_folder()) / "documents"
+        collection = Collection(documents, Options(keep_in, tell, exclude or (), encoding))
     if state_dir:
         _make_folder(state_dir)
     with _bound(host, port) as listener:
@@ -118,10 +138,13 @@ def serve(
         allow_bfloat16 = not (state_dir and holds_float32(state_dir))  # a state serves only its own dtype
         runtime = load_runtime(model, device, dtype, trained_length, allow_bfloat16, revision)
         logging.basicConfig(format="tieredkv: %(message)s")
+        if collection:
+            collection.refresh()
         threading.stack_size(grammar_check.STACK_BYTES)
         with compile_notice():
             store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
-            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size, aliases or ())
+            current = collection.current if collection else None
+            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size, aliases or (), current)
             runner = Runner(runtime, store, max_batch)
             if compile:
                 runtime.compile()
@@ -143,7 +166,8 @@ def serve(
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         kept = f"up to {readable(store.most_bytes)} of states"
         tell(f"serving {service.name} with {store.empty.summary}, and {kept}, at {url}")
-        uvicorn.Server(config).run([listener])
+        with collection.following() if collection else nullcontext():
+            uvicorn.Server(config).run([listener])
 
 
 def _archive_size(given: str) -> int | None:

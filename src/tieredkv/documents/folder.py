@@ -44,10 +44,11 @@ def is_folder(path: str) -> bool:
 
 
 class Folder:
-    """One walk over a folder. Its lists of what was not read hold real paths, and are whole when `documents` ends."""
+    """One walk over a folder. Its lists hold real paths, and are whole when `files` or `documents` ends."""
 
     def __init__(self, path: str, *, raw: bool, encoding: str | None, exclude: Sequence[str], note: Note) -> None:
         self.path, self.root = path, Path(path).resolve()
+        self.entered = [self.root]  # the folders that were listed
         self.hidden: list[Path] = []
         self.ignored: list[Path] = []  # by git, or by `exclude`
         self.unavailable: list[Path] = []  # for a reason that may pass, such as a failing disk
@@ -56,26 +57,35 @@ class Folder:
         self._rules = Ignored(self.root, path, exclude)
         self._waiting = self._entries(path, self.root)
 
-    def documents(self) -> Iterator[Document]:
-        textless: Counter[str] = Counter()
+    def files(self) -> Iterator[tuple[str, Path]]:
+        """The path and the real path of each file that is not left out. None of them is opened."""
         while self._waiting:
             entry, real = self._waiting.pop()
             try:
-                document = self._visit(entry, real)
+                if self._visit(entry, real):
+                    yield entry.path, real
             except UnreadableError as error:
-                if _is_no_document(error, suffix_of(entry.name)):
+                self._skip(entry.path, real, error)
+
+    def documents(self) -> Iterator[Document]:
+        textless: Counter[str] = Counter()
+        for path, real in self.files():
+            try:
+                document = self._make(path)
+            except UnreadableError as error:
+                if is_no_document(error, path):
                     textless[name_of(real.suffix.lower()) or "with no suffix"] += 1
                 else:
-                    self._note(f"skipped {name_of(entry.path)}: {error.cause}")
-                if error.may_pass:
-                    self.unavailable.append(real)
+                    self._skip(path, real, error)
                 continue
-            if document:
-                yield document
+            yield document
         if count := textless.total():
             kinds = ", ".join(f"{number:,} {suffix}" for suffix, number in textless.most_common(5))
             kinds += " and others" if len(textless) > 5 else ""
             self._note(f"skipped {counted(count, 'binary or empty file')} of {name_of(self.path)}: {kinds}")
+        self.note_ignored()
+
+    def note_ignored(self) -> None:
         if self.ignored:
             self._note(f"left out {self._count_ignored()} of {name_of(self.path)}, by .gitignore or --exclude")
 
@@ -83,29 +93,35 @@ class Folder:
         """The error for a walk that found no document."""
         return UnreadableError.because(name_of(self.path), "holds no file that can be read")
 
-    def _visit(self, entry: os.DirEntry[str], real: Path) -> Document | None:
-        """Refuses what could make the walk loop, wait or leave the folder."""
+    def _skip(self, path: str, real: Path, error: UnreadableError) -> None:
+        self._note(f"skipped {name_of(path)}: {error.cause}")
+        if error.may_pass:
+            self.unavailable.append(real)
+
+    def _visit(self, entry: os.DirEntry[str], real: Path) -> bool:
+        """Whether it is a file to read. Refuses what could make the walk loop, wait or leave the folder."""
         name = name_of(entry.path)
         if entry.name.startswith(_HIDDEN):
             self.hidden.append(real)
-            return None
+            return False
         try:
             if self._rules.has(real, entry.is_dir(follow_symlinks=False)):
                 self.ignored.append(real)
-                return None
+                return False
             mode = entry.stat().st_mode
         except OSError as error:
             raise UnreadableError.failed(name, error) from None
         if stat.S_ISDIR(mode):
             if real.resolve() != real:  # also true of a junction on Windows
                 raise UnreadableError.because(name, "is a link to a folder, which is not followed")
+            self.entered.append(real)
             self._waiting += self._entries(entry.path, real)
-            return None
+            return False
         if not stat.S_ISREG(mode):
             raise UnreadableError.because(name, "is a pipe, socket or device")
         if entry.is_symlink():
             self._check_link(name, real.resolve())
-        return self._make(entry.path)
+        return True
 
     def _check_link(self, name: str, target: Path) -> None:
         if not target.is_relative_to(self.root):
@@ -132,8 +148,9 @@ class Folder:
         return [(entry, real / entry.name) for entry in ordered]
 
 
-def _is_no_document(error: UnreadableError, suffix: str) -> bool:
+def is_no_document(error: UnreadableError, path: str) -> bool:
     """Whether nobody would expect the file to be read, so that it is only counted."""
+    suffix = suffix_of(path)
     if suffix in DOCUMENT_SUFFIXES or suffix in UNREAD_SUFFIXES:
         return False
     return isinstance(error, EmptyError) or (isinstance(error, NotTextError) and suffix not in TEXT_SUFFIXES)

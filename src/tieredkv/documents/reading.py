@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tieredkv.errors import InputError
 
 PART_LENGTH = 64_000
+_LONGEST_SECTION = 200  # characters
 _LASTING = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 if sys.platform != "win32":  # where it is also the error for a file that another program has open
     _LASTING.add(errno.EACCES)
@@ -23,6 +24,11 @@ class Part:
     text: str
     page: int | None = None  # from 1, in a PDF
     section: str | None = None  # in a format that has no pages, such as "slide 3" or "sheet Budget"
+
+    @property
+    def section_name(self) -> str | None:
+        """A file can give a sheet any name, so this makes it one short line of valid Unicode."""
+        return " ".join((self.section or "").encode(errors="replace").decode().split())[:_LONGEST_SECTION] or None
 
 
 class UnreadableError(InputError):

@@ -1,0 +1,34 @@
+"""`tieredkv mcp`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tieredkv.cli import options
+from tieredkv.cli.console import tell
+from tieredkv.cli.inputs import Encoding
+from tieredkv.errors import require_extra
+from tieredkv.folders import cache_folder
+
+
+def mcp(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Folders, files or saved states.")],
+    exclude: options.Exclude = None,
+    encoding: Encoding = None,
+) -> None:
+    """Let an agent search and read documents, as an MCP server on standard input and output.
+
+    It follows changes to the files, and loads no model.
+    """
+    require_extra("serve", "mcp")
+    from tieredkv.archive import semantic
+    from tieredkv.collection import tools
+    from tieredkv.collection.collection import Collection
+    from tieredkv.collection.mirror import Options
+
+    os.environ[semantic.SWITCH] = "words"  # the models of the extra `search` would bring torch
+    collection = Collection(paths, Options(cache_folder() / "documents", tell, exclude or (), encoding))
+    server = tools.create(collection)
+    with collection.following():
+        server.run()

@@ -1,0 +1,1 @@
+"""The documents that `serve` and `mcp` offer, as an archive that follows their files. It imports no torch."""
