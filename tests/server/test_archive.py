@@ -47,7 +47,8 @@ def shown(server, *messages, **options):
 def test_a_passage_comes_before_the_question_and_is_named(server):
     reply, text = shown(server, *HISTORY, QUESTION)
     assert text.endswith(f"{FACT}\n\nQuestion: {QUESTION}<|im_end|>\n<|im_start|>assistant\n") and text.count(FACT) == 2
-    assert reply.sources == [{"place": "turn 1, user", "turn": 1, "speaker": "user", "start": 0, "text": FACT}]
+    where = {"place": "turn 1, user", "source": "conversation", "page": None, "line": 1, "turn": 1, "speaker": "user"}
+    assert reply.sources == [where | {"start": 0, "text": FACT}]
 
     roles = ["user", "assistant"] * 4
     messages = [{"role": role, "content": each} for role, each in zip(roles, [*HISTORY, QUESTION], strict=False)]

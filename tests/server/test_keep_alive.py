@@ -71,7 +71,10 @@ def data_of(reply):
 
 
 def test_a_chat_gets_chunks_with_an_empty_delta(server):
-    chunks = [conforming(ChatCompletionChunk, x) for x in data_of(post(server, "/v1/chat/completions", stream=True))]
+    chunks = [
+        conforming(ChatCompletionChunk, x, ["memory"])
+        for x in data_of(post(server, "/v1/chat/completions", stream=True))
+    ]
     assert [chunk.choices[0].delta.to_dict() for chunk in chunks[:3]] == [{}] * 3
     with server.client.chat.completions.stream(model="tiny", messages=HELLO) as events:
         message = events.get_final_completion().choices[0].message

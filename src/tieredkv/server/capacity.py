@@ -2,7 +2,9 @@
 
 import logging
 from functools import lru_cache, partial
+from typing import NamedTuple, Self
 
+from tieredkv.engine.cache import Cache
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ApiError
 from tieredkv.server.store import Store
@@ -11,6 +13,26 @@ from tieredkv.state.layout import UNLIMITED
 
 _COUNTED_PAST = 1 << 16  # tokens. Counting all of a prompt that is far too long would only delay its refusal
 _log = logging.getLogger(__name__)
+
+
+class MemoryUse(NamedTuple):
+    """How a state holds a conversation's tokens, which are the sum of the next three."""
+
+    tokens: int = 0
+    pinned: int = 0
+    exact: int = 0
+    folded: int = 0
+    bytes: int = 0
+
+    @classmethod
+    def of(cls, cache: Cache, tokens: int, pins: int) -> Self:
+        """Once the memory is full, a token counts as folded if it has left any head's ring."""
+        pinned, folded = min(pins, tokens), 0
+        if tokens > cache.memory.exact_tokens:
+            plans = [plan.after(tokens) for layer in cache.memory.plans for plan in layer]
+            layouts = [plan.layout for plan in plans if plan.layout.recent < plan.shape.window]
+            folded = min(max((len(each.demoted(0, tokens)) for each in layouts), default=0), tokens - pinned)
+        return cls(tokens, pinned, tokens - pinned - folded, folded, cache.nbytes)
 
 
 class Capacity:

@@ -1,13 +1,14 @@
 """One choice of a request, and its progress."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tieredkv.archive.passage import Passage
+from tieredkv.server.capacity import MemoryUse
 from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.prompt import Prompt, TokenSequence
+from tieredkv.server.search import Found
 from tieredkv.session.reply import Output, Reply
 from tieredkv.session.turn import Branch, Turn
 
@@ -19,6 +20,8 @@ class End(NamedTuple):
     completion_tokens: int
     reasoning_tokens: int = 0  # among those
     stop_string: str | None = None  # that ended it
+    cited: tuple[int, ...] = ()  # the indices of the passages on which the answer rests
+    memory: MemoryUse = MemoryUse()
 
 
 Event = Output | End | Exception
@@ -35,10 +38,13 @@ class Job:
     follows: "Job | None" = None  # has the same prompt, so it is left to prefill that first
     is_over: bool = False  # any thread may set it
     is_prefilling: bool = True
-    passages: Sequence[Passage] | None = None  # what the archive gave, if it was searched
-    branch: Branch | None = None  # the end of the prompt, with those passages in it
+    found: Found = field(default_factory=Found)
     request: object = None  # the same for all that were submitted together
     owner: Owner = ANYONE  # of the states that it leaves behind
+
+    @property
+    def branch(self) -> Branch | None:
+        return self.found.branch
 
     @property
     def pending(self) -> int:

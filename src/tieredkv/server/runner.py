@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from tieredkv.errors import TieredKVError
 from tieredkv.runtimes.base import Runtime
+from tieredkv.server.capacity import MemoryUse
 from tieredkv.server.job import End, Job, Running
 from tieredkv.server.prompt import TokenSequence
 from tieredkv.server.scheduler import CHUNK_WORK, Scheduler, next_to_prefill
@@ -162,7 +163,8 @@ class Runner:
         if reply.finish_reason and not running.turn.to_prefill:
             job.is_over = True
             counts = running.prompt_tokens, running.cached_tokens, len(reply.ids), reply.thought_tokens
-            job.send(End(reply.finish_reason, *counts, reply.stop_string))
+            memory = MemoryUse.of(running.turn.context.cache, len(running.sequence), job.prompt.pins)
+            job.send(End(reply.finish_reason, *counts, reply.stop_string, job.found.cited(reply.text), memory))
 
     @contextmanager
     def _failing(self, jobs: list[Job]) -> Iterator[None]:

@@ -29,6 +29,11 @@ class Found(NamedTuple):
     branch: Branch | None = None  # the end of the prompt, with the passages in it
     archived: int = 0  # passages that were searched
 
+    def cited(self, answer: str) -> tuple[int, ...]:
+        """The indices of the passages on which it rests."""
+        passages = self.retrieval.passages
+        return tuple(map(passages.index, self.retrieval.cited(answer))) if passages else ()
+
 
 class Search:
     """Any thread may use it."""

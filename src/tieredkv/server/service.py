@@ -112,7 +112,7 @@ class Service:
             for index in range(request.n)
         ]
         nbytes = self._capacity.state_bytes(prompt, length + most) * (2 if branch else 1)
-        return _chained(prompt, replies, nbytes, passages=found.retrieval.passages, branch=branch, owner=owner)
+        return _chained(prompt, replies, nbytes, found=found, owner=owner)
 
     def count(self, request: ChatRequest) -> int:
         """The tokens of its prompt."""

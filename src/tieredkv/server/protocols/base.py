@@ -130,11 +130,3 @@ class Protocol(ABC):
 
     @abstractmethod
     def models(self) -> Json: ...
-
-
-def sources_of(job: Job) -> Json:
-    """The extra field of a reply that names what the model was shown of the archive, if that was searched."""
-    if job.passages is None:
-        return {}
-    fields = ("place", "turn", "speaker", "start", "text")
-    return {"sources": [{name: getattr(passage, name) for name in fields} for passage in job.passages]}

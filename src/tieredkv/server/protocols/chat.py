@@ -6,14 +6,17 @@ import time
 from collections.abc import AsyncIterator, Callable
 from io import StringIO
 from typing import ClassVar
+from urllib.parse import quote
 
 from tieredkv.server.events import Events
 from tieredkv.server.job import End, Job
-from tieredkv.server.protocols.base import Exchange, Json, Protocol, sources_of
+from tieredkv.server.protocols.base import Exchange, Json, Protocol
 from tieredkv.server.protocols.logprobs import of_chat, of_completion
+from tieredkv.server.protocols.sources import citable, sources_of, support_of
 from tieredkv.server.protocols.turns import custom_input
 from tieredkv.server.refusals import ApiError, public
 from tieredkv.server.schema import ChatRequest, CompletionRequest, CustomTool
+from tieredkv.server.search import Found
 from tieredkv.server.service import Service
 from tieredkv.session.calls import ToolCall
 from tieredkv.session.logprobs import Chosen
@@ -46,14 +49,14 @@ class Reply(Exchange):
         identity = ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12)
         self._head = {"id": identity, "created": int(time.time()), "model": service.name}
         self._ends: dict[int, End] = {}
-        self._choices, self._sources = 1, Json()  # until it is planned
+        self._choices, self._found = 1, Found()  # until it is planned
         tools = request.tools if isinstance(request, ChatRequest) else []
         self._custom_tools = {tool.function.name for tool in tools if isinstance(tool, CustomTool)}
 
     def plan(self) -> list[Job]:
         request, service = self._request, self._service
         jobs = service.chat(request) if isinstance(request, ChatRequest) else service.completion(request)
-        self._choices, self._sources = len(jobs), sources_of(jobs[0])
+        self._choices, self._found = len(jobs), jobs[0].found
         self._chosen: list[list[Chosen]] = [[] for _ in jobs]  # they come just before their text
         return jobs
 
@@ -77,16 +80,20 @@ class Reply(Exchange):
         for index, end in sorted(self._ends.items()):
             text, calls = texts[index].getvalue(), list(map(self._call, called[index]))
             is_call = calls or (isinstance(self._request, ChatRequest) and self._request.forces_a_call)
-            message = {"role": "assistant", "content": (text or None) if is_call else text, "refusal": None}
-            message |= {"tool_calls": calls} if calls else {}  # type: ignore[dict-item]
+            message: Json = {"role": "assistant", "content": (text or None) if is_call else text, "refusal": None}
+            message |= {"tool_calls": calls} if calls else {}
             message |= {"reasoning_content": thought} if (thought := thoughts[index].getvalue()) else {}
-            choices.append(self._choice(index, {"message": message} if self._is_chat else {"text": text}, end.reason))
+            message |= self._annotations(end, len(text))
+            choices.append(self._choice(index, {"message": message} if self._is_chat else {"text": text}, end))
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._sources
+        body = {"object": kind, "choices": choices, "usage": self._usage()}
+        return self._head | body | sources_of(self._found) | self._ending(self._ends[0])
 
     async def stream(self, events: Events) -> AsyncIterator[str]:
         for index in range(self._choices if self._is_chat else 0):
-            yield self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}})])
+            opening = self._choice(index, {"delta": {"role": "assistant", "content": ""}})
+            yield self._chunk([opening], {} if index else sources_of(self._found))
+        lengths = [0] * self._choices
         async for index, event in events:
             if isinstance(event, Exception):
                 yield self.failure(public(event))
@@ -94,18 +101,21 @@ class Reply(Exchange):
             if isinstance(event, Chosen):
                 self._chosen[index].append(event)
                 continue
-            text, delta, reason = "", {}, None
+            text, end = "", None
             if isinstance(event, End):
-                self._ends[index], reason = event, event.reason
+                self._ends[index] = end = event
+                delta = self._annotations(event, lengths[index])
             elif isinstance(event, ToolCall):
                 delta = {"tool_calls": [{"index": event.number} | self._call(event)]}
             elif isinstance(event, Thought):
-                delta = {"reasoning_content": event.text}  # type: ignore[dict-item]
+                delta = {"reasoning_content": event.text}
             else:
-                text, delta = event, {"content": event}  # type: ignore[dict-item]
-            yield self._chunk([self._choice(index, {"delta": delta} if self._is_chat else {"text": text}, reason)])
+                text, delta = event, {"content": event}
+                lengths[index] += len(text)
+            choice = self._choice(index, {"delta": delta} if self._is_chat else {"text": text}, end)
+            yield self._chunk([choice], end and self._ending(end))
         if self._request.stream_options.include_usage:
-            yield self._chunk([], self._usage())
+            yield self._chunk([], {"usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def keep_alive(self) -> str:
@@ -125,17 +135,27 @@ class Reply(Exchange):
             }
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
-    def _choice(self, index: int, body: Json, reason: str | None = None) -> Json:
+    def _choice(self, index: int, body: Json, end: End | None = None) -> Json:
         chosen, self._chosen[index] = self._chosen[index], []
         figures = None if self._request.likeliest is None else (of_chat if self._is_chat else of_completion)(chosen)
-        return {"index": index, **body, "logprobs": figures, "finish_reason": reason}
+        choice = {"index": index, **body, "logprobs": figures, "finish_reason": end and end.reason}
+        return choice | (support_of(self._found, end) if end and self._choices > 1 else {})
 
-    def _chunk(self, choices: list[Json], usage: Json | None = None) -> str:
+    def _annotations(self, end: End, length: int) -> Json:
+        """The one kind of citation here needs a URL. A URN names the place, and gives a client nothing to fetch."""
+        places = dict.fromkeys(passage.place for passage in citable(self._found, end))
+        span = {"start_index": 0, "end_index": length}
+        links = [span | {"title": place, "url": f"urn:tieredkv:{quote(place, safe='')}"} for place in places]
+        return {"annotations": [{"type": "url_citation", "url_citation": link} for link in links]} if links else {}
+
+    def _ending(self, end: End) -> Json:
+        memory = end.memory._asdict() | {"archived": self._found.archived}
+        return support_of(self._found, end) | {"memory": memory} if self._is_chat else {}
+
+    def _chunk(self, choices: list[Json], more: Json | None = None) -> str:
         body = {"object": "chat.completion.chunk" if self._is_chat else "text_completion", "choices": choices}
-        sources, self._sources = self._sources, {}  # in the first chunk alone
-        return _data(
-            self._head | body | sources | ({"usage": usage} if self._request.stream_options.include_usage else {})
-        )
+        usage = {"usage": None} if self._request.stream_options.include_usage else {}
+        return _data(self._head | body | usage | (more or {}))
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -7,7 +7,8 @@ from io import StringIO
 
 from tieredkv.server.job import End, Event, Job
 from tieredkv.server.protocols.anthropic.request import NAMES, MessagesRequest, signature_of
-from tieredkv.server.protocols.base import Incremental, Json, sources_of
+from tieredkv.server.protocols.base import Incremental, Json
+from tieredkv.server.protocols.sources import sources_of, support_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.service import Service
@@ -58,7 +59,8 @@ class Reply(Incremental):
     def plan(self) -> list[Job]:
         with renaming(NAMES):
             jobs = self._service.chat(self._chat)
-        self._message |= sources_of(jobs[0])
+        self._found = jobs[0].found
+        self._message |= sources_of(self._found)
         if self.streams:
             self._message["usage"] = _usage(*self._service.expected_tokens(jobs[0]))
         return jobs
@@ -130,8 +132,9 @@ class Reply(Incremental):
         delta = {"stop_reason": "stop_sequence" if met else _STOP_REASONS[end.reason], "stop_sequence": met}
         usage = _usage(end.prompt_tokens, end.cached_tokens, end.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
-        self._message |= delta | {"usage": usage}
-        yield {"type": "message_delta", "delta": delta, "usage": usage}
+        ending = {"usage": usage} | support_of(self._found, end)
+        self._message |= delta | ending
+        yield {"type": "message_delta", "delta": delta} | ending
         yield {"type": "message_stop"}
 
     def _delta(self, kind: str, **fields: str) -> Json:

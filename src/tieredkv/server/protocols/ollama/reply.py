@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from io import StringIO
 
 from tieredkv.server.job import End, Event, Job
-from tieredkv.server.protocols.base import Incremental, Json, sources_of
+from tieredkv.server.protocols.base import Incremental, Json
 from tieredkv.server.protocols.logprobs import of_chat
 from tieredkv.server.protocols.ollama.context import packed
 from tieredkv.server.protocols.ollama.request import Chat, Generate
+from tieredkv.server.protocols.sources import sources_of, support_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.schema import ChatRequest
@@ -41,7 +42,7 @@ class Reply(Incremental):
         with renaming(self._request.names):
             asked = self._request.translated(self._service)
             jobs = self._service.chat(asked) if isinstance(asked, ChatRequest) else self._service.completion(asked)
-        self._ending = sources_of(jobs[0])
+        self._found = jobs[0].found
         return jobs
 
     def _chunks(self, event: Event) -> Iterator[Json]:
@@ -60,6 +61,7 @@ class Reply(Incremental):
             self._calls.append({"id": event.id, "function": function})
             yield _object(self._request, calls=self._calls[-1:])
         elif isinstance(event, End):
+            self._ending = sources_of(self._found) | support_of(self._found, event)
             self._ending |= self._figures(event) | self._logprobs()
             if isinstance(self._request, Generate) and not self._request.raw:
                 self._ending["context"] = packed([*self._request.texts, self._text.getvalue()], self._request_bytes)

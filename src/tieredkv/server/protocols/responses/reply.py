@@ -13,11 +13,12 @@ from pydantic_core import to_json
 from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.job import End, Event, Job
 from tieredkv.server.parsing import loaded
-from tieredkv.server.protocols.base import Incremental, Json, sources_of
+from tieredkv.server.protocols.base import Incremental, Json
 from tieredkv.server.protocols.logprobs import of_chat
 from tieredkv.server.protocols.responses.history import History, Turn, conversation
 from tieredkv.server.protocols.responses.items import Reference, part_of
 from tieredkv.server.protocols.responses.request import NAMES, ResponseRequest
+from tieredkv.server.protocols.sources import citable, sources_of, support_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.schema import ChatRequest
@@ -74,7 +75,8 @@ class Reply(Incremental):
     def plan(self) -> list[Job]:
         with renaming(NAMES):
             jobs = self._service.chat(self._chat(), self._owner)
-        self._response |= sources_of(jobs[0])
+        self._found = jobs[0].found
+        self._response |= sources_of(self._found)
         return jobs
 
     def close(self) -> None:
@@ -201,8 +203,10 @@ class Reply(Incremental):
         # An empty answer is still the assistant's turn, and agents ask again until they get a message.
         if not self._output or (self._open == "reasoning" and status == "completed"):
             yield from self._write("message", "")
+        if self._open == "message":
+            yield from self._cite(end)
         yield from self._close(status)
-        self._response["status"] = status
+        self._response |= {"status": status} | support_of(self._found, end)
         self._response["usage"] = {
             "input_tokens": end.prompt_tokens,
             "input_tokens_details": {"cached_tokens": end.cached_tokens, "cache_write_tokens": 0},
@@ -218,6 +222,15 @@ class Reply(Incremental):
             turn = Turn(self._parent, self._inputs, [to_json(part_of(item)) for item in self._output], self._owner)
             self._history.keep(self._response["id"], turn, to_json(self._response))
         yield self._event(status, response=self._response)
+
+    def _cite(self, end: End) -> Iterator[Json]:
+        annotations = self._output[-1]["content"][0]["annotations"]
+        for index, name in enumerate(dict.fromkeys(passage.source for passage in citable(self._found, end))):
+            citation = {"type": "file_citation", "file_id": name, "filename": name, "index": self._text.tell()}
+            annotations.append(citation)
+            yield self._of_item(
+                "output_text.annotation.added", content_index=0, annotation_index=index, annotation=citation
+            )
 
     def _of_item(self, kind: str, **fields: Any) -> Json:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
