@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tieredkv.server.refusals import ApiError
 
 ANY = "*"
+PAGE_HEADER = "x-tieredkv-page"
 _LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # nobody can register a name under these
 _LOOPBACK = [ip_network(each) for each in ("127.0.0.0/8", "::1", "0.0.0.0", "::")]
 _PRIVATE = [ip_network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")]
@@ -46,7 +47,7 @@ class AccessMiddleware:
         own_address = request.scope["server"][0]  # the one at which this request arrived
         if host and not self._admits_host(_host_name(host), own_address):
             return f"the host {host[:200]} is not allowed; the server admits one with --allow-host"
-        if origin is not None and not self._admits_origin(origin.lower(), host):
+        if origin is not None and not (self._admits_origin(origin.lower(), host) or self._is_own_page(request)):
             return f"the origin {origin[:200]} is not allowed; the server admits one with --allow-origin"
         return None
 
@@ -62,6 +63,15 @@ class AccessMiddleware:
         if scheme in ("http", "https") and authority:
             return authority == host or _is_loopback(_host_name(authority))
         return bool(separator) and scheme in _APP_SCHEMES
+
+    def _is_own_page(self, request: Request) -> bool:
+        """Behind a proxy that changes `Host` or drops its port, the chat page's origin no longer matches it.
+
+        So the page sends a header of its own. A browser lets a page of another origin do that only after a preflight
+        request, which lacks the header and is refused. The origin's name stands in for `Host` against rebinding.
+        """
+        name = _host_name(request.headers["origin"].lower().partition("://")[2])
+        return PAGE_HEADER in request.headers and bool(name) and self._admits_host(name, request.scope["server"][0])
 
 
 def _host_name(authority: str) -> str:

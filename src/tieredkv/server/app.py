@@ -15,6 +15,7 @@ from tieredkv.server import metrics
 from tieredkv.server.access import AccessMiddleware
 from tieredkv.server.draining import Draining
 from tieredkv.server.handler import BODY_SECONDS, Limits, RequestHandler, refusal
+from tieredkv.server.page import PageMiddleware
 from tieredkv.server.protocols.anthropic import Anthropic
 from tieredkv.server.protocols.base import Exchange, Protocol
 from tieredkv.server.protocols.chat import OpenAI
@@ -81,6 +82,7 @@ def create(
             guarded.post(path)(_endpoint(handler, protocol, parse))
 
     app.include_router(guarded)
+    app.add_middleware(PageMiddleware, request_bytes=limits.request_bytes)
     # The last that is added runs first, so CORS sees only the origins that were admitted.
     allowed: dict[str, Any] = {"allow_methods": ["GET", "HEAD", "POST", "DELETE"], "allow_headers": ["*"]}
     app.add_middleware(CORSMiddleware, **allowed, allow_origin_regex=".*", expose_headers=["retry-after"])
