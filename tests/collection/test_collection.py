@@ -7,12 +7,14 @@ import random
 import shutil
 import threading
 import time
+from concurrent.futures import CancelledError
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.documents.files import pdf
+from tests.server.harness import until
 from tieredkv.archive import ranking, storage
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import INSTRUCTIONS, USER
@@ -287,11 +289,28 @@ def test_a_file_that_breaks_off_gives_its_beginning(here):
 
 def test_a_long_first_indexing_tells_and_keeps_its_progress(here, monkeypatch):
     monkeypatch.setattr(mirror, "STEP", 0)
-    steps = mirror.Mirror("docs", "docs", Options(Path("kept"), here.notes.append)).refresh()
     write("docs/z.md", "Last.")
+    stopped = threading.Event()
+    steps = mirror.Mirror("docs", "docs", Options(Path("kept"), here.notes.append), [], stopped).refresh()
     next(steps), next(steps)
+    stopped.set()
+    with pytest.raises(CancelledError):
+        next(steps)
     assert here.notes[-2:] == ["docs: read 1 of 3 files", "docs: read 2 of 3 files"]
-    assert len(texts(here.start())) == 3 and here.read == ["cat.txt", "z.md"]
+    assert len(texts(here.start())) == 3 and here.read == ["z.md"]
+
+
+def test_the_first_indexing_is_saved_whole_however_long_saving_takes(here, monkeypatch):
+    usual = storage.save
+
+    def save(*arguments):
+        here.now += 100
+        usual(*arguments)
+
+    monkeypatch.setattr(mirror, "STEP", 0)
+    monkeypatch.setattr(storage, "save", save)
+    here.start()
+    assert texts(here.start()) == BOTH and not here.read
 
 
 def test_many_updates_by_two_readers_leave_a_small_and_right_index(here, either_size, monkeypatch):
@@ -314,14 +333,13 @@ def test_the_documents_can_be_searched_while_a_change_is_read(here, monkeypatch)
     reading, finish = threading.Event(), threading.Event()
     monkeypatch.setattr(mirror, "Document", lambda *a, **k: (reading.set(), finish.wait(60), usual(*a, **k))[-1])
     monkeypatch.setattr(collection, "PAUSE", 0.01)
-    monkeypatch.setattr(collection, "_LAST_SECONDS", 60)
     with served.following():
         write("docs/.draft", "No ferry today.")
         Path("docs/.draft").replace("docs/ferry.md")
         assert reading.wait(60)
         assert "noon" in ranking.search(served.current(), "ferry", 1)[0].text
         finish.set()
-    assert texts_of(served.current())["docs/ferry.md"] == "No ferry today."
+        until(lambda: ranking.search(served.current(), "today", 1))
 
 
 def test_a_state_gives_only_its_documents_and_is_left_alone(here):

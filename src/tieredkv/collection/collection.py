@@ -4,6 +4,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,8 +19,7 @@ from tieredkv.errors import InputError, StateError
 from tieredkv.sizes import counted
 
 PAUSE = 1.0  # seconds between two looks at the files
-_IDLE = 20  # the pause is at least this many times the processor time of a look
-_LAST_SECONDS = 1.5  # that the thread gets to save its work. An MCP client waits 2 for its server to end
+_IDLE = 40  # the pause is at least this many times the processor time of a look
 
 
 class Collection:
@@ -38,7 +38,7 @@ class Collection:
             if path in states:
                 self._members.append(State(path, name, options, is_alone=len(given) == 1))
             else:
-                self._members.append(Mirror(path, name, options, others=list(given)))
+                self._members.append(Mirror(path, name, options, list(given), self._stopped))
 
     def current(self) -> Archive:
         """Any thread may call it, and none waits. Nobody changes the result."""
@@ -50,8 +50,8 @@ class Collection:
             try:
                 for _ in member.refresh():
                     self._archive = Archive.joined(each.archive for each in self._members)
-                    if self._stopped.is_set():
-                        return
+            except CancelledError:
+                return
             except Exception as error:  # the thread must live on
                 self._note(f"cannot update {member.name}: {error}")
         self.is_ready.set()
@@ -65,7 +65,7 @@ class Collection:
             yield
         finally:
             self._stopped.set()
-            thread.join(_LAST_SECONDS)
+            thread.join()  # or Python would close a database that it is using, and crash
 
     def _follow(self) -> None:
         while not self._stopped.is_set():

@@ -6,8 +6,10 @@ Changes are found by polling, because notifications do not come from network dri
 import hashlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import version
@@ -52,9 +54,12 @@ def stamp_of(path: str) -> Stamp | None:
 class Mirror:
     """`archive` is replaced and never changed. Files that lie in one of the real paths in `others` are left to that."""
 
-    def __init__(self, path: str, name: str, options: Options, others: Sequence[Path] = ()) -> None:
-        self.name, self.archive, self.cost = name, Archive(), 0.0  # the cost is the processor time of the last look
+    def __init__(
+        self, path: str, name: str, options: Options, others: Sequence[Path], stopped: threading.Event
+    ) -> None:
+        self.name, self.archive, self.cost = name, Archive(), 0.0  # the cost is the processor time to take the stamps
         self._path, self._options, self._is_folder = path, options, Path(path).is_dir()
+        self._stopped = stopped
         self._note_once = lru_cache(maxsize=1 << 12)(options.note)
         root = Path(path).resolve()
         self._inner = [each for each in (*others, options.keep_in.resolve()) if root in each.parents]
@@ -70,13 +75,11 @@ class Mirror:
         self._device = root.stat().st_dev
 
     def refresh(self) -> Iterator[None]:
-        """Yields each time that `archive` has been replaced."""
+        """Yields each time that `archive` has been replaced. Once `stopped` is set, reading raises CancelledError."""
         try:
             if self._is_new:
                 self._load()
-            began = time.thread_time()
             found = self._look()
-            self.cost = time.thread_time() - began
             if found is not None:
                 yield from self._update(found)
         except StateError:  # the index was damaged while in use, or the disk is full
@@ -119,7 +122,9 @@ class Mirror:
 
     def _look(self) -> dict[str, tuple[str, Stamp]] | None:
         """The path and the stamp of each source, or None if nothing has changed. Stamps cost far less than a walk."""
-        stamps, now = {path: stamp_of(path) for path in self._watched}, time.monotonic()
+        began = time.thread_time()
+        stamps = {path: stamp_of(path) for path in self._watched}
+        self.cost, now = time.thread_time() - began, time.monotonic()
         if stamps == self._watched and now < self._next_walk and self._lost_since is None:
             return None
         _outlast_tick([stamp for stamp in stamps.values() if stamp])
@@ -185,6 +190,7 @@ class Mirror:
                 offered = time.monotonic()
         yield self._offer()
         if self._is_new:
+            self.save()
             self._report(len(found))
 
     def _is_due(self, name: str, stamp: Stamp) -> bool:
@@ -202,6 +208,8 @@ class Mirror:
                 try:
                     document = Document(path, raw=False, encoding=self._options.encoding, note=self._note_once)
                     for part in document.parts():
+                        if self._stopped.is_set():
+                            raise CancelledError
                         self._draft.add(part.text, name, part.page, skimmed=True, section=part.section_name)
                 except UnreadableError as error:
                     if error.may_pass:
