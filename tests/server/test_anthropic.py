@@ -7,7 +7,7 @@ import anthropic
 import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
-from tests.server.harness import conforming, emit, in_thread, say, sent_events, text_of, translated
+from tests.server.harness import anthropic_client, conforming, emit, in_thread, say, sent_events, text_of, translated
 from tests.stream.vocabularies import record
 from tieredkv.server.job import End
 from tieredkv.session.calls import ToolCall
@@ -26,8 +26,7 @@ USUAL = {"model": "tiny", "messages": [HELLO], "max_tokens": 60}
 @pytest.fixture(scope="module")
 def server():
     with in_thread() as running:
-        http = anthropic.DefaultHttpxClient(trust_env=False)
-        running.anthropic = anthropic.Anthropic(base_url=running.url, api_key="none", max_retries=0, http_client=http)
+        running.anthropic = anthropic_client(running)
         yield running
 
 

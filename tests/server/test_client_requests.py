@@ -119,7 +119,7 @@ def test_a_history_from_another_provider_is_taken(server):
 def test_a_custom_tool_of_a_chat_takes_one_string(server):
     tool = {"type": "custom", "custom": {"name": "apply_patch", "format": {"type": "grammar", "grammar": GRAMMAR}}}
     call = ToolCall(0, "call00000", "apply_patch", json.dumps({"patch": PATCH}))
-    message = conforming(ChatCompletion, post(server, CHAT, call, tools=[tool]).json()).choices[0].message
+    message = conforming(ChatCompletion, post(server, CHAT, call, tools=[tool]).json(), ["memory"]).choices[0].message
     assert message.tool_calls[0].custom.input == PATCH
     messages = [HELLO, message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
     chat = chat_of(server, CHAT, messages=messages, tools=[{"type": "web_search"}, tool], tool_choice=tool)

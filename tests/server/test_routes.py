@@ -216,6 +216,7 @@ RICH = {
         "messages": [
             {"role": "assistant", "tool_calls": [{"id": "a", "custom": {"name": "f", "input": "a"}}]},
             {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "new"}]},
+            {"role": "user", "content": [{"type": "file", "file": {"filename": "a", "file_data": "YQ=="}}]},
         ],
         "tools": [{"type": "custom", "custom": {"name": "f", "format": {"grammar": {"definition": "a"}}}}],
     },
@@ -248,6 +249,7 @@ RICH = {
             {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": OBJECT}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": TEXT}]},
             {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": TEXT}}]},
+            {"role": "user", "content": [{"type": "document", "source": {"type": "base64", "data": "YQ=="}}]},
             {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"type": "bash"}}}]},
         ],
         "system": TEXT,

@@ -1,5 +1,6 @@
-"""One file, pipe or standard input, as parts of text."""
+"""One file, pipe, standard input or string of bytes, as parts of text."""
 
+import io
 import os
 import re
 import stat
@@ -40,9 +41,20 @@ class Document:
     A named pipe cannot be looked into and left, so it is refused, and its `is_plain` is sure, only once it is read.
     """
 
-    def __init__(self, path: str, *, raw: bool, encoding: str | None, note: Note, in_folder: bool = False) -> None:
-        self.name = name_of(path)
-        self.path = None if path == STANDARD_INPUT else Path(path)
+    def __init__(
+        self,
+        path: str,
+        *,
+        raw: bool,
+        encoding: str | None,
+        note: Note,
+        in_folder: bool = False,
+        content: bytes | None = None,
+    ) -> None:
+        """With `content`, nothing is opened and `path` is only a name."""
+        self.name = name_of(path) if content is None else path
+        self.path = None if path == STANDARD_INPUT or content is not None else Path(path)
+        self._content = None if content is None else io.BytesIO(content)
         self.in_folder = in_folder
         self._raw = raw
         self._reading = Reading(self.name, encoding, note, "" if raw else suffix_of(path))
@@ -51,7 +63,7 @@ class Document:
         self._begun: Iterator[Part] | None = None
         self._was_read = False
         with self._reading.naming_failures():
-            self.size = self._regular_size(path)
+            self.size = self._regular_size(path) if content is None else len(content)
         if self.path is None:
             self._begun = _started(self._read(self._reading))
         elif self.size is not None:
@@ -87,7 +99,7 @@ class Document:
     def _read(self, reading: Reading) -> Generator[Part, None, None]:
         has_text = False
         with reading.naming_failures(), ExitStack() as stack:
-            source = stack.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
+            source = stack.enter_context(self.path.open("rb")) if self.path else self._content or sys.stdin.buffer
             head = source.read(formats.HEAD)
             file = stored = rejoined(head, source)
             if head.startswith(formats.GZIP_START) and not self._raw:

@@ -90,7 +90,7 @@ class Archives:
 
 def _text_of(message: schema.Message) -> str:
     calls = [f"{call.function.name} {call.function.arguments}" for call in message.tool_calls or []]
-    said = without_thoughts(message.content or "") if message.role == "assistant" else message.content
+    said = without_thoughts(message.words) if message.role == "assistant" else message.words
     return "\n\n".join(filter(None, [said, *calls]))
 
 

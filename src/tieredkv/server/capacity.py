@@ -73,6 +73,11 @@ class Capacity:
     def exact_tokens(self, prompt: Prompt) -> int:
         return self._store.pinned(prompt.pins).memory.exact_tokens
 
+    @property
+    def file_tokens(self) -> int:
+        """The most that a message's files can have in the prompt. A last position must leave room for the rest."""
+        return min(self._store.empty.memory.exact_tokens, self._model.limit // 2)
+
     def state_bytes(self, prompt: Prompt, tokens: int) -> int:
         """The most that a state takes on its way to this many tokens."""
         memory = self._store.pinned(prompt.pins).memory

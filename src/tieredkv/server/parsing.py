@@ -125,7 +125,7 @@ def by_type(
     """
 
     def validate(given: Any) -> Any:
-        if or_string and isinstance(given, str):
+        if isinstance(given, BaseModel) or (or_string and isinstance(given, str)):  # a model is from a translation
             return given
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")

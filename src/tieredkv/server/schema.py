@@ -1,5 +1,6 @@
 """The requests of OpenAI's Chat Completions and Completions APIs, into which every other protocol translates."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,7 +19,7 @@ from pydantic import (
 from pydantic_core import to_json
 
 from tieredkv.server import sizing
-from tieredkv.server.content import Content, current_question, joined, refuse_attachments
+from tieredkv.server.content import Content, File, Text, current_question, joined, refuse_attachments
 from tieredkv.server.parsing import Array, RequestModel, by_type, one_of, same, skip_tool
 from tieredkv.server.refusals import ApiError as ApiError
 
@@ -153,10 +154,16 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
+    parts: Sequence[Text] = Field((), validation_alias="content")  # the same in parts, if one of them is a file
     name: str | None = None
     tool_calls: Array[Called] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+
+    @property
+    def words(self) -> str:
+        """Its content without its files."""
+        return joined([part for part in self.parts if not isinstance(part, File)]) if self.parts else self.content or ""
 
     @model_validator(mode="before")
     @classmethod
@@ -172,6 +179,12 @@ class Message(BaseModel):
     @classmethod
     def _joined(cls, content: Any) -> Any:
         return joined(_CONTENT.validate_python(content)) if isinstance(content, list) else content
+
+    @field_validator("parts", mode="plain")
+    @classmethod
+    def _with_a_file(cls, content: Any) -> Sequence[Text]:
+        parts = _CONTENT.validate_python(content) if isinstance(content, list) else []
+        return list(filter(None, parts)) if any(isinstance(part, File) for part in parts) else ()
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

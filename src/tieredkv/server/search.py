@@ -1,4 +1,4 @@
-"""Searches the served documents and a chat's own history for its question, and puts the passages in its prompt."""
+"""Searches the served documents, a chat's files and its history for its question, and puts passages in its prompt."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,18 +9,19 @@ from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import USER
 from tieredkv.archive.recall import is_long
 from tieredkv.errors import StateError
-from tieredkv.runtimes.base import Message
 from tieredkv.server.archives import Archives, Utterance, utterances
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import Owner
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.rendering import messages_of, options_of
-from tieredkv.server.schema import ChatRequest
+from tieredkv.server.schema import ChatRequest, Message
+from tieredkv.server.uploads import Attached
 from tieredkv.session.model import ChatModel
 from tieredkv.session.retrieval import Question, Retrieval, retrieve
 from tieredkv.session.turn import Branch
 
 Documents = Callable[[], Archive]  # the served ones as they are now, which nobody may change
+_INSTRUCTING = ("system", "developer")
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +29,7 @@ class Found(NamedTuple):
     retrieval: Retrieval = Retrieval(None, None)
     branch: Branch | None = None  # the end of the prompt, with the passages in it
     archived: int = 0  # passages that were searched
+    attached: Attached = ()  # the chat's files
 
     def cited(self, answer: str) -> tuple[int, ...]:
         """The indices of the passages on which it rests."""
@@ -47,15 +49,15 @@ class Search:
             known.add_message("The ferry leaves at noon.", USER)
             retrieve(Question("When does the ferry leave?"), known, 0, len)
 
-    def find(self, request: ChatRequest, prompt: Prompt, length: int, owner: Owner) -> Found:
+    def find(self, request: ChatRequest, attached: Attached, prompt: Prompt, length: int, owner: Owner) -> Found:
         """`length` is that of the prompt. A history that the memory holds exactly is not searched, or even indexed."""
-        messages, exact = messages_of(request), self._capacity.exact_tokens(prompt)
-        if not (question := _question(messages)):
+        if not (question := _question(request.messages)):
             return Found()
-        at = _last_spoken(messages)
+        at, exact = _last_spoken(request.messages), self._capacity.exact_tokens(prompt)
         archives = [self._documents()] if self._documents else []
-        if archives and is_long(messages[at]["content"]):
-            _seal(archives[-1])
+        archives += {upload.name: upload.archive for _, upload in attached if upload.archive}.values()
+        if archives and is_long(request.messages[at].words):
+            _seal(archives)
         try:
             if self._archives and length > exact:
                 archives.append(self._archives.of(_history(request, at, prompt), owner))
@@ -66,19 +68,27 @@ class Search:
         except StateError as error:
             _log.warning("%s; the answer does without it", error)
             return Found()
-        if retrieval.shown is None:
-            return Found(retrieval, None, archive.count)
-        messages[at] = {**messages[at], "content": retrieval.shown}
-        shown = Prompt.of_markup(self._model.encoder, self._model.render(messages, options_of(request)))
-        branch = prompt.branch_to(shown)
-        if self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
-            return Found(Retrieval([], None), None, archive.count)
-        return Found(retrieval, branch, archive.count)
+        branch = None if retrieval.shown is None else self._branch(request, at, retrieval.shown, prompt)
+        if branch and self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
+            retrieval, branch = Retrieval([], None), None
+        return Found(retrieval, branch, archive.count, attached)
+
+    def _branch(self, request: ChatRequest, at: int, shown: str, prompt: Prompt) -> Branch:
+        """`shown` takes the place of the words of the message at `at`. If a file follows those, it comes after that."""
+        messages, words = messages_of(request), request.messages[at].words
+        content = messages[at]["content"]
+        if content == words or (words and content.endswith(words)):
+            content = content.removesuffix(words) + shown
+        else:
+            content += "\n" + shown.removeprefix(f"{words}\n\n")
+        messages[at] = {**messages[at], "content": content}
+        text = self._model.render(messages, options_of(request))
+        return prompt.branch_to(Prompt.of_markup(self._model.encoder, text))
 
 
-def _seal(shared: Archive) -> None:
+def _seal(shared: Sequence[Archive]) -> None:
     """`retrieve` adds a long message to a fork, which would write it into the last segment if that could grow."""
-    for part in shared.index.parts[-1:]:
+    for part in Archive.joined(shared).index.parts[-1:]:
         part.segment.finish(part.segment.count)
 
 
@@ -90,14 +100,17 @@ def _history(request: ChatRequest, last: int, prompt: Prompt) -> list[Utterance]
 
 def _last_spoken(messages: Sequence[Message]) -> int:
     """The place of the last message that is no instruction, counted from the end."""
-    return next(at for at in range(-1, -len(messages) - 1, -1) if messages[at]["role"] != "system")
+    return next(at for at in range(-1, -len(messages) - 1, -1) if messages[at].role not in _INSTRUCTING)
 
 
 def _question(messages: Sequence[Message]) -> Question | None:
-    """None if no question waits for an answer."""
-    asked = next((each["content"] for each in reversed(messages) if each["role"] == "user"), None)
-    if not asked or (last := messages[_last_spoken(messages)])["role"] == "assistant":
+    """None if no question waits for an answer. Files alone belong to the question or the result before them."""
+    spoken = [message for message in messages if message.role not in _INSTRUCTING]
+    while len(spoken) > 1 and spoken[-1].role == "user" and spoken[-1].parts and not spoken[-1].words:
+        spoken.pop()
+    asked = next((each.words for each in reversed(spoken) if each.role == "user"), None)
+    if not asked or spoken[-1].role == "assistant":
         return None
-    since = takewhile(lambda each: each["role"] != "user", reversed(messages))
-    steps = sum(each["role"] == "assistant" for each in since)
-    return Question(asked, last["content"] if last["role"] == "tool" else None, steps)
+    since = takewhile(lambda each: each.role != "user", reversed(spoken))
+    steps, last = sum(each.role == "assistant" for each in since), messages[_last_spoken(messages)]
+    return Question(asked, last.words if spoken[-1].role == "tool" else None, steps)

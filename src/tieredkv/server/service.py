@@ -20,6 +20,7 @@ from tieredkv.server.rendering import messages_of, options_of, prompt_of
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
 from tieredkv.server.search import Documents, Search
 from tieredkv.server.store import Store
+from tieredkv.server.uploads import Uploads
 from tieredkv.session.logprobs import Logprobs
 from tieredkv.session.model import ChatModel, ChatOptions
 from tieredkv.session.reply import Reply
@@ -44,6 +45,7 @@ class Service:
         self.name, self._runtime, self._store, self._capacity = self.names[0], runtime, store, Capacity(store)
         self.archives = None if archive is None else Archives(archive)
         self._model = model = ChatModel(runtime)
+        self.uploads = Uploads(model.encoder, self._capacity.file_tokens)
         self.can_chat, self.thinks = model.can_chat, model.thinks
         self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
         if self.can_chat:
@@ -86,12 +88,13 @@ class Service:
     def chat(self, request: ChatRequest, owner: Owner = ANYONE) -> list[Job]:
         """The states and the archive that it leaves behind belong to `owner`."""
         self._check_chat(request)
-        model, messages, options = self._model, messages_of(request), options_of(request)
+        model, options = self._model, options_of(request)
         calling, grammar = self._constraints.calling(request), self._constraints.format(request)
         with blaming("messages"):
-            prompt = prompt_of(model, messages, options, self._capacity)
+            request, attached = self.uploads.read(request, owner)
+            prompt = prompt_of(model, messages_of(request), options, self._capacity)
             length = self._capacity.length(prompt, "messages")
-            found = self._search.find(request, prompt, length, owner)
+            found = self._search.find(request, attached, prompt, length, owner)
         if branch := found.branch:
             self._store.longest(prompt, branch.replaces)  # it may have to resume earlier, and so need more tokens
             length += len(branch.ids) - branch.replaces
@@ -118,7 +121,14 @@ class Service:
         """The tokens of its prompt."""
         self._check_chat(request)
         with blaming("messages"):
+            request, _ = self.uploads.read(request, Owner())  # which claims nothing
             return self._markup(self._model.render(messages_of(request), options_of(request))).count()
+
+    def drop_abandoned(self) -> None:
+        """Drops the archives and files that only deleted responses need."""
+        self.uploads.drop_abandoned()
+        if self.archives:
+            self.archives.drop_abandoned()
 
     def expected_tokens(self, job: Job) -> tuple[int, int]:
         """Those of its prompt, and how many of them are cached. That can change before it runs."""

@@ -44,8 +44,10 @@ def with_prefill(messages: list[Json]) -> Json:
 
 
 def merged(parts: Iterable[Json], roles: Collection[str]) -> Iterator[Json]:
-    """Each part is a message. Neighbours of one of these roles become one."""
-    for role, neighbours in groupby(parts, key=lambda part: part["role"]):
+    """Each part is a message. Neighbours of one of these roles become one, unless they have files."""
+    for role, neighbours in groupby(
+        parts, lambda part: None if isinstance(part.get("content"), list) else part["role"]
+    ):
         if role not in roles:
             yield from neighbours
             continue

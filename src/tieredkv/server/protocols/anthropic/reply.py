@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from io import StringIO
 
 from tieredkv.server.job import End, Event, Job
+from tieredkv.server.protocols.anthropic.documents import citable_blocks, citations
 from tieredkv.server.protocols.anthropic.request import NAMES, MessagesRequest, signature_of
 from tieredkv.server.protocols.base import Incremental, Json
-from tieredkv.server.protocols.sources import sources_of, support_of
+from tieredkv.server.protocols.sources import citable, sources_of, support_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.service import Service
@@ -41,6 +42,7 @@ def _usage(prompt: int, cached: int, written: int = 0) -> Json:
 class Reply(Incremental):
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         self._service, self._chat, self.streams = service, request.as_chat(), request.stream
+        self._given = citable_blocks(request.blocks())
         self._omits_thoughts = request.thinking.hides_thoughts
         self._has_started, self._pings = False, 0
         self._blocks: list[Json] = []
@@ -80,6 +82,8 @@ class Reply(Incremental):
             yield self._delta("input_json", partial_json=json.dumps(arguments, ensure_ascii=False))
             yield self._of_block("stop")
         elif isinstance(event, End):
+            if self._open == "text":
+                yield from self._cite(event)
             yield from self._close()
             yield from self._end(event)
 
@@ -127,6 +131,11 @@ class Reply(Incremental):
         block[kind] = text
         yield self._of_block("stop")
 
+    def _cite(self, end: End) -> Iterator[Json]:
+        for citation in citations(citable(self._found, end), self._given, self._found.attached):
+            self._blocks[-1].setdefault("citations", []).append(citation)
+            yield self._delta("citations", citation=citation)
+
     def _end(self, end: End) -> Iterator[Json]:
         met = end.stop_string if end.reason == "stop" else None
         delta = {"stop_reason": "stop_sequence" if met else _STOP_REASONS[end.reason], "stop_sequence": met}
@@ -137,7 +146,7 @@ class Reply(Incremental):
         yield {"type": "message_delta", "delta": delta} | ending
         yield {"type": "message_stop"}
 
-    def _delta(self, kind: str, **fields: str) -> Json:
+    def _delta(self, kind: str, **fields: str | Json) -> Json:
         return self._of_block("delta", delta={"type": f"{kind}_delta", **fields})
 
     def _of_block(self, step: str, **fields: Json) -> Json:

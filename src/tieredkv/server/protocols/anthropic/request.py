@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasPath, BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
@@ -11,12 +13,14 @@ from tieredkv.server.content import (
     Content,
     Text,
     as_parts,
+    content_of,
     current_question,
     joined,
     other_part,
     refuse_attachments,
 )
 from tieredkv.server.parsing import Array, RequestModel, by_type, one_of, skip_tool
+from tieredkv.server.protocols.anthropic.documents import SearchResult, document_of
 from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.turns import call_of, merged, with_prefill
 from tieredkv.server.refusals import renaming
@@ -42,17 +46,16 @@ def signature_of(omitted: str) -> str:
 
 def _other_block(given: Json) -> Text | None:
     """Several types of block hold plain text in a field of their own."""
-    kind, source = given["type"], given.get("source")
+    kind = given["type"]
+    if kind == "document":
+        return document_of(given)
     if kind == "tool_reference":
         return Text(text=f"The tool {given.get('tool_name')} is available.")
-    if kind in ("search_result", "compaction"):
-        content = given.get("content") or ""
-    elif kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
-        content = source.get("data") or source.get("content") or ""
-    else:
+    if kind not in ("search_result", "compaction"):
         return other_part(given)
     headings = [given[name] for name in ("title", "source", "context") if isinstance(given.get(name), str)]
-    return Text(text="\n".join([*headings, joined(_CONTENT.validate_python(content))]))
+    text = "\n".join([*headings, joined(_CONTENT.validate_python(given.get("content") or ""))])
+    return SearchResult(text=text) if kind == "search_result" else Text(text=text)
 
 
 _Texts = Annotated[
@@ -94,10 +97,10 @@ class ToolResult(BaseModel):
     status: str | None = None
 
     def part(self, role: str) -> Json:
-        text = joined(self.content)
+        content = content_of(self.content)
         if self.is_error or self.status == "failed":
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+            content = f"Error: {content}" if isinstance(content, str) else [*as_parts("Error:"), *content]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class Tool(RequestModel):
@@ -157,11 +160,13 @@ class Message(BaseModel):
 
     def parts(self) -> list[Json]:
         parts = []
-        for block in self.content:
-            if isinstance(block, Text):
-                parts.append({"role": self.role, "content": block.text})
-            elif isinstance(block, Thinking | ToolUse | ToolResult):
-                parts.append(block.part(self.role))
+        spoken = [block for block in self.content if isinstance(block, Text | Thinking | ToolUse | ToolResult)]
+        for is_text, blocks in groupby(spoken, lambda block: isinstance(block, Text)):
+            run: list[Any] = list(blocks)
+            if is_text:
+                parts.append({"role": self.role, "content": content_of([block for block in run if block.text])})
+            else:
+                parts += [block.part(self.role) for block in run]
         if not parts and self.role != "system":
             parts.append({"role": self.role, "content": ""})
         return parts
@@ -235,9 +240,14 @@ class CountRequest(RequestModel):
         with renaming(NAMES | ({} if self.output_config.format else {"response_format": "output_format"})):
             return ChatRequest.of(chat | generation)
 
+    def blocks(self) -> Iterator[Any]:
+        """Those of all its messages, with the ones in tools' results, in the order by which citations count."""
+        for message in self.messages:
+            for block in message.content:
+                yield from block.content or () if isinstance(block, ToolResult) else [block]
+
     def _callable_tools(self) -> list[Tool]:
-        blocks = (block for message in self.messages for block in message.content)
-        added = [block.definition for block in blocks if isinstance(block, ToolAddition)]
+        added = [block.definition for block in self.blocks() if isinstance(block, ToolAddition)]
         by_name = {tool.name: tool for tool in [*self.tools, *added] if tool}
         return [tool for tool in by_name.values() if "direct" in tool.allowed_callers]
 

@@ -41,8 +41,7 @@ class Responses(OpenAI):
         @router.delete("/v1/responses/{identity}")
         async def delete(identity: str) -> Json:
             was_kept = self._history.delete(identity)  # one that was cut off is not, but it left states too
-            if self._service.archives:
-                self._service.archives.drop_abandoned()
+            self._service.drop_abandoned()
             await asyncio.wrap_future(self._runner.drop_abandoned())
             if not was_kept:
                 raise _unknown(identity)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter
 from pydantic_core import to_json
 
-from tieredkv.server.content import Content, Text, joined, other_part
+from tieredkv.server.content import Content, Text, content_of, joined, other_part
 from tieredkv.server.parsing import Array, by_type, log_ignored
 from tieredkv.server.protocols.base import Json
 from tieredkv.server.protocols.responses.tools import Tools, flat_name, names_in
@@ -20,7 +20,7 @@ class Message(BaseModel):
     content: Content
 
     def part(self) -> Json:
-        return {"role": self.role, "content": joined(self.content)}
+        return {"role": self.role, "content": content_of(self.content)}
 
 
 class AgentMessage(Message):
@@ -75,8 +75,9 @@ class CallOutput(BaseModel):
 
     def part(self) -> Json:
         if self.call_id is None:  # templates take no result without its call
-            return {"role": "user", "content": f"Output of {self.name or 'a tool'}:\n{joined(self.output)}"}
-        return _result(self.call_id, joined(self.output))
+            title = Text(text=f"Output of {self.name or 'a tool'}:")
+            return {"role": "user", "content": content_of([title, *self.output])}
+        return _result(self.call_id, content_of(self.output))
 
 
 class BuiltInOutput(BaseModel):
@@ -110,8 +111,8 @@ def _call(identity: str, name: str, arguments: str | Json) -> Json:
     return {"role": "assistant", "tool_calls": [call_of(identity, name, arguments)]}
 
 
-def _result(identity: str, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": identity, "content": text}
+def _result(identity: str, content: str | list[Any]) -> Json:
+    return {"role": "tool", "tool_call_id": identity, "content": content}
 
 
 def _typed(given: Any) -> Any:
