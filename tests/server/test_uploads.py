@@ -10,7 +10,7 @@ from anthropic.types import Message
 from tests.documents.files import docx, paragraph, pdf
 from tests.server.harness import anthropic_client, cached, conforming, in_thread, say
 from tests.server.test_archive import CALLED, FACT, QUESTION, shown
-from tests.server.test_sources import EXTRA
+from tests.server.test_sources import EXTRA, depots
 from tests.stream.vocabularies import PROSE
 from tieredkv.archive.archive import Archive
 from tieredkv.server import search, uploads
@@ -147,6 +147,13 @@ def test_a_name_is_only_a_label(server, tmp_path):
         assert (source["source"], source["text"]) == (name, FACT)
     reply = server.chat(user(file("Owls fly.", "a"), file(FACT, "a"), file(FACT, "a"), QUESTION))
     assert [source["source"] for source in reply.sources] == ["a (2)"]
+
+
+def test_a_file_is_told_apart_from_a_served_one_of_its_name():
+    documents = depots()
+    with in_thread(documents=lambda: documents) as server:
+        sources = server.chat(user(file(pdf(FACT.replace("4417", "9000")), "depots.pdf"), QUESTION)).sources
+    assert {each["source"]: "9000" in each["text"] for each in sources} == {"depots.pdf": False, "depots.pdf (2)": True}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tieredkv.archive.archive import Archive, parse_size
@@ -14,6 +14,7 @@ from tieredkv.server import schema
 from tieredkv.server.claims import ANYONE, Claims, Owner
 from tieredkv.session.thinking import without_thoughts
 
+Documents = Callable[[], Archive]  # the served ones as they are now, which nobody may change
 KEPT = 64
 _SPEAKERS = {"user": USER, "assistant": ASSISTANT, "tool": TOOL}
 

@@ -1,7 +1,7 @@
 """Searches the served documents, a chat's files and its history for its question, and puts passages in its prompt."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import USER
 from tieredkv.archive.recall import is_long
 from tieredkv.errors import StateError
-from tieredkv.server.archives import Archives, Utterance, utterances
+from tieredkv.server.archives import Archives, Documents, Utterance, utterances
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import Owner
 from tieredkv.server.prompt import Prompt
@@ -20,7 +20,6 @@ from tieredkv.session.model import ChatModel
 from tieredkv.session.retrieval import Question, Retrieval, retrieve
 from tieredkv.session.turn import Branch
 
-Documents = Callable[[], Archive]  # the served ones as they are now, which nobody may change
 _INSTRUCTING = ("system", "developer")
 _log = logging.getLogger(__name__)
 

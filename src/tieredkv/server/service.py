@@ -9,7 +9,7 @@ from typing import Any
 from tieredkv.errors import UnsupportedError
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server import schema
-from tieredkv.server.archives import Archives
+from tieredkv.server.archives import Archives, Documents
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.constraints import Constraints, blaming
@@ -18,7 +18,7 @@ from tieredkv.server.job import Job
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.rendering import messages_of, options_of, prompt_of
 from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, ChatRequest, CompletionRequest, Generation
-from tieredkv.server.search import Documents, Search
+from tieredkv.server.search import Search
 from tieredkv.server.store import Store
 from tieredkv.server.uploads import Uploads
 from tieredkv.session.logprobs import Logprobs
@@ -45,7 +45,7 @@ class Service:
         self.name, self._runtime, self._store, self._capacity = self.names[0], runtime, store, Capacity(store)
         self.archives = None if archive is None else Archives(archive)
         self._model = model = ChatModel(runtime)
-        self.uploads = Uploads(model.encoder, self._capacity.file_tokens)
+        self.uploads = Uploads(model.encoder, self._capacity.file_tokens, documents)
         self.can_chat, self.thinks = model.can_chat, model.thinks
         self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
         if self.can_chat:

@@ -9,7 +9,7 @@ import hashlib
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -18,6 +18,7 @@ from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS
 from tieredkv.documents import Document, Part, UnreadableError
 from tieredkv.errors import InputError
+from tieredkv.server.archives import Documents
 from tieredkv.server.claims import Claims, Owner
 from tieredkv.server.content import File, current_question
 from tieredkv.server.prompt import Prompt
@@ -32,7 +33,7 @@ _LONGEST_NAME = 255
 
 
 class Upload(NamedTuple):
-    name: str  # no other in its conversation has it
+    name: str
     text: str = ""
     archive: Archive | None = None
     tokens: int = 0  # of its text, if that is in the prompt
@@ -65,9 +66,9 @@ Attached = Sequence[tuple[File, Upload]]
 class Uploads:
     """Any thread may use it."""
 
-    def __init__(self, encoder: Encoder, room: int) -> None:
+    def __init__(self, encoder: Encoder, room: int, documents: Documents | None) -> None:
         """The files of one message are put in the prompt for as long as they fit in `room` tokens."""
-        self._encoder, self._room, self.nbytes = encoder, room, 0
+        self._encoder, self._room, self._documents, self.nbytes = encoder, room, documents, 0
         self._kept: OrderedDict[_Key, Upload] = OrderedDict()
         self._claims: Claims[_Key] = Claims()
         self._lock = threading.Lock()
@@ -82,9 +83,10 @@ class Uploads:
             return request, []
         if len(files) > MOST_FILES:
             raise InputError(f"a conversation can have at most {MOST_FILES} files")
-        messages, attached, characters = list(request.messages), [], MOST_CHARACTERS
+        messages, characters = list(request.messages), MOST_CHARACTERS
+        attached: list[tuple[File, Upload]] = []
         asking = current_question([message.role for message in messages])
-        known: dict[tuple[bytes, str], Upload] = {}
+        known: dict[tuple[bytes, str], Upload] = {}  # by digest and label
         for index, message in enumerate(messages):
             texts, room = [], self._room
             for part in message.parts:
@@ -93,7 +95,7 @@ class Uploads:
                     continue
                 digest, label = hashlib.sha256(f"{part.is_plain} {part.file_data}".encode()).digest(), _label(part)
                 if not (upload := known.get((digest, label))):
-                    name = _unique(label, {each.name for each in known.values()})
+                    name = self._unique(label, {each.name for each in known.values()})
                     upload = known[digest, label] = self._of(part, _Key(digest, name, room, characters), owner)
                     characters -= len(upload.text)
                 if upload.fault and index == asking:
@@ -110,6 +112,12 @@ class Uploads:
         with self._lock:
             for key in self._claims.abandoned():
                 self._drop(key)
+
+    def _unique(self, label: str, taken: set[str]) -> str:
+        """A name that no other source of the conversation has."""
+        taken, served = taken | {CONVERSATION, INSTRUCTIONS}, self._documents and self._documents()
+        names = (f"{label} ({number})" if number > 1 else label for number in count(1))
+        return next(name for name in names if name not in taken and not (served and served.of_source(name)))
 
     def _of(self, file: File, key: _Key, owner: Owner) -> Upload:
         try:
@@ -146,11 +154,6 @@ def _label(file: File) -> str:
     """Its name as one short line. The end is kept, since the suffix helps to tell its format."""
     printable = "".join(each if each.isprintable() else " " for each in file.filename[-_LONGEST_NAME:])
     return printable.strip() or "document"
-
-
-def _unique(label: str, taken: Collection[str]) -> str:
-    names = (f"{label} ({number})" if number > 1 else label for number in count(1))
-    return next(name for name in names if name not in taken and name not in (CONVERSATION, INSTRUCTIONS))
 
 
 def _parts(file: File, most: int) -> list[Part]:
