@@ -224,7 +224,7 @@ TABLES = {
     table.__name__: table
     for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed)
 } | {table.__name__: table for table in (gguf_speed, serving, serving_limits, tuning)}
-TABLES |= {"tuning_memory": peak_memory, "agent": serving, "in_vllm": serving}
+TABLES |= {"tuning_memory": peak_memory, "agent": serving, "in_vllm": serving, "serving_documents": serving}
 
 
 def render(benchmark, records):

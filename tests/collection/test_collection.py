@@ -250,6 +250,15 @@ def test_a_folder_that_is_out_of_reach_keeps_its_text_for_a_while(here):
     assert texts(served) == {} and b"Ptolemy" not in kept_bytes()
 
 
+def test_a_folder_that_is_out_of_reach_at_the_first_look_is_served_when_it_returns(here):
+    here.start()
+    served = Collection(["docs"], Options(Path("kept"), here.notes.append))
+    Path("docs").rename("away")
+    assert texts(served) == {}
+    Path("away").rename("docs")
+    assert texts(served) == BOTH and len(here.read) == 2
+
+
 def test_a_subfolder_on_a_failing_disk_keeps_its_text(here, monkeypatch):
     served, usual = here.start(), os.scandir
 

@@ -1,6 +1,7 @@
 """`tieredkv mcp`."""
 
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -30,5 +31,6 @@ def mcp(
     os.environ[semantic.SWITCH] = "words"  # the models of the extra `search` would bring torch
     collection = Collection(paths, Options(cache_folder() / "documents", tell, exclude or (), encoding))
     server = tools.create(collection)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the SDK's read of standard input to end
     with collection.following():
         server.run()

@@ -69,7 +69,8 @@ class Mirror:
         self._files: Files = {}
         self._failures: dict[str, tuple[Stamp, float, float]] = {}  # that may pass: when it began, and the next try
         self._watched: dict[str, Stamp | None] = {}  # what could change the result of a walk
-        self._is_new, self._is_saved = True, True
+        self._is_loaded = self._is_saved = False
+        self._is_new = True  # until the first update has ended
         self._next_walk = self._next_save = 0.0
         self._lost_since: float | None = None
         self._device = root.stat().st_dev
@@ -77,7 +78,7 @@ class Mirror:
     def refresh(self) -> Iterator[None]:
         """Yields each time that `archive` has been replaced. Once `stopped` is set, reading raises CancelledError."""
         try:
-            if self._is_new:
+            if not self._is_loaded:
                 self._load()
             found = self._look()
             if found is not None:
@@ -85,13 +86,11 @@ class Mirror:
         except StateError:  # the index was damaged while in use, or the disk is full
             self._draft, self._files = Archive(), {}
             raise
-        finally:
-            self._is_new = False
         self._save_if_due()
 
     def save(self) -> None:
         """A failure only costs time at the next start, so it is no error."""
-        if self._is_saved:
+        if self._is_saved or not self._is_loaded:
             return
         began = time.monotonic()
         try:
@@ -108,7 +107,7 @@ class Mirror:
 
     def _load(self) -> None:
         """An index that is missing, damaged or made with other settings is passed over, and will be replaced."""
-        self._is_saved = False
+        self._is_loaded = True
         try:
             with container.opened(self._kept) as file:
                 if file:
@@ -185,13 +184,16 @@ class Mirror:
             self._read(name, path, stamp)
             if time.monotonic() - offered >= STEP and done < len(due):
                 self._options.note(f"{self.name}: read {done:,} of {len(due):,} files")
-                yield self._offer()
+                self._offer()
+                yield
                 self._save_if_due()
                 offered = time.monotonic()
-        yield self._offer()
+        self._offer()
+        yield
         if self._is_new:
             self.save()
             self._report(len(found))
+            self._is_new = False
 
     def _is_due(self, name: str, stamp: Stamp) -> bool:
         if name in self._failures and self._failures[name][0] == stamp:
