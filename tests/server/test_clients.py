@@ -151,9 +151,9 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs
 
 
 def test_the_examples_of_the_manual_run(server, capsys, monkeypatch):
-    assert len(EXAMPLES) == 5
+    assert len(EXAMPLES) == 4
     monkeypatch.setenv("OLLAMA_API_KEY", KEY)
     for example in EXAMPLES:
-        server.say("Biscuit.", "Biscuit.")
+        server.say(*3 * ["Biscuit."])
         exec(example.replace("http://127.0.0.1:8000", server.url).replace('"none"', repr(KEY)), {})
         assert "Biscuit." in capsys.readouterr().out

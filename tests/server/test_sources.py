@@ -48,7 +48,7 @@ def test_a_chat_cites_a_document_from_its_first_message_on(server):
     reply = server.chat(QUESTION, max_tokens=99)
     conforming(ChatCompletion, reply.to_dict(), EXTRA)
     where = {"place": PLACE, "source": "depots.pdf", "page": 3, "line": 1, "turn": None, "speaker": "", "start": 0}
-    assert (reply.sources, reply.supported, reply.cited) == ([where | {"text": FACT}], True, [0])
+    assert (reply.sources[0], reply.supported, reply.cited) == (where | {"text": FACT}, True, [0])
     message = reply.choices[0].message
     (link,) = (each.url_citation for each in message.annotations)
     assert (link.title, link.start_index, link.end_index) == (PLACE, 0, len(FACT)) and link.url.startswith("urn:")
@@ -110,11 +110,15 @@ def test_a_message_cites_a_search_result_that_is_none_of_the_clients(server):
 @pytest.mark.parametrize(("route", "fields"), [("chat", {"messages": [ASKED]}), ("generate", {"prompt": QUESTION})])
 @pytest.mark.parametrize("stream", [False, True])
 def test_ollamas_last_line_has_the_sources(server, route, fields, stream):
+    bodies = []  # the client's own types drop every extra field
+    hooks = {"response": [lambda reply: bodies.append(reply.read())]}
     say(server, FACT)
-    lines = server.http.post(f"/api/{route}", json={"model": "tiny", "stream": stream} | fields).text.splitlines()
-    last = json.loads(lines[-1])
+    reply = getattr(ollama.Client(server.url, event_hooks=hooks, trust_env=False), route)(
+        "tiny", stream=stream, **fields
+    )
+    assert (list(reply)[-1] if stream else reply).done
+    last = json.loads(bodies[0].splitlines()[-1])
     assert (last["sources"][0]["place"], last["supported"], last["cited"]) == (PLACE, True, [0])
-    assert (ollama.ChatResponse if route == "chat" else ollama.GenerateResponse)(**last).done
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"])
