@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tieredkv.server.page import PAGE_FILES, PAGE_HEADER
 from tieredkv.server.refusals import ApiError
 
 ANY = "*"
-PAGE_HEADER = "x-tieredkv-page"
 _LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # nobody can register a name under these
 _LOOPBACK = [ip_network(each) for each in ("127.0.0.0/8", "::1", "0.0.0.0", "::")]
 _PRIVATE = [ip_network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")]
@@ -47,7 +47,9 @@ class AccessMiddleware:
         own_address = request.scope["server"][0]  # the one at which this request arrived
         if host and not self._admits_host(_host_name(host), own_address):
             return f"the host {host[:200]} is not allowed; the server admits one with --allow-host"
-        if origin is not None and not (self._admits_origin(origin.lower(), host) or self._is_own_page(request)):
+        if origin is None or request.scope["path"].startswith(PAGE_FILES):  # a browser asks for a script with an origin
+            return None
+        if not (self._admits_origin(origin.lower(), host) or self._is_own_page(request)):
             return f"the origin {origin[:200]} is not allowed; the server admits one with --allow-origin"
         return None
 

@@ -82,10 +82,10 @@ def create(
             guarded.post(path)(_endpoint(handler, protocol, parse))
 
     app.include_router(guarded)
-    app.add_middleware(PageMiddleware, request_bytes=limits.request_bytes)
     # The last that is added runs first, so CORS sees only the origins that were admitted.
     allowed: dict[str, Any] = {"allow_methods": ["GET", "HEAD", "POST", "DELETE"], "allow_headers": ["*"]}
     app.add_middleware(CORSMiddleware, **allowed, allow_origin_regex=".*", expose_headers=["retry-after"])
+    app.add_middleware(PageMiddleware, request_bytes=limits.request_bytes)
     app.add_middleware(AccessMiddleware, hosts=hosts, origins=origins, refuse=refuse)
     app.add_middleware(Draining, seconds=BODY_SECONDS)
     for kind in (ApiError, HTTPException, Exception):

@@ -6,6 +6,8 @@ from pathlib import PurePath
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+PAGE_FILES = "/page/"
+PAGE_HEADER = "x-tieredkv-page"  # in each request that the page makes to the API
 # Not from `mimetypes`, which on Windows can give scripts a type that browsers refuse.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -29,8 +31,8 @@ class PageMiddleware:
         self._files: dict[str, tuple[str, str]] = {}
         for file in (files(__name__) / "static").iterdir():
             if media_type := _TYPES.get(PurePath(file.name).suffix):
-                self._files[f"/page/{file.name}"] = file.read_text("utf-8"), media_type
-        html, media_type = self._files.pop("/page/index.html")
+                self._files[PAGE_FILES + file.name] = file.read_text("utf-8"), media_type
+        html, media_type = self._files.pop(PAGE_FILES + "index.html")
         self._files["/"] = html.replace("$request_bytes", str(request_bytes)), media_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,6 +1,7 @@
 // Requests to the server, and the key that they carry.
 
 const KEY = `tieredkv key ${location.pathname}`;
+const TOO_LARGE = "This conversation and its files are too large. Start a new one, or raise --max-request.";
 let key = "";
 try {
   key = sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY) ?? "";
@@ -53,10 +54,11 @@ async function request(path, options = {}) {
   const response = await fetch(path, { ...options, headers }).catch(() => null);
   if (!response) throw new Error("The server cannot be reached.");
   if (response.ok) return response;
+  if (response.status === 413) throw new Error(TOO_LARGE);
   const body = await response.json().catch(() => null);
   throw refusal(body?.error ?? { message: `the server answered with status ${response.status}` });
 }
 
-function refusal({ message, code, param }) {
-  return Object.assign(new Error(`No answer: ${message}`), { param, needsKey: code === "invalid_api_key" });
+function refusal({ message, code }) {
+  return Object.assign(new Error(`No answer: ${message}`), { needsKey: code === "invalid_api_key" });
 }

@@ -6,10 +6,13 @@ import { fileChip } from "./turn.js";
 const MOST_BYTES = (Number(document.documentElement.dataset.requestBytes) * 3) / 4; // a request has them in base64
 const DRAFT = `tieredkv draft ${location.pathname}`;
 const box = byId("message");
+const isTouch = matchMedia("(pointer: coarse)").matches; // focus would raise a keyboard, which has no Shift+Enter
 let files = [];
 let reading = Promise.resolve();
 
-export const focus = () => box.focus();
+export function focus() {
+  if (!isTouch) box.focus();
+}
 
 /** Resolves when the files that were dropped so far have been read. */
 export const ready = () => reading;
@@ -76,7 +79,7 @@ function read(file) {
 box.addEventListener("input", edited);
 box.addEventListener("keydown", (event) => {
   const isComposing = event.isComposing || event.keyCode === 229; // Safari ends a composition before its Enter
-  if (event.key !== "Enter" || event.shiftKey || isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing || isTouch) return;
   event.preventDefault();
   box.form.requestSubmit();
 });

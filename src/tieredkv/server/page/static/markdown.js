@@ -63,7 +63,7 @@ function paragraph(lines, at, level) {
   const end = endOfText(lines, at + 1, level);
   const content = inline(lines.slice(at, end).map((line) => line.trim()).join("\n"));
   if (UNDERLINE.test(lines[end] ?? "")) return [element(lines[end].includes("=") ? "h1" : "h2", {}, content), end + 1];
-  return [element("p", { dir: "auto" }, content), end];
+  return [element("p", {}, content), end];
 }
 
 function heading(lines, at) {

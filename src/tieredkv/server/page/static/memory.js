@@ -1,4 +1,4 @@
-// The picture of a conversation's memory: its tokens from first to last, and the archive beside them.
+// The picture of the memory: a bar of its tokens from first to last, and a sheet for each doubling of the archive.
 
 import { byId, counted, element, readableBytes } from "./dom.js";
 
@@ -21,14 +21,11 @@ export function showMemory(memory) {
     label("archived", `${counted(archived, "passage")} archived`),
     element("span", { title: "The size of the memory" }, [readableBytes(bytes)]),
   ]);
-  const tokens = bar([["exact", pinned], ["folded", folded], ["exact", exact]]);
-  byId("memory").replaceChildren(element("div", { "aria-hidden": true }, [tokens, bar([["archived", archived]])]), caption);
-}
-
-function bar(parts) {
-  const node = element("div", { class: "bar" });
-  for (const [kind, count] of parts) {
-    if (count) node.appendChild(element("i", { class: kind })).style.flexGrow = count;
+  const tokens = element("div", { class: "tokens" });
+  for (const [kind, count] of [["exact", pinned], ["folded", folded], ["exact", exact]]) {
+    if (count) tokens.appendChild(element("i", { class: kind })).style.flexGrow = count;
   }
-  return node;
+  const sheets = Array.from({ length: Math.ceil(Math.log2(archived + 1)) }, () => element("i", { class: "archived" }));
+  const picture = element("div", { "aria-hidden": true }, [tokens, element("div", { class: "sheets" }, sheets)]);
+  byId("memory").replaceChildren(picture, caption);
 }

@@ -67,7 +67,9 @@ function sourcesOf({ sources = [], supported, cited = [] }) {
 
 function passage({ place, text }) {
   const quoted = element("blockquote", { dir: "auto", tabindex: 0 }, [text.replace(/^\n+/, "").trimEnd()]);
-  return element("details", { class: "passage" }, [element("summary", {}, [place]), quoted]);
+  const node = element("details", { class: "passage" }, [element("summary", {}, [place]), quoted]);
+  node.addEventListener("toggle", () => node.scrollIntoView({ block: "nearest" }));
+  return node;
 }
 
 /** navigator.clipboard is missing on plain http. */
