@@ -8,7 +8,7 @@ LLAMA := .llama/source/PKG-INFO
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup lint test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo test setup lint test-page test-oldest test-quantised test-install test-vllm gpu
 
 demo: $(READY)
 	@$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It needs Chromium or Chrome, on PATH or named in CHROMIUM.
+test-page: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/page
 
 test-oldest: $(READY)
 	sh scripts/test-oldest.sh

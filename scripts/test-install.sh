@@ -1,6 +1,6 @@
 #!/bin/sh
-# Checks that `tieredkv run` works outside the checkout, installed from a wheel and from a git URL.
-# Both hold the last commit. Dependencies are borrowed from .venv.
+# Checks that `tieredkv run` works outside the checkout, installed from a wheel and from a git URL, and that the
+# chat page is whole. Both hold the last commit. Dependencies are borrowed from .venv.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -22,6 +22,7 @@ check() {
     # A folder named in a .pth file comes after the environment's own, and its editable installs are not followed.
     "$python" -c "$site_packages" >"$("$1/bin/python" -c "$site_packages")/borrowed.pth"
     "$1/bin/python" -c 'import sys, tieredkv; assert tieredkv.__file__.startswith(sys.prefix), tieredkv.__file__'
+    diff -r source/src/tieredkv/server/page/static "$("$1/bin/python" -c "$site_packages")/tieredkv/server/page/static"
     "$1/bin/tieredkv" run text.txt --model EleutherAI/pythia-70m --memory adaptive:budget=256 --max-new-tokens 8 >"$1.txt"
     grep . "$1.txt"
 }
