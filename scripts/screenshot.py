@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.page.browser import Tab, chromium
 
-QUESTION = "Which port does the server listen on by default?"
+QUESTION = "After how many minutes does the server close an idle connection?"
 TARGET = "docs/images/page.png"
 
 
@@ -23,7 +23,7 @@ def address_of(server: subprocess.Popen) -> str:
 
 def screenshot(url: str, question: str) -> bytes:
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1040, "height": 640}, device_scale_factor=2)
+        page = browser.new_page(viewport={"width": 1040, "height": 560}, device_scale_factor=2)
         page.goto(url)
         tab = Tab(page)
         tab.send(question)

@@ -86,6 +86,9 @@ def test_a_source_opens_to_its_text_and_an_unsupported_answer_cites_none(tab, se
     expect(sources.locator("blockquote")).to_be_visible()
     expect(sources.locator("blockquote")).to_have_text(ANSWER)
     expect(tab.turns).not_to_contain_text("No source.")
+    tab.button("Copy the answer").click()
+    tab.box.press("ControlOrMeta+v")
+    expect(tab.box).to_have_value(ANSWER)
 
     ask(tab, server, "When does the ferry to Mombasa leave?", "Penguins enjoy marmalade.")
     expect(tab.turns.last).to_contain_text("No source.")
@@ -169,7 +172,7 @@ def test_a_reload_keeps_an_answer_as_far_as_it_had_come(tab, visit, server):
         expect(visit(tab.page.evaluate("location.href")).answers).to_contain_text("Once upon")  # so it is stored
         tab.page.reload()
     tab.answered("Once upon")
-    expect(tab.turns).to_contain_text("This answer is not finished.")
+    expect(tab.turns).to_contain_text(re.compile("is not finished|was lost"))  # if the old page saw its request end
 
 
 def test_conversations_are_listed_switched_and_deleted(tab, server):

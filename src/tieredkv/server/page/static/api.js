@@ -60,5 +60,6 @@ async function request(path, options = {}) {
 }
 
 function refusal({ message, code }) {
-  return Object.assign(new Error(`No answer: ${message}`), { needsKey: code === "invalid_api_key" });
+  const error = new Error(`No answer: ${String(message).replace(/^messages: /, "")}`);
+  return Object.assign(error, { needsKey: code === "invalid_api_key" });
 }
