@@ -58,7 +58,7 @@ def main(model_name=DEFAULT_MODEL, tokens=TOKENS):
         print(f"\n> {question}", flush=True)
         with compile_notice():
             show(answer := stream.ask(question, max_new_tokens=60))
-        print("Sources:", "; ".join(passage.place for passage in answer.passages) or "none")
+        print("Sources:", "; ".join(passage.place for passage in answer.cited or []) or "none")
 
     with tempfile.TemporaryDirectory() as folder:
         stream.save(path := Path(folder, "demo.tkv"))

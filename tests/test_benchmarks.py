@@ -7,7 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import answers
 import documents
+import evidence
 import exactness
 import fidelity
 import locomo
@@ -20,6 +22,7 @@ import records
 import ruler
 import ruler_samples
 import ruler_scores
+import search
 import skimming
 import tables
 import torch
@@ -196,6 +199,38 @@ def test_a_random_model_is_shown_the_evidence_and_still_misses(tmp_path, results
     assert figures["facts"]["named"] == {"asked": 8, "found": 8, "right": 0}
     assert figures["turns"]["original first"] == 3
     assert "| 0 of 9 |" in table(results, "skimming")
+
+
+def test_evidence_counts_from_a_hundred_characters_on_end_and_a_method_only_whole():
+    text = " ".join(PROSE.split())[:300]
+    assert evidence.Question("", (text, "absent")).score([text[50:160]]) == 0.5
+    assert evidence.Question("", (text,)).score([text[:90], text[90:180]]) == 0
+    assert evidence.Question("", (text,), must_be_whole=True).score([text[:-5]]) == 0
+
+
+def test_the_search_is_measured_beside_bm25(tmp_path, results):
+    (docs := tmp_path / "docs").mkdir()
+    rows = "| part | weight |\n| - | - |\n| K-1077 | 4 |\n"
+    (docs / "a.md").write_text(
+        f"# Pumps\n\n## Warranty\n\nIt lasts for two whole years from the day of sale.\n\n{rows}"
+    )
+    (docs / "a.py").write_text("class Pump:\n    def start(self):\n        self.on = True\n        return self\n")
+    tokenizer = str(save_model(tmp_path / "model"))
+    assert search.main(["--docs", str(docs), "--code", str(docs), "--tokenizer", tokenizer])
+    figures = tables.rows_of(records.load(results, "search"))
+    assert [(row["questions"], row["ours"]) for row in figures.values()] == [(1, 1)] * 3
+    assert "| methods (1) |" in table(results, "search")
+
+
+def test_a_random_model_is_marked_and_gives_no_new_value(tmp_path, results, monkeypatch):
+    model = ["--model", str(save_model(tmp_path, TEMPLATE)), "--memory", "sink:4,252"]
+    asked = [{"question": "What does assert raise?", "answer": answer} for answer in (["AssertionError"], None)]
+    (tmp_path / "asked").write_text(json.dumps(asked))
+    monkeypatch.setattr(answers, "FACTS", answers.FACTS[:2])
+    assert not answers.main(["honesty", *model, "--questions", str(tmp_path / "asked")])
+    assert not answers.main(["corrections", *model])
+    shown = table(results, "answers")
+    assert "| marked, of 1 that they do | 1 |" in shown and "| answers with the new value, of 2 | 0 |" in shown
 
 
 def test_a_generated_folder_is_skimmed_into_a_chat_and_searched(tmp_path, results, command, monkeypatch):

@@ -133,7 +133,7 @@ def test_what_is_left_of_a_passage_gets_an_embedding_of_its_own(monkeypatch):
     monkeypatch.setattr(semantic, "embedded", lambda texts: [text.encode().ljust(384) for text in texts])
     archive = holding("My code is 4821. I am allergic.")
     forget(archive, "4821")
-    assert archive.index.vectors()[1] == [b"I am allergic.".ljust(384)]
+    assert archive.index.embeddings()[1].tobytes() == b"I am allergic.".ljust(384)
 
 
 def test_a_renamed_source_keeps_its_place():

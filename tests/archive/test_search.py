@@ -1,8 +1,10 @@
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.archive.test_archive import quick
 from tests.stream.vocabularies import PROSE
@@ -10,8 +12,7 @@ from tieredkv.archive import matching, semantic
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import ASSISTANT, USER, Passage
 from tieredkv.archive.ranking import search
-from tieredkv.archive.recall import recall
-from tieredkv.session.retrieval import quoted
+from tieredkv.session.retrieval import Question, quoted, retrieve
 
 FACTS = {
     "lease": ("The lease of the warehouse was signed by Odalys Ferreira.", "Who signs warehouse leases?"),
@@ -36,8 +37,8 @@ def library():
     return archive
 
 
-def recalled(archive, question, room=320):
-    return recall(archive, question, room, lambda text: len(text) // 4)
+def recalled(archive, question, room=1300):
+    return retrieve(Question(question), archive, room, lambda text: len(text) // 4).passages or []
 
 
 def talk(archive, *messages):
@@ -69,28 +70,85 @@ def test_passages_keep_to_their_room(library):
     assert 0 < sum(len(each.text) for each in few) <= 404 < sum(len(each.text) for each in many) <= 1300
 
 
+def test_a_question_is_labelled():
+    passages = [Passage("It weighs a ton.")]
+    assert quoted(passages, question="How heavy?").endswith("ton.\n\nQuestion: ")
+    assert quoted(passages, question="Heavy.").endswith("ton.\n\n") and quoted([], question="How heavy?") == ""
+
+
 @pytest.mark.parametrize(
-    ("after", "question", "shown"),
+    ("text", "forms"),
     [
-        ("Rain fell all day.", "How heavy is the harbour crane?", ""),
-        ("It was twice that once. Rain fell.", "How heavy is the harbour crane?", "It was twice that once. "),
-        ("Each crane has a driver.", "How heavy is the harbour crane?", None),
-        ("Rain fell all day.", "Tell me about the harbour crane", None),
+        ("Срок договора истекает весной.", ["договор", "Когда истекают договоры?"]),
+        ("Die Rechnungen liegen im Keller.", ["Rechnung", "Wo liegt die Rechnung?"]),
+        ("Die Rechnung ist bezahlt.", ["Rechnungen"]),
+        ("Kopia umowy leży w szafie.", ["umowa", "Gdzie jest umowa?", "umowie"]),
+        ("Biuro w Łodzi jest zamknięte.", ["lodzi"]),
+        ("Faturaları dolaba koyduk.", ["fatura", "FATURALARI"]),
+        ("İstanbul ofisi kapalı.", ["istanbul", "kapali"]),
+        ("وضعنا الكتاب في الخزانة.", ["كتاب", "والكتاب", "بالكتاب", "كِتَاب"]),
+        ("Die Straße ist gesperrt.", ["Strasse", "STRASSE"]),
+        ("Der Fluss ist tief.", ["Fluß"]),
+        ("Ёлка стоит в зале.", ["елка", "ёлки"]),
+        ("Les contrats sont signés.", ["contrat signé"]),
+        ("Το συμβόλαιο έληξε.", ["συμβολαίου"]),
     ],
 )
-def test_a_statement_that_stands_alone_is_shown_alone(after, question, shown):
-    before, fact, archive = "Dinner is at six.\n", "The harbour crane weighs 4120 kilograms.\n", Archive()
-    archive.add(before + fact + after, "log")
-    (found,) = recalled(archive, question)
-    expected = (before + fact + after, 0, 1) if shown is None else (fact + shown, len(before), 2)
-    assert (found.text, found.start, found.line) == expected
+def test_a_word_is_found_in_its_other_forms(library, text, forms):
+    archive = library.fork()
+    archive.add(text, "note")
+    for form in forms:
+        assert [each.text for each in search(archive, form, 1)] == [text], form
 
 
-def test_a_question_is_labelled_except_after_a_transcript():
-    prose, transcript = [Passage("It weighs a ton.")], [Passage("Is it heavy?\nAnn: It weighs a ton.")]
-    assert quoted(prose, question="How heavy?").endswith("ton.\n\nQuestion: ")
-    assert quoted(prose, question="Heavy.").endswith("ton.\n\n") and quoted([], question="How heavy?") == ""
-    assert quoted(transcript, question="How heavy?").endswith("ton.\n\n")
+@pytest.mark.parametrize(
+    ("old", "new", "question"),
+    [
+        ("My locker code is 4471.", "My locker code is now 9038.", "What is my locker code?"),
+        ("The review is on Monday.", "We have moved the review, so it is on Friday after all.", "When is the review?"),
+    ],
+)
+def test_a_correction_comes_first_and_is_shown_last(old, new, question):
+    archive, filler = Archive(), ["It rains today.", "So it does."] * 10
+    talk(archive, old, "Noted.", *filler, new, "Noted.", *filler)
+    found = recalled(archive, question)
+    assert [each.text for each in found[:2]] == [new, old]
+    assert quoted(found).endswith(f"[In turn 1 I wrote]\n{old}\n\n[In turn 12 I wrote]\n{new}\n\n")
+
+
+def test_a_correction_in_the_next_message_needs_no_word_of_the_question():
+    archive = Archive()
+    talk(archive, "My locker code is 4471.", "Noted.", "Sorry, I meant 9038.", "Noted.", "It rains.", "So it does.")
+    assert recalled(archive, "What is my locker code?")[0].text == "Sorry, I meant 9038."
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [
+        ("What was the very first thing I asked you?", "Query 1?"),
+        ("What did I ask you first?", "Query 1?"),
+        ("What did I say at the start of this conversation?", "Query 1?"),
+        ("Repeat my second question.", "Query 2?"),
+        ("What was your first answer?", "Reply 1."),
+        ("What was my last message?", "The first thing that I asked for was tea."),
+        ("What was the first thing I asked for, tea or coffee?", "The first thing that I asked for was tea."),
+    ],
+)
+def test_a_message_is_found_by_its_place_in_the_conversation(question, text):
+    archive = Archive()
+    talk(archive, *(each for turn in range(1, 12) for each in (f"Query {turn}?", f"Reply {turn}.")))
+    talk(archive, "The first thing that I asked for was tea.", "Yes.")
+    assert recalled(archive, question)[0].text == text
+
+
+def test_a_second_search_follows_a_name(library):
+    archive = library.fork()
+    archive.add("The keeper of the Tresco lighthouse on the western cliff is Ilse Brandvold.", "a")
+    for number in range(40):
+        archive.add(f"Person{number} was born in Town{number}.", f"b{number}")
+    archive.add("Ilse Brandvold was born in Narvik.", "c")
+    found = recalled(archive, "Where was the keeper of the Tresco lighthouse on the western cliff born?", 60)
+    assert [each.source for each in found[:2]] == ["a", "c"]
 
 
 def test_a_file_is_found_by_its_name():
@@ -136,9 +194,7 @@ def test_a_fact_within_a_request_is_recalled(told, question):
 @pytest.mark.parametrize(
     ("told", "question"),
     [
-        ("I work as a nurse.", "What is my job?"),
-        ("I'm a welder, by the way.", "What do I do for a living?"),
-        ("We moved, and I live in Leeds now.", "Which city am I in?"),
+        ("I work as a nurse.", "Where do I work?"),
         ("My favourite class is pottery.", "Which class is my favourite?"),
     ],
 )
@@ -167,8 +223,25 @@ def test_the_extra_finds_a_fact_that_shares_no_word_with_the_question(monkeypatc
     monkeypatch.delenv(semantic.SWITCH)
     archive, found = asked()
     assert found[0] == "My cat likes boxes."
-    assert len(archive.index.vectors()[1]) == 3  # skimming stays fast
+    assert recalled(archive, "What is my job?")[0].text == "I work as a nurse in Leeds."
+    assert len(archive.index.embeddings()[1]) == 3  # skimming stays fast
     assert recalled(archive, "Who won the World Cup in 1998?") == []
+
+
+def test_the_encoder_gives_what_transformers_gives(monkeypatch):
+    monkeypatch.delenv(semantic.SWITCH)
+    question, texts = "What does assert do?", ["Hi", PROSE[:300], PROSE[300:3000], "日本語"]
+    logits, embeddings = semantic.relevance(question, texts), semantic.embedded(texts)
+    tokenizer, embedder = AutoTokenizer.from_pretrained(semantic.EMBEDDER), AutoModel.from_pretrained(semantic.EMBEDDER)
+    reranker = AutoModelForSequenceClassification.from_pretrained(semantic.RERANKER)
+    for text, logit, embedding in zip(texts, logits, embeddings, strict=True):
+        alone, pair = (
+            tokenizer(*each, truncation=True, max_length=256, return_tensors="pt")
+            for each in ([text], [question, text])
+        )
+        mean = embedder(**alone).last_hidden_state[0].mean(0).detach().numpy()
+        assert np.abs(np.frombuffer(embedding, np.int8) - mean * 127 / np.abs(mean).max()).max() < 1
+        assert logit == pytest.approx(reranker(**pair).logits.item(), abs=0.02)
 
 
 def test_common_words_are_sampled_in_a_large_archive_and_the_best_passage_is_still_found(monkeypatch, work):

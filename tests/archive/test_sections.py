@@ -4,6 +4,7 @@ import pytest
 from safetensors import safe_open
 
 from tests.archive.test_archive import passages
+from tests.archive.test_search import recalled
 from tests.archive.test_storage import opened
 from tests.hf.test_formats import FIXTURES
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, tokenizer_of
@@ -11,7 +12,6 @@ from tieredkv import InputError, Stream, container
 from tieredkv.archive import storage
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.ranking import search
-from tieredkv.archive.recall import recall
 from tieredkv.session.retrieval import quoted
 
 TOKENIZER = tokenizer_of("bytes", TEMPLATE)
@@ -31,7 +31,7 @@ def test_sections_are_cited_and_never_joined(stream):
     stream.feed("the walrus eats", source="deck.pptx", section="slide 3")
     stream.feed("the walrus sleeps", source="deck.pptx", section="slide 4", skim=True)
     stream.feed("the walrus swims", source="deck.pptx", section="slide 5", skim=True)
-    shown = quoted(recall(stream.archive, "Tell me about the walrus", 1000, len))
+    shown = quoted(recalled(stream.archive, "Tell me about the walrus"))
     assert sorted(shown.strip().split("\n\n")) == [
         "[From deck.pptx, slide 3]\nthe walrus eats",
         "[From deck.pptx, slide 4]\nthe walrus sleeps",
@@ -61,7 +61,7 @@ def test_forgetting_renames_a_sheet_and_keeps_the_place_of_the_rest(stream, tmp_
 
 def test_a_file_takes_the_fifth_format_with_its_first_section_also_in_place(small_segments, tmp_path, monkeypatch):
     archive, path = Archive(), tmp_path / "state"
-    archive.add(PROSE * 5, "old", skimmed=True)
+    archive.add("Plain prose has no headings. " * 10_000, "old", skimmed=True)
     storage.save(archive, path, b"memory")
     assert version_of(path) == "3"
     monkeypatch.setattr(container, "write", lambda *_: pytest.fail("it was written anew"))

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fixtures)
-from tests.stream.vocabularies import PROSE, TEMPLATE, record, tokenizer_of
+from tests.stream.vocabularies import PROSE, TEMPLATE, record, script, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.cli.terminal import Terminal
 from tieredkv.state.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
 QUESTION = ("--prompt", "Who signed the lease?", *SHORT)
+ANSWERED = ("--prompt", "Who signed the lease?", "--max-new-tokens", 8)
 
 
 @pytest.fixture
@@ -39,32 +40,45 @@ def read(loads):  # noqa: F811
     return lambda: tokenizer_of("bytes", TEMPLATE).decode(seen[-1])
 
 
+@pytest.fixture
+def saying(loads):  # noqa: F811
+    """Makes each model that is loaded begin its answer with a text."""
+    tokenizer = tokenizer_of("bytes", TEMPLATE)
+    return lambda text: loads.append(
+        lambda model: script(model, [*whole(tokenizer, text), *tokenizer.encode("<|im_end|>")])
+    )
+
+
 def found(call, query):
     return [(each["source"], each["text"]) for each in json.loads(call("search", "s", query, "--json").out)]
 
 
-def test_a_folder_is_read_by_name_and_answers_name_their_sources(call, read):
+def test_a_folder_is_read_by_name_and_answers_name_their_sources(call, read, saying):
     assert "skipped papers/scan.pdf" in call("run", "papers", "--state", "s").err
     assert "[From papers/lease.txt]\nTerms" in read() and "[From papers/manual.html]" in read()
     assert "walrus" not in read() and stat.S_IMODE(Path("s").stat().st_mode) == 0o600
 
-    done = call("run", "--from", "s", *QUESTION)
+    assert "has no source" in call("run", "--from", "s", *QUESTION).err and "Odalys" in read()  # it is shown, in vain
+    saying("Odalys")
+    said = call("run", "--from", "s", *ANSWERED, "--quotes").err
+    quote = "tieredkv:   papers/lease.txt, line 3: The lease was signed by Odalys Ferreira.\n"
     assert (
-        "sources: papers/lease.txt, line 3\n" in done.err and "an archive of" in done.err and "at most" not in done.err
+        f"sources: papers/lease.txt, lines 1-3\n{quote}" in said and "an archive of" in said and "at most" not in said
     )
-    assert "Odalys" in read()
+    assert quote not in call("run", "--from", "s", *ANSWERED).err
     assert "has no source" in call("run", "--from", "s", "--prompt", "Do walruses swim?", *SHORT).err
-    assert "source" not in call("run", "--from", "s", *QUESTION, "--archive", "off").err and "Odalys" not in read()
+    assert "source" not in call("run", "--from", "s", *QUESTION, "--archive", "off").err and "Ferreira" not in read()
     assert "papers/lease.txt" in call("inspect", "s").out
 
 
-def test_a_citation_names_the_message_of_a_mailbox(call, read):
+def test_a_citation_names_the_message_of_a_mailbox(call, read, saying):
     letters = ["Hello.", "The lease was signed by Odalys Ferreira."]
     Path("in.mbox").write_text("".join(f"From ann\nTo: bo@example.org\n\n{text}\n\n" for text in letters))
     call("run", "in.mbox", "papers/manual.html", "--state", "s")
     (passage,) = json.loads(call("search", "s", "Odalys", "--json").out)
     assert (passage["section"], passage["place"]) == ("message 2", "in.mbox, message 2")
-    assert "in.mbox, message 2" in call("run", "--from", "s", *QUESTION).err
+    saying("Odalys")
+    assert "in.mbox, message 2" in call("run", "--from", "s", *ANSWERED).err
     assert "[From in.mbox, message 2]\n" in read()
 
 
@@ -81,14 +95,28 @@ def test_a_text_that_fits_gets_the_same_tokens_without_an_archive(call, read):
     assert results[0] == results[1]
 
 
+def test_a_summary_reads_a_skimmed_file_through_and_names_no_source(call, read):
+    done = call("run", "papers/manual.html", "--skim", "--prompt", "Summarise this document.", *SHORT)
+    assert "reading papers/manual.html through" in done.err and "source" not in done.err and PROSE[:1400] in read()
+
+
+def test_the_allowance_can_be_set(call, read):
+    def shown(*option):
+        call("run", "papers", "--skim", "--prompt", "What is an assignment to a target?", *SHORT, *option)
+        return len(read())
+
+    assert shown("--passage-tokens", 2000) > shown() + 200
+
+
 def test_raw_takes_markup_as_text(call, read):
     call("run", "papers/manual.html", "--raw", "--state", "s")
     assert "user\n<script>walrus()" in read()
 
 
-def test_skimming_reads_nothing_and_search_loads_no_model(call, read, loads):  # noqa: F811
+def test_skimming_reads_nothing_and_search_loads_no_model(call, read, loads, saying):  # noqa: F811
     assert "skimmed" in call("run", "papers", "--skim", "--state", "s").err and read() == ""
-    assert "sources: papers/lease.txt" in call("run", "--from", "s", *QUESTION).err
+    saying("Odalys")
+    assert "sources: papers/lease.txt" in call("run", "--from", "s", *ANSWERED).err
     loads.append(lambda _: pytest.fail("a model was loaded"))
     assert call("search", "s", 'NOT "Odalys*').out.startswith("papers/lease.txt, lines 1-3\nTerms")
     assert found(call, "walrus") == [] and "nothing" in call("search", "s", "walrus").err
@@ -115,7 +143,7 @@ def test_a_file_is_known_by_where_it_is_and_not_by_its_name(call, monkeypatch, t
     assert sorted(found(call, "walrus")) == expected
 
 
-def test_a_base_model_continues_a_prompt_unbroken_and_looks_up_a_question(call, command, folders):  # noqa: F811
+def test_a_base_model_continues_a_prompt_unbroken_and_looks_up_a_question(call, command, folders, read):  # noqa: F811
     def run(prompt, *more):
         return command(
             "run", "papers", "--model", folders["base"], "--memory", "sink:4,252", *SHORT, "--prompt", prompt, *more
@@ -123,8 +151,9 @@ def test_a_base_model_continues_a_prompt_unbroken_and_looks_up_a_question(call, 
 
     for prompt in ("The lease was signed by", "\n"):
         assert (done := run(prompt)).out == run(prompt, "--archive", "off").out and "source" not in done.err
-    assert "sources" in run("Who signed the lease?").err
-    assert "sources" in run("The lease was signed by", "--archive", "1MiB").err
+    for arguments in (["Who signed the lease?"], ["The lease was signed by", "--archive", "1MiB"]):
+        run(*arguments)
+        assert read().count("Odalys") == 2
 
 
 def test_a_mistyped_forget_does_not_empty_a_memory_that_is_the_only_copy(call):
@@ -153,9 +182,9 @@ def test_a_state_keeps_what_it_has(call):
     assert found(call, "Odalys")
 
 
-def test_an_answer_with_sources_that_was_cut_short_goes_on(call):
+def test_an_answer_with_sources_that_was_cut_short_goes_on(call, read):
     call("run", "papers", "--state", "s")
-    assert "sources" in call("run", "--state", "s", *QUESTION).err
+    assert "cut short" in call("run", "--state", "s", *QUESTION).err and "Odalys" in read()
     assert "wrote 3 tokens" in call("run", "--state", "s", *SHORT).err
 
 
@@ -180,7 +209,7 @@ def test_bad_input_is_refused_before_a_model_loads(call, loads, arguments, cause
 def test_chat_searches_pins_and_forgets(call, read):
     lines = ["My password is Hunter2.", "/pin Hunter2 is secret", "/pin Use Latin.", "/read papers", "/search Hunter2"]
     done = call("chat", "--state", "s", *SHORT, lines=[*lines, "What is my password?"])
-    assert "turn 1, user\nMy password is Hunter2." in done.out and "sources: turn 1, user" in done.err
+    assert "turn 1, user\nMy password is Hunter2." in done.out and "[In turn 1 I wrote]\nMy password" in read()
     assert "Use Latin." in read() and b"Hunter2" in Path("s").read_bytes()
 
     done = call("chat", "--state", "s", *SHORT, lines=["Is it hunter2?", "/forget Hunter2", "/undo", "/stats"])

@@ -18,6 +18,7 @@ from tieredkv.evaluate.tokens import first_tokens
 from tieredkv.runtimes.gguf.model import Context
 from tieredkv.runtimes.loading import load_runtime
 from tieredkv.state.files import read_header
+from tieredkv.stream.answer import Answer
 
 SPEC = "adaptive:budget=128"
 MEMORY = ["--memory", SPEC]
@@ -125,10 +126,11 @@ def test_a_state_is_resumed_from_another_folder_with_no_model_named(command, lla
     assert command("chat", "--from", "../s.tkv", *FEW, stdin=b"Why?\n").out == whole.out
 
 
-def test_skimmed_text_is_found_and_a_state_is_inspected(command, llama):
+def test_skimmed_text_is_found_and_a_state_is_inspected(command, llama, monkeypatch):
     Path("note.txt").write_text("The lighthouse keeper is called Okafor.")
     assert command("run", "short.txt", "--model", llama.path, *MEMORY, "--state", "s").code == 0
     assert command("run", "note.txt", "--skim", "--state", "s").code == 0
+    monkeypatch.setattr(Answer, "cited", property(lambda answer: answer.passages))  # a random model quotes nothing
     assert "sources: note.txt" in command("run", "--from", "s", "--prompt", "Who is the lighthouse keeper?", *FEW).err
     assert "Okafor" in command("search", "s", "lighthouse").out
     assert command("inspect", "s").out.startswith(f"{llama.path}, float16, {SPEC}\n")

@@ -130,21 +130,16 @@ def test_a_tool_result_is_searched_with_the_last_question_and_stays_text(server)
     assert spelled in server.chat(*messages, CALLED, result("12"), tools=TOOLS[:1]).sources[0]["text"]
 
 
-@pytest.mark.parametrize(
-    ("task", "is_particular"),
-    [("Check the gate code of the depot.", False), (QUESTION, True)]
-    + [(f"Check the gate code of the {name} depot.", True) for name in ("Zanzibar", "4417", "east_side")],
-)
-def test_a_long_run_of_calls_has_passages_only_if_its_task_asks_or_names_something(server, task, is_particular):
-    history = [FACT + " It is on the east_side.", *HISTORY[1:]]
-    short, long = (server.chat(*history, task, *steps * [CALLED, result("12")], tools=TOOLS[:1]) for steps in (3, 4))
-    assert FACT in short.sources[0]["text"] and long.sources == short.sources * is_particular
+@pytest.mark.parametrize(("task", "is_found"), [(QUESTION, True), ("Go through the depots, and look each up.", False)])
+def test_a_step_of_an_agent_has_passages_only_if_they_bear_on_its_task(server, task, is_found):
+    reply = server.chat(*HISTORY, task, *5 * [CALLED, result("12")], tools=TOOLS[:1])
+    assert [each["text"] for each in reply.sources[:1]] == [FACT] * is_found
 
 
 def test_only_new_messages_are_indexed_and_never_on_the_event_loop(server, monkeypatch):
     added, threads, add = [], set(), Archive.add_message
 
-    def noted(archive, text, speaker, embed):
+    def noted(archive, text, speaker, embed, defer):
         added.append((text, embed))
         threads.add(threading.current_thread())
         add(archive, text, speaker, embed)
@@ -154,7 +149,7 @@ def test_only_new_messages_are_indexed_and_never_on_the_event_loop(server, monke
     monkeypatch.setattr(archives, "KEPT", 2)
     server.chat(*HISTORY, QUESTION)
     server.chat(*HISTORY, QUESTION, "4417", "Thanks")
-    assert added == [(text, False) for text in HISTORY] + [(QUESTION, True), ("4417", True)]
+    assert added == [(text, text == FACT) for text in HISTORY] + [(QUESTION, True), ("4417", True)]
     assert not threads & {server.thread, server.runner._thread}
 
     server.chat("Another", "Yes.", *FILLER, QUESTION)
@@ -163,7 +158,7 @@ def test_only_new_messages_are_indexed_and_never_on_the_event_loop(server, monke
 
 
 def test_an_index_that_cannot_be_written_costs_no_answer(server, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise StateError("the disk is full")
 
     monkeypatch.setattr(Archive, "add_message", fail)

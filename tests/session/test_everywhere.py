@@ -20,6 +20,7 @@ from tests.stream.vocabularies import (
 )
 from tieredkv import SpecError, Stream
 from tieredkv.runtimes.hf.runtime import TransformersRuntime
+from tieredkv.stream.answer import Answer
 
 TOKENIZER = tokenizer_of("bytes", TEMPLATE)
 LONG = {"max_position_embeddings": 16384}
@@ -93,7 +94,8 @@ def test_without_an_archive_instructions_that_do_not_fit_are_refused():
         Stream(model_for(TOKENIZER), TOKENIZER, "adaptive:budget=256").instruct(TOO_LONG)
 
 
-def test_the_command_finds_instructions_that_it_could_not_pin(command, tmp_path):
+def test_the_command_finds_instructions_that_it_could_not_pin(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(Answer, "cited", property(lambda answer: answer.passages))  # a random model quotes nothing
     options = ["--model", save_model(tmp_path / "model", TEMPLATE), "--memory", 256, "--max-new-tokens", 1]
     for done in (
         command("chat", *options, "--system", TOO_LONG, stdin=QUESTION.encode()),

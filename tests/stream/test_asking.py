@@ -1,6 +1,5 @@
 import json
 import signal
-import struct
 import tracemalloc
 
 import pytest
@@ -257,7 +256,7 @@ def test_the_third_format_opens_whole():
     assert stream.sources == ["lease.pdf", "log", "conversation", "灯塔.txt"]
     places = [stream.search(word, 1)[0].place for word in ("Odalys", "pump", "Pico", "灯塔")]
     assert places == ["lease.pdf, page 2", "log, lines 1-2", "turn 1, user", "灯塔.txt, line 1"]
-    assert stream.archive.index.vectors()[1] == [struct.pack("384B", *list(range(128)) * 3)]
+    assert stream.archive.index.embeddings()[1].tolist() == [list(range(128)) * 3]
 
 
 @pytest.mark.parametrize(

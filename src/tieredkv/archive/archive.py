@@ -9,8 +9,7 @@ from typing import Any, Self
 from tieredkv.archive import records, semantic
 from tieredkv.archive.cutting import LONGEST, cut
 from tieredkv.archive.index import Change, Index
-from tieredkv.archive.passage import CONVERSATION, USER, Entry, Passage
-from tieredkv.archive.segment import told_and_echoed
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Entry, Passage
 from tieredkv.errors import ArchiveFullWarning, InputError
 from tieredkv.sizes import Size, counted, readable
 
@@ -18,6 +17,7 @@ DEFAULT_SIZE = "unlimited"
 UNLIMITED = 1 << 52  # bytes. No disk holds as many, and JSON keeps the number exact
 SMALLEST, LARGEST = Size(1 << 10), Size(16 << 30)
 LONGEST_NAME = 4096  # bytes
+MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedded, which is slow
 _STEP = 1 << 18  # characters that are cut at a time
 _BATCH = 1024  # passages that are indexed together
 _SPARE = 16  # a full archive frees this part of itself at once, since each drop costs a save of the whole file
@@ -63,8 +63,8 @@ def _is_one_word(pair: str) -> bool:
 
 
 def with_embeddings(passages: Sequence[Passage]) -> list[Entry]:
-    """Only passages that the model reads can afford an embedding."""
-    texts = ["" if passage.skimmed else told_and_echoed(passage)[0] for passage in passages]
+    """Only passages that the model reads can afford an embedding, and its own answers need none."""
+    texts = ["" if each.skimmed or each.speaker == ASSISTANT else each.text.strip() for each in passages]
     vectors = iter(semantic.embedded([text for text in texts if text]))
     return [(passage, next(vectors) if text else b"") for passage, text in zip(passages, texts, strict=True)]
 
@@ -79,19 +79,19 @@ class Archive:
     def __init__(self, size: str | int = DEFAULT_SIZE) -> None:
         # No value here is changed in place, so a shallow copy is a snapshot.
         self.limit, self.dropped, self.index = parse_size(size), 0, Index()
-        self.had_sections = False  # once a passage has one, the state file needs a later format
+        self.had_structure = False  # once a passage has a section or headings, the state file needs a later format
         self._waiting: tuple[Passage, ...] = ()  # cut, and not yet in the index
         self._open: Passage | None = None  # the end of the last text, which more text would join
+        self._before = ""  # the text of the passage before that
         self._has_warned = False
 
     @classmethod
     def joined(cls, archives: Iterable["Archive"]) -> Self:
         """The passages of all of them, to be searched as one. It costs no more for large archives than for small."""
-        whole, parts = cls(), []
+        whole = cls()
         for archive in archives:
             archive.close()
-            parts += archive.index.parts
-        whole.index = Index(parts)
+            whole.index = Index([*whole.index.parts, *archive.index.parts])
         return whole
 
     def fork(self) -> Self:
@@ -167,23 +167,39 @@ class Archive:
                 self._end_passage()
                 last = self._last_of(source)
                 end = last.following("") if last and not last.speaker else Passage("", source)
-                self._open = end._replace(page=page, skimmed=skimmed, section=section)
+                headings = end.headings if end.section == section else ()
+                self._open = end._replace(page=page, skimmed=skimmed, section=section, headings=headings)
+                self._before = last.text if last and (last.page, last.section) == (page, section) else ""
                 if last and last.following("") == self._open and _is_one_word(last.text[-1:] + text[:1]):
                     self.remove(self.of_source(source)[-1:])  # a search or a save has cut a word in two
-                    self._open = last
+                    before = self._last_of(source) or Passage("")
+                    self._open, self._before = last._replace(headings=before.headings), before.text
             self._extend(text)
 
     def add_message(self, text: str, speaker: str, embed: bool = True, defer: bool = False) -> None:
         """A message of the user begins a turn. With `defer` it is indexed only when needed, and no answer waits."""
         with self.transaction():
             self._end_passage()
-            last = self._last_of(CONVERSATION)
-            turn = ((last and last.turn) or 0) + (speaker == USER)
-            self._open = Passage("", CONVERSATION, speaker=speaker, turn=max(turn, 1), skimmed=not embed)
+            self._begin_message(speaker, self._last_of(CONVERSATION), embed)
             self._extend(text)
             self._end_passage()
             if not defer:
                 self.store()
+
+    def with_message(self, text: str, speaker: str, embed: bool) -> "Archive":
+        """The archive as it would be with one more message, to be searched. No segment of this one takes the text."""
+        self.close()
+        last, alone = self._last_of(CONVERSATION), Archive()
+        alone._begin_message(speaker, last, embed)
+        alone._extend(text)
+        return Archive.joined([self, alone])
+
+    def mark_as_read(self, sources: Iterable[str]) -> None:
+        """For skimmed sources that the model has now read."""
+        positions = self.of_sources(sources)
+        passages = [passage._replace(skimmed=False) for passage, _ in self.index.entries(positions)]
+        entries = dict(zip(positions, with_embeddings(passages), strict=True))
+        self.change(positions, lambda position, _: [entries[position]])
 
     def close(self) -> None:
         """End the open passage, so that all the text can be found."""
@@ -203,7 +219,7 @@ class Archive:
         """Add passages as they are."""
         with self.transaction():
             self.index = self.index.extended(entries)
-            self.had_sections |= any(passage.section for passage, _ in entries)
+            self.had_structure |= any(passage.section or passage.headings for passage, _ in entries)
             self.fit()
 
     def remove(self, positions: Iterable[int]) -> None:
@@ -243,15 +259,21 @@ class Archive:
         position = self.index.last_of(source)
         return None if position is None else self.passage(position)
 
+    def _begin_message(self, speaker: str, last: Passage | None, embed: bool) -> None:
+        turn = ((last and last.turn) or 0) + (speaker == USER)
+        self._open, self._before = Passage("", CONVERSATION, speaker=speaker, turn=max(turn, 1), skimmed=not embed), ""
+
     def _end_passage(self) -> None:
-        if self._open and self._open.text:
-            self._waiting += (self._open,)
+        if self._open:
+            self._waiting += tuple(cut(self._open, self._before, is_complete=True)[0])
         self._open = None
 
     def _extend(self, text: str) -> None:
         for start in range(0, len(text), _STEP):
             assert self._open is not None
-            whole, self._open = cut(self._open._replace(text=self._open.text + text[start : start + _STEP]))
+            longer = self._open._replace(text=self._open.text + text[start : start + _STEP])
+            whole, self._open = cut(longer, self._before)
             self._waiting += tuple(whole)
+            self._before = whole[-1].text if whole else self._before
             if len(self._waiting) >= min(_BATCH, self.limit // LONGEST):
                 self.store()

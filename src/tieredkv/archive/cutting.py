@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
+from tieredkv.archive import outline
 from tieredkv.archive.passage import Passage
 from tieredkv.archive.words import STOP_WORDS
 
@@ -30,13 +32,24 @@ _NARROWEST = 50  # characters at which prose is wrapped
 _MOST_WRAPS = 8  # lines over which a sentence is followed
 
 
-def cut(text: Passage) -> tuple[list[Passage], Passage]:
-    """The passages that later text cannot change, and the rest. They do not depend on the pieces in which it came."""
+def cut(text: Passage, before: str, is_complete: bool = False) -> tuple[list[Passage], Passage]:
+    """The passages that later text cannot change, and the rest. They do not depend on the pieces in which it came.
+
+    `before` is the text of the passage before. No passage runs over a change of headings.
+    """
     data, at = text.text.encode(), 0
-    passages, last = [], text._replace(text="")
-    while len(data) - at > _SIGHT and (match := _PASSAGE.match(data, at)):
-        passages.append(last := last.following(match[0].decode()))
-        at = match.end()
+    settled = len(data) if is_complete else len(data) - _SIGHT - outline.SIGHT
+    if settled <= 0:
+        return [], text
+    passages, last, headings = [], text._replace(text=""), text.headings
+    changes = outline.changes(data, outline.kind_of(text.source), headings, before)
+    for end, following in chain(changes, [(len(data), ())]):
+        while at < min(end, settled):
+            match = _PASSAGE.match(data, at, end) if end - at > _SIGHT else None
+            piece = match[0] if match else data[at:end]
+            passages.append(last := last.following(piece.decode(), headings))
+            at += len(piece)
+        headings = following
     return passages, last.following(data[at:].decode())
 
 

@@ -119,7 +119,7 @@ def redact_names(archive: Archive, wanted: Wanted) -> bool:
 
 
 def _redact_sections(archive: Archive, wanted: Wanted) -> bool:
-    sections = [passage.section or "" for passage, _ in archive.index.entries()] if archive.had_sections else []
+    sections = [passage.section or "" for passage, _ in archive.index.entries()] if archive.had_structure else []
     taken = dict.fromkeys(sections)
     new = dict(zip([name for name in taken if name and wanted.is_in(name)], _free_names(taken), strict=False))
     positions = [position for position, name in enumerate(sections) if name in new]
@@ -142,11 +142,11 @@ def _drop_answers(archive: Archive, removed: Index, gone: Iterable[Passage], rep
 
     @cache
     def was_removed(phrase: str) -> bool:
-        return bool(len(removed.having([phrase], "told", 1)) or len(removed.having([phrase], "echo", 1)))
+        return bool(len(removed.having([phrase], "told", 1)) or len(removed.having([phrase], "answer", 1)))
 
     @cache
     def is_still_told(word: str) -> bool:
-        return bool(len(index.having([word], "told", 1))) or not answers.issuperset(index.having([word], "echo"))
+        return bool(len(index.having([word], "told", 1)))
 
     def is_quotation(run: list[str]) -> bool:
         return all(map(was_removed, run)) and not words.STOP_WORDS.issuperset(run) and was_removed(" ".join(run))
@@ -187,7 +187,28 @@ def _drop_sentences(archive: Archive, positions: list[int], choose: Choice) -> t
     for (position, _), entry in zip(kept, with_embeddings([piece for _, piece in kept]), strict=True):
         entries[position].append(entry)
     archive.change(sorted(left), lambda position, _: entries[position])
+    _drop_headings(archive, gone)
     return len(left), gone
+
+
+def _drop_headings(archive: Archive, gone: list[Passage]) -> None:
+    """Passages carry copies of the headings above them. Drop those that shared a line with what went."""
+    lines = defaultdict[str, set[str]](set)
+    for passage in gone if archive.had_structure else ():
+        lines[passage.source].update(filter(None, (line.strip("# \t") for line in passage.text.splitlines())))
+
+    @cache
+    def stays(source: str, heading: str) -> bool:
+        title = heading.strip("# \t")
+        return not any(line in title or title in line for line in lines[source])
+
+    def kept(passage: Passage) -> Passage:
+        return passage._replace(headings=tuple(each for each in passage.headings if stays(passage.source, each)))
+
+    positions = archive.of_sources(list(lines))
+    entries = zip(positions, archive.index.entries(positions), strict=True)
+    changed = [position for position, (passage, _) in entries if kept(passage) != passage]
+    archive.change(changed, lambda _, old: [(kept(old[0]), old[1])])
 
 
 def _chosen_stretches(text: str, passage_edges: list[int], choose: Choice) -> list[tuple[int, int]]:

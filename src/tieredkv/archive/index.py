@@ -128,10 +128,14 @@ class Index:
                 before = runs[-1][0]
         return None
 
-    def vectors(self) -> tuple[Positions, list[bytes]]:
+    def embeddings(self) -> tuple[Positions, NDArray[np.int8]]:
         """The passages that have an embedding, and those."""
-        positions = _joined([start + part.places(part.segment.embedded()) for part, start in self._placed()])
-        return positions, [vector for _, vector in self.entries(positions.tolist())]
+        positions, vectors = [], [np.zeros((0, records.VECTOR_BYTES), np.int8)]
+        for part, start in self._placed():
+            rows, embeddings = part.segment.embeddings()
+            positions.append(start + part.places(rows))
+            vectors.append(embeddings if len(positions[-1]) == len(rows) else embeddings[np.isin(rows, part.rows)])
+        return _joined(positions), np.concatenate(vectors)
 
     def having(self, phrases: Sequence[str], column: Column, most: int | None = None) -> Positions:
         """The passages that have all the phrases, or the first `most` of them."""

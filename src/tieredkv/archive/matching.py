@@ -1,147 +1,135 @@
-"""How well the words of each passage match a question's.
+"""Scores passages by the words that they share with a question.
 
-A passage scores the inverse document frequency of each term that it has. Passages are short and of like length, so
-BM25's counts and lengths would add little, and its frequencies would take in passages that this fork cannot see.
+The score is BM25's, for passages of like length. A term counts once if a passage has it, once more if its titles do,
+and a fraction for each neighbour that has it, so a passage within a stretch on the subject beats a stray mention.
 
 In a large archive a common word is in millions of passages, and reading them all would take seconds. So only a sample
 of them is read, and the word is then looked for in the passages that are likely to be the best.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache, reduce
-from itertools import islice
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tieredkv.archive.archive import Archive
-from tieredkv.archive.index import Positions, Sample
-from tieredkv.archive.passage import CONVERSATION
-from tieredkv.archive.segment import Column
-from tieredkv.archive.words import Term
+from tieredkv.archive.index import Index, Positions, Sample
+from tieredkv.archive.outline import Kind, kind_of
+from tieredkv.archive.passage import CONVERSATION, Passage
+from tieredkv.archive.query import Term
+from tieredkv.archive.segment import COLUMNS, Column
+from tieredkv.archive.words import shared_start
 
-# What a term counts for when it is not in the passage, but in the one before, the one after, or the name of its source.
-BEFORE, AFTER, IN_NAME = 0.6, 0.3, 0.5
-NAME = 1.3  # a question that is put in other words keeps its names
+SATURATION = 1.2  # BM25's k1
+BEFORE, AFTER = 0.25, 0.2  # what a term counts for in the passage before and the one after
+FADING = 0.8  # of that is left after each further step
+REACH = 5  # passages on each side
 
 EXACT = 1 << 16  # passages. In an archive of no more, every match is read
 SAMPLE = 1 << 11  # matches of a term that are read in each segment of a larger one
 _BONUS_SAMPLE = 1 << 8  # those of a bonus, which is mostly a pair of words, and far slower to find
-_CHECKED = 48  # passages of each kind in which the sampled phrases are looked for
+_CHECKED = 16  # passages of each kind in which the sampled phrases are looked for
 
 Scores = NDArray[np.float64]
+Samples = dict[Column, list[Sample]]  # one for each term
 
 
 class Matches:
-    """Passages go by their position in the archive. Each list here has an item for each term."""
+    """The passages that may match best. Its arrays have a row for each term, and a column for each of `positions`."""
 
-    def __init__(self, archive: Archive, terms: Sequence[Term]) -> None:
-        self._index, self._terms, self.count = archive.index, terms, archive.count
-        self.passage = cache(archive.index.passage)
-        told, named = self._sampled("told"), self._sampled("name")
-        frequencies = [len(each.positions) + each.unseen for each in told]
-        self._weights = np.array([self._weight(*each) for each in zip(terms, frequencies, strict=True)])
-        is_needed = np.array([not term.is_bonus for term in terms], bool)
-        self.whole = float(self._weights[is_needed].sum() or self._weights.sum())  # the score of a full match
-        checked = self._promising(told, named) if any(each.unseen for each in told + named) else []
-        self._told, self._named = self._completed(told, "told", checked), self._completed(named, "name", checked)
-        self._echoed = [_union([self._index.having([each], "echo") for each in _phrases(term)]) for term in terms]
+    def __init__(self, index: Index, terms: Sequence[Term], is_english: bool, count: int, more: Sequence[int]) -> None:
+        """It takes the best `count` by their own words, and `more` whatever their words, with all their neighbours."""
+        self._index, self.terms = index, terms
+        # The index stems English. In another language a word is looked up by the start that its forms share.
+        starts = [None if is_english else shared_start(term.spelling) for term in terms]
+        self._phrases = [f"{start}*" if start else term.words for start, term in zip(starts, terms, strict=True)]
+        samples = {column: self._sampled(column) for column in COLUMNS}
+        told, answered, titled = ([len(each.positions) + each.unseen for each in row] for row in samples.values())
+        # One title can stand over many passages, so its words are less common than their count says.
+        frequencies = np.maximum(np.add(told, answered), np.sqrt(titled))
+        self.weights = np.array([self._weight(*each) for each in zip(terms, frequencies, strict=True)])
 
-    @property
-    def lacks_a_name(self) -> bool:
-        """Whether the question names something that no passage does."""
-        found = zip(self._terms, self._told, self._named, strict=True)
-        return any(term.is_name and not len(told) and not len(named) for term, told, named in found)
-
-    def has_a_name(self, position: int) -> bool:
-        return any(term.is_name and has for term, has in zip(self._terms, _have(self._told, position), strict=True))
-
-    def has_a_term(self, position: int) -> bool:
-        return bool(_have(self._told, position).any() or _have(self._named, position).any())
-
-    def score(self, position: int) -> float:
-        shares = np.maximum(_have(self._told, position), IN_NAME * _have(self._named, position))
-        for other, share in ((position - 1, BEFORE), (position + 1, AFTER)):
-            first, second = sorted((position, other))
-            if 0 <= other < self.count and self.passage(first).leads_to(self.passage(second)):
-                shares = np.maximum(shares, share * _have(self._told, other))
-        return float((self._weights * shares).sum())
-
-    def likely(self) -> Iterator[int]:
-        """Best first by a bound on `score`, which takes no heed of where a source ends. The older of equals leads."""
-        return (position for position, _ in _best_first(self._bounds(self._told, self._named)))
-
-    def echoes(self) -> Iterator[tuple[int, float]]:
-        """Questions and answers with their scores, best first."""
-        scores = np.zeros(self.count)
-        for weight, echoed in zip(self._weights, self._echoed, strict=True):
-            scores[echoed] += weight
-        return _best_first(scores)
-
-    def _bounds(self, told: list[Positions], named: list[Positions]) -> Scores:
-        # Both have a place before the first passage and after the last, for the neighbours of those.
-        bounds, shares = np.zeros(self.count + 2), np.zeros(self.count + 2)
-        for weight, own, in_name in zip(self._weights, told, named, strict=True):
-            kinds = sorted([(AFTER, own), (IN_NAME, in_name + 1), (BEFORE, own + 2), (1, own + 1)], key=lambda k: k[0])
-            for share, places in kinds:  # the largest share comes last, and stays
-                shares[places] = share
-            for _, places in kinds:
-                bounds[places] += weight * shares[places]
-                shares[places] = 0
-        return bounds[1:-1]
+        self.positions = self._around([*self._likely(samples, count), *more])
+        self.passages = [passage for passage, _ in index.entries(self.positions.tolist())]
+        in_text = self._presence(samples, "told") | self._presence(samples, "answer")
+        in_titles, in_neighbours = self._presence(samples, "title"), self._in_neighbours(in_text)
+        self.has, self.has_nearby = in_text | in_titles, in_text | in_titles | (in_neighbours > 0)
+        counted = in_neighbours + in_text + in_titles
+        self.scores: Scores = np.einsum("t,tp->p", self.weights, counted * (SATURATION + 1) / (counted + SATURATION))
 
     def _sampled(self, column: Column) -> list[Sample]:
         samples = []
-        for term in self._terms:
-            most = -1 if self.count <= EXACT else _BONUS_SAMPLE if term.is_bonus else SAMPLE
-            found = [self._index.sample(phrase, column, most) for phrase in _phrases(term)]
-            samples.append(Sample(_union([each.positions for each in found]), sum(each.unseen for each in found)))
+        for term, phrase in zip(self.terms, self._phrases, strict=True):
+            most = -1 if self._index.count <= EXACT else _BONUS_SAMPLE if term.is_bonus else SAMPLE
+            samples.append(self._index.sample(phrase, column, most))
         return samples
-
-    def _promising(self, told: list[Sample], named: list[Sample]) -> list[int]:
-        """The best passages by the rarer terms, the first that have every word or every pair, and all messages.
-
-        Their neighbours come too, since those add to a score.
-        """
-        rare = [[each.positions[:0] if each.unseen else each.positions for each in kind] for kind in (told, named)]
-        best = [position for position, _ in islice(_best_first(self._bounds(*rare)), _CHECKED)]
-        present = [term for term, each in zip(self._terms, told, strict=True) if len(each.positions)]
-        needed = [term.words for term in present if not term.is_bonus]
-        pairs = [term.words for term in present if " " in term.words]
-        for phrases in (needed, pairs):
-            if len(phrases) > 1:
-                best += self._index.having(phrases, "told", _CHECKED).tolist()
-        near = {at + step for at in best for step in (-1, 0, 1) if 0 <= at + step < self.count}
-        return sorted(near.union(self._index.of_source(CONVERSATION)))
-
-    def _completed(self, samples: list[Sample], column: Column, checked: list[int]) -> list[Positions]:
-        completed = []
-        for term, sample in zip(self._terms, samples, strict=True):
-            more = [self._index.among(checked, phrase, column) for phrase in _phrases(term) if sample.unseen]
-            completed.append(_union([sample.positions, *more]))
-        return completed
 
     def _weight(self, term: Term, frequency: float) -> float:
         # A word that no passage has counts as one that a single passage has, or it would swamp a small archive.
-        rarity = math.log(1 + (self.count + 1) / max(frequency, 1) / 1.5)
-        return rarity * term.share * (NAME if term.is_name else 1)
+        return term.share * math.log(1 + (self._index.count + 1) / (max(frequency, 1) + 0.5))
+
+    def _likely(self, samples: Samples, count: int) -> list[int]:
+        """Documents, messages and answers each compete among themselves, since many turns can repeat one source."""
+        messages = self._index.of_source(CONVERSATION)
+        is_sampled = any(sample.unseen for row in samples.values() for sample in row)
+        count = count // 4 if is_sampled else count
+        positions, scores = self._own_scores(samples, ["told", "title"])
+        is_message = np.isin(positions, messages)
+        return [
+            *_best(positions[~is_message], scores[~is_message], count),
+            *_best(positions[is_message], scores[is_message], count),
+            *_best(*self._own_scores(samples, ["answer"]), count // 2),
+            *(self._promising(samples["told"], messages) if is_sampled else []),
+        ]
+
+    def _own_scores(self, samples: Samples, columns: Sequence[Column]) -> tuple[Positions, Scores]:
+        found = [sample.positions for column in columns for sample in samples[column]]
+        positions, places = np.unique(np.concatenate(found), return_inverse=True)
+        weights = np.repeat(np.tile(self.weights, len(columns)), [len(each) for each in found])
+        return positions, np.bincount(places, weights).astype(np.float64).round(6)
+
+    def _promising(self, told: list[Sample], messages: list[int]) -> list[int]:
+        """What a sample may miss: the first passages that have every word or every pair, and the last messages."""
+        present = [number for number, sample in enumerate(told) if len(sample.positions)]
+        needed = [self._phrases[number] for number in present if not self.terms[number].is_bonus]
+        pairs = [self._phrases[number] for number in present if " " in self._phrases[number]]
+        found = [self._index.having(phrases, "told", _CHECKED) for phrases in (needed, pairs) if len(phrases) > 1]
+        for column in ("told", "answer"):
+            found += [self._index.among(messages, phrase, column)[-_CHECKED:] for phrase in needed]
+        return [position for each in found for position in each.tolist()]
+
+    def _around(self, positions: Sequence[int]) -> Positions:
+        near = np.unique(np.add.outer(np.array(positions, np.int64), np.arange(-REACH, REACH + 1)))
+        return near[(near >= 0) & (near < self._index.count)]
+
+    def _presence(self, samples: Samples, column: Column) -> NDArray[np.bool_]:
+        rows = []
+        for phrase, sample in zip(self._phrases, samples[column], strict=True):
+            found = self._index.among(self.positions.tolist(), phrase, column) if sample.unseen else sample.positions
+            rows.append(np.isin(self.positions, found))
+        return np.array(rows)
+
+    def _in_neighbours(self, in_text: NDArray[np.bool_]) -> Scores:
+        """Where a text ends, its last passage stands in for those missing, or short texts could never do as well."""
+        pairs, is_next = list(pairwise(self.passages)), np.diff(self.positions) == 1
+        goes_on = is_next & np.array([_goes_on(*pair) for pair in pairs], bool)
+        ends = is_next & np.array([first.source != second.source for first, second in pairs], bool)
+        counted, before, after = np.zeros(in_text.shape), BEFORE * in_text, AFTER * in_text
+        for _ in range(REACH if pairs else 0):
+            before = np.pad(before[:, :-1] * goes_on + before[:, 1:] * ends, [(0, 0), (1, 0)])
+            after = np.pad(after[:, 1:] * goes_on + after[:, :-1] * ends, [(0, 0), (0, 1)])
+            counted += before + after
+            before, after = FADING * before, FADING * after
+        return counted
 
 
-def _phrases(term: Term) -> tuple[str, ...]:
-    return (term.words, *term.also)
+def _best(positions: Positions, scores: Scores, count: int) -> list[int]:
+    """Of equals it takes the oldest, and a few of the newest, which may correct those."""
+    oldest, newest = np.argsort(-scores, kind="stable")[:count], np.argsort(scores, kind="stable")[-4:]
+    return [*positions[oldest].tolist(), *positions[newest].tolist()]
 
 
-def _union(found: list[Positions]) -> Positions:
-    return reduce(np.union1d, found)
-
-
-def _have(found: list[Positions], position: int) -> NDArray[np.bool_]:
-    """For each term, whether the passage at `position` is among those found for it."""
-    return np.array([each.searchsorted(position) < each.searchsorted(position + 1) for each in found], bool)
-
-
-def _best_first(scores: Scores) -> Iterator[tuple[int, float]]:
-    (positions,) = scores.nonzero()
-    for position in positions[np.argsort(-scores[positions].round(6), kind="stable")]:
-        yield int(position), float(scores[position])
+def _goes_on(first: Passage, second: Passage) -> bool:
+    """Prose keeps its subject past a heading. One definition tells nothing of the next."""
+    return first.source == second.source and (first.headings == second.headings or kind_of(first.source) is Kind.PROSE)

@@ -20,6 +20,7 @@ class Passage(NamedTuple):
     turn: int | None = None
     skimmed: bool = False  # the model has not read it
     section: str | None = None  # such as "slide 3" or "sheet Budget"
+    headings: tuple[str, ...] = ()  # the lines that it stands under: headings, definitions, or a table's header
 
     @property
     def place(self) -> str:
@@ -32,9 +33,14 @@ class Passage(NamedTuple):
         last = first + self.text.strip().count("\n")
         return f"{self.source}, lines {first}-{last}" if last > first else f"{self.source}, line {first}"
 
-    def following(self, text: str) -> "Passage":
-        """The passage of `text` that comes right after this one."""
-        return Passage(text, self.source, self.start + len(self.text), self.line + self.text.count("\n"), *self[4:])
+    def following(self, text: str, headings: tuple[str, ...] | None = None) -> "Passage":
+        """The passage of `text` that comes right after this one, under the same headings unless others are given."""
+        start, line = self.start + len(self.text), self.line + self.text.count("\n")
+        return Passage(text, self.source, start, line, *self[4:-1], self.headings if headings is None else headings)
+
+    def overlaps(self, other: "Passage") -> bool:
+        is_same_text = (self.source, self.speaker, self.turn) == (other.source, other.speaker, other.turn)
+        return is_same_text and self.start < other.start + len(other.text) and other.start < self.start + len(self.text)
 
     def leads_to(self, other: "Passage") -> bool:
         """Whether `other` goes on where this ends, though perhaps on the next page or in the next section."""

@@ -1,144 +1,170 @@
-"""The passages that bear on a question, best first."""
+"""Ranks passages for a question: by their words, and with the extra `search` also by their meaning.
 
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+Each kind of evidence gives a score of about 1 to its best passage, and a passage's scores are added.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tieredkv.archive import semantic, words
+from tieredkv.archive import outline, query, semantic, words
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.matching import Matches
-from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
-from tieredkv.archive.segment import told_and_echoed
-from tieredkv.archive.words import Term
+from tieredkv.archive.index import Index
+from tieredkv.archive.matching import FADING, REACH, Matches, Scores
+from tieredkv.archive.passage import ASSISTANT, USER, Passage
+from tieredkv.archive.query import Term
 
-# Shares of a full match. Under WEAK a passage is beside the point, and over STRONG the reranker cannot make it so.
-WEAK, STRONG = 0.35, 0.6
-UNRELATED = -7.0  # the reranker's logit, midway between questions about a text and questions about something else
-LOGIT = 0.04  # what one counts for, where the best match of words counts 1
-ASKING = 0.7  # a message that also asks is more likely to repeat a subject than to tell of it
-OWN = 2.5  # what the user told counts this much more in a question about the user
-ECHO = 1.5  # an earlier answer must match this much better than anything that was told
-_BY_WORDS, _BY_MEANING = 8, 4  # passages that the reranker reads
-_CANDIDATES, _MOST_SEEN, _OF_AN_ANSWER = 24, 2000, 3  # passages
+CANDIDATES = 80  # passages
+RERANKED = 16  # of the best of those
+SIMILAR = 24  # passages that are candidates by their embedding alone
+MEANING = 0.7  # what the most similar embedding is worth
+LOGITS = 15.0  # of the reranker, that are worth 1
+# What a speaker's text counts for, by whom the question is about. The model mostly repeats what it was told.
+SPEAKERS = {None: {ASSISTANT: 0.5}, USER: {USER: 1.25, ASSISTANT: 0.5}, ASSISTANT: {ASSISTANT: 1.0}}
+NAMED = 1.2  # a passage of a section or a definition that the question names in full
+OWN = 2.0  # a passage of a document in the first person, if the question is about the user
+REPEAT = 0.25  # an earlier answer to the same question
+SAME_MESSAGE = 0.8  # each further passage of one message, against the one before
+_TURN = 4  # passages within which an answer's question is looked for
 
 
 class Hit(NamedTuple):
     position: int
     passage: Passage
-    score: float  # 1 for the best match of words
-    is_relevant: bool  # enough to rest an answer on
-    is_context: bool = False  # it matches only through its neighbours
+    score: float  # the best has 1
+    terms: frozenset[Term]  # those that it has, in its text or its titles
+    coverage: float  # the share of the question, by weight, that it has together with its neighbours
+    logit: float | None = None  # the reranker's, if that has read it
 
 
-def search(archive: Archive, query: str, limit: int) -> list[Passage]:
+def search(archive: Archive, text: str, limit: int) -> list[Passage]:
     """Every word counts here, however weak the match, and a query of common words alone is taken as a phrase."""
-    terms = words.terms(query) or [Term(" ".join(words.words_of(query)[: words.MOST_TERMS]))]
-    return [hit.passage for hit in rank(archive, query, terms, limit) if not hit.is_context][:limit]
-
-
-def rank(archive: Archive, question: str, terms: Sequence[Term], count: int = 0) -> list[Hit]:
-    """What was told comes before the questions and answers that echo it, however many those are."""
+    terms = query.terms(text) or [Term(" ".join(words.words_of(text)[: query.MOST_TERMS]))]
     archive.close()
-    if not terms or not archive.count:
+    hits = rank(archive.index, text, terms, max(limit, CANDIDATES))
+    return [hit.passage for hit in hits if hit.terms or (hit.logit is not None and hit.logit > -LOGITS / 3)][:limit]
+
+
+def rank(
+    index: Index, question: str, terms: Sequence[Term], count: int = CANDIDATES, by_meaning: bool = True
+) -> list[Hit]:
+    if not terms or not index.count:
         return []
-    matches, asked = Matches(archive, terms), frozenset(words.words_of(question))
-    scores = dict(islice(_told(matches, asked, matches.likely()), 3 * count + _CANDIDATES))
-    if words.is_about_the_user(question):
-        messages = set(archive.of_source(CONVERSATION))
-        likely = (at for at in islice(matches.likely(), _MOST_SEEN) if at in messages)
-        own = islice(_told(matches, asked, likely), _CANDIDATES)
-        scores |= {
-            at: OWN * score for at, score in own if _is_relevant(matches, at, score) and _is_own(matches, at, asked)
-        }
-    best = max(scores.values(), default=0)
-    hits = [
-        Hit(at, matches.passage(at), score / best, _is_relevant(matches, at, score), not matches.has_a_term(at))
-        for at, score in sorted(scores.items(), key=lambda item: (-round(item[1], 6), item[0]))
-    ]
-    if semantic.suits(question):
-        hits = _reranked(archive, question, hits, best / matches.whole)
-    bar = ECHO * best if any(hit.is_relevant for hit in hits) else 0
-    if words.asks_for_an_answer(question):
-        asked = frozenset()  # its question may well be this one over again
-        if hits and hits[0].is_relevant:
-            hits[1:1] = [
-                Hit(at, matches.passage(at), hits[0].score, True) for at in _answer_to(matches, hits[0].position)
-            ]
-    echoes = _echoes(matches, asked, max(bar, STRONG * matches.whole), count)
-    return hits + [echo for echo in echoes if all(echo.position != hit.position for hit in hits)]
+    # The models know only English, and this at least keeps other alphabets from them.
+    by_meaning = by_meaning and semantic.is_wanted() and len(question.encode()) < 1.2 * len(question)
+    similar = _similar(index, question) if by_meaning else {}
+    best = sorted(similar, key=lambda position: -similar[position])[:SIMILAR]
+    matches = Matches(index, terms, query.is_english(question), count, best)
+    if not matches.passages:
+        return []
+    prior = partial(_prior, speaker_meant=query.speaker_meant(question), asked=words.stems(question))
+    scores = matches.scores * [*map(prior, matches.passages)]
+    scores = scores / (scores.max() or 1) + MEANING * _meanings(matches, similar)
+    hits = _hits(matches, scores, count)
+    if by_meaning:
+        hits = _reranked(question, hits, prior)
+    return _without_repeats(hits, index, question)
 
 
-def _told(matches: Matches, asked: frozenset[str], likely: Iterator[int]) -> Iterator[tuple[int, float]]:
-    seen = set()
-    for position in islice(likely, _MOST_SEEN):
-        passage, score = matches.passage(position), matches.score(position)
-        if not score or (key := (passage.source, passage.text)) in seen:
+def _prior(passage: Passage, speaker_meant: str | None, asked: set[str]) -> float:
+    """What a passage counts for, by who speaks in it or by its heading."""
+    if speaker := passage.speaker or outline.speaker_of(passage.headings):
+        return SPEAKERS[speaker_meant].get(speaker, 1)
+    if speaker_meant == USER and query.FIRST_PERSON.search(passage.text):  # as in a diary, a mail or a transcript
+        return OWN
+    title = outline.title_stems(passage.headings[-1], passage.source) if passage.headings else None
+    return NAMED if title and title <= asked else 1
+
+
+def _similar(index: Index, question: str) -> dict[int, float]:
+    """For the passages whose embedding is closer to the question's than most, how much: 1 for the closest."""
+    positions, vectors = index.embeddings()
+    if (cosines := semantic.similarities(question, vectors)) is None:
+        return {}
+    usual = min(float(np.median(cosines)), float(cosines.max()) - 0.2)
+    closest = np.argsort(-cosines, kind="stable")[: 8 * SIMILAR]
+    shares = ((cosines[closest] - usual) / (cosines.max() - usual)).clip(min=0)
+    return dict(zip(positions[closest].tolist(), shares.tolist(), strict=True))
+
+
+def _meanings(matches: Matches, similar: dict[int, float]) -> Scores:
+    """Skimmed text has no embedding. Its words stand in for one, or text that has one would always win."""
+    known = np.array([similar.get(position, 0) for position in matches.positions.tolist()])
+    is_skimmed = np.array([passage.skimmed and passage.speaker != ASSISTANT for passage in matches.passages])
+    meanings: Scores = np.where(is_skimmed & bool(similar), matches.scores / (matches.scores.max() or 1), known)
+    return meanings
+
+
+def _hits(matches: Matches, scores: Scores, count: int) -> list[Hit]:
+    needed = matches.weights * [not term.is_bonus for term in matches.terms]
+    needed = needed if needed.any() else matches.weights
+    coverages = np.einsum("t,tp->p", needed / needed.sum(), matches.has_nearby)
+    hits: list[Hit] = []
+    seen, of_message = set(), Counter[tuple[str, int | None]]()
+    for at in np.argsort(-scores.round(6), kind="stable").tolist():
+        passage, score = matches.passages[at], float(scores[at])
+        if not score or len(hits) == count:
+            break
+        if passage.text.isspace() or (key := (passage.source, passage.headings, passage.text)) in seen:
             continue
         seen.add(key)
-        if passage.speaker == USER and (words.told_and_asked(passage.text)[1] or adds_nothing(passage, asked)):
-            score *= ASKING
-        if told_and_echoed(passage)[0].strip():
-            yield position, score
+        if passage.speaker:
+            score *= SAME_MESSAGE ** of_message[passage.speaker, passage.turn]
+            of_message[passage.speaker, passage.turn] += 1
+        terms = frozenset(term for term, has in zip(matches.terms, matches.has[:, at], strict=True) if has)
+        hits.append(Hit(int(matches.positions[at]), passage, score, terms, float(coverages[at])))
+    return _sorted(hits)
 
 
-def _is_own(matches: Matches, position: int, asked: frozenset[str]) -> bool:
-    return matches.passage(position).speaker == USER and not adds_nothing(matches.passage(position), asked)
-
-
-def _is_relevant(matches: Matches, position: int, score: float) -> bool:
-    if matches.lacks_a_name:
-        return score >= (WEAK + STRONG) / 2 * matches.whole
-    return score >= WEAK * matches.whole or matches.has_a_name(position)
-
-
-def _reranked(archive: Archive, question: str, hits: list[Hit], strength: float) -> list[Hit]:
-    """`strength` is the share of a full match that a score of 1 stands for."""
-    judged, known = hits[:_BY_WORDS], {hit.position: hit for hit in hits}
-    positions, vectors = archive.index.vectors()
-    if (similarities := semantic.similarities(question, vectors)) is not None:
-        for position in positions[np.argsort(-similarities, kind="stable")[:_BY_MEANING]].tolist():
-            hit = known.get(position) or Hit(position, archive.passage(position), 0, False)
-            judged += [hit] * all(hit.passage.text != other.passage.text for other in judged)
-    logits = semantic.relevance(question, [told_and_echoed(hit.passage)[0] for hit in judged])
+def _reranked(question: str, hits: list[Hit], prior: Callable[[Passage], float]) -> list[Hit]:
+    """A passage gains by how far the reranker puts it above the weaker of those that it has read."""
+    logits = semantic.relevance(question, [_with_titles(hit.passage) for hit in hits[:RERANKED]])
     if logits is None:
         return hits
-    # A passage may answer only together with its neighbour, so one good passage vouches for the other matches.
-    is_related, better = logits.max() > UNRELATED, []
-    for hit, logit in zip(judged, logits.tolist(), strict=True):
-        is_relevant = logit > UNRELATED or (hit.is_relevant and (is_related or hit.score * strength >= STRONG))
-        if hit.score or is_relevant:
-            score = hit.score + LOGIT * max(logit - UNRELATED, 0)
-            better.append(hit._replace(score=score, is_relevant=is_relevant))
-    rest = [hit._replace(is_relevant=hit.is_relevant and is_related) for hit in hits if hit not in judged]
-    return sorted(better + rest, key=lambda hit: -hit.score)
+    weak, read = float(np.percentile(logits, 25)), []
+    most = max(prior(hit.passage) for hit in hits[:RERANKED])
+    factors: dict[int, float] = {}  # by position. The neighbours of a passage in a document rise with it
+    for hit, logit in zip(hits, logits.tolist(), strict=False):
+        gain = (logit - weak) / LOGITS * prior(hit.passage) / most
+        read.append(hit._replace(score=max(hit.score + gain, 0), logit=logit))
+        for at in range(hit.position - REACH, hit.position + REACH + 1) if not hit.passage.speaker else ():
+            factors[at] = max(factors.get(at, 1), 1 + gain * FADING ** abs(at - hit.position))
+    return _sorted(read + [hit._replace(score=hit.score * factors.get(hit.position, 1)) for hit in hits[RERANKED:]])
 
 
-def _echoes(matches: Matches, asked: frozenset[str], bar: float, count: int) -> list[Hit]:
-    """Only the oldest that reaches `bar` is relevant: later ones were most likely drawn from it."""
-    scores = list(islice(matches.echoes(), _MOST_SEEN))
-    reaching = sorted(position for position, score in scores if score >= bar)
-    first = next((at for at in reaching if not adds_nothing(_question_of(matches, at), asked)), None)
-    shown = [] if first is None else [first, *_answer_to(matches, first)]
-    hits = [Hit(at, matches.passage(at), 1, True) for at in shown]
-    rest = (at for at, _ in scores if at not in shown and not matches.has_a_term(at))
-    return hits + [Hit(at, matches.passage(at), 0, False) for at in islice(rest, count)]
+def _with_titles(passage: Passage) -> str:
+    titles = outline.titles(passage.source, passage.headings)[-3:]
+    return f"{' - '.join(titles)}: {passage.text}" if titles and not passage.speaker else passage.text
 
 
-def _answer_to(matches: Matches, position: int) -> list[int]:
-    """The start of it, if the passage is the user's."""
-    following = range(position + 1, min(position + 1 + _OF_AN_ANSWER, matches.count))
-    is_asked = matches.passage(position).speaker == USER
-    return list(takewhile(lambda at: is_asked and matches.passage(at).speaker == ASSISTANT, following))
+def _without_repeats(hits: list[Hit], index: Index, question: str) -> list[Hit]:
+    """Drop earlier askings of the question, which are no evidence. Their answers count for little."""
+    asked, kept = words.stems(question), []
+    for hit in hits:
+        earlier = (
+            map(index.passage, range(hit.position, max(hit.position - _TURN, -1), -1)) if hit.passage.speaker else ()
+        )
+        message = next((each for each in earlier if each.speaker != ASSISTANT), None)
+        if not (message and _repeats(message, asked)):
+            kept.append(hit)
+        elif hit.passage.speaker == ASSISTANT:
+            kept.append(hit._replace(score=hit.score * (1 if query.speaker_meant(question) == ASSISTANT else REPEAT)))
+        elif not query.asks(question):  # a search for words, which finds questions too
+            kept.append(hit._replace(score=hit.score * REPEAT))
+    return _sorted(kept)
 
 
-def _question_of(matches: Matches, position: int) -> Passage:
-    while position and matches.passage(position).speaker == ASSISTANT:
-        position -= 1
-    return matches.passage(position)
+def _repeats(message: Passage, asked: set[str]) -> bool:
+    """Whether a message asks, and has at most one word that the question lacks, which is no name or number."""
+    if message.speaker != USER or message.start or len(more := words.stems(message.text) - asked) > 1:
+        return False
+    names = [term.words for term in query.terms(message.text) if term.is_name]
+    return query.asks(message.text) and not more & words.stems(" ".join(names))
 
 
-def adds_nothing(message: Passage, asked: frozenset[str]) -> bool:
-    """Whether it is the question over again, whose answer is no evidence."""
-    return message.speaker == USER and set(words.words_of(message.text)) - words.STOP_WORDS <= asked
+def _sorted(hits: list[Hit]) -> list[Hit]:
+    best = max((hit.score for hit in hits), default=0) or 1
+    return sorted((hit._replace(score=hit.score / best) for hit in hits), key=lambda hit: -round(hit.score, 6))

@@ -9,7 +9,7 @@ VECTOR_BYTES = 384
 # start, line, page, turn, speaker, skimmed, and the lengths of the text, the source and the vector that follow
 _HEAD = struct.Struct("<qqIIBBHHH")
 _FARTHEST = 1 << 62  # so that a later passage's start still fits
-_BEFORE_SECTION = b"\xff"  # within the source's bytes. UTF-8 never has it
+_BEFORE_SECTION, _BEFORE_HEADING = b"\xff", b"\xfe"  # within the source's bytes. UTF-8 never has them
 
 
 def size(entry: Entry) -> int:
@@ -29,9 +29,11 @@ def entry(record: bytes) -> Entry:
     start, line, page, turn, speaker, skimmed, text_bytes, source_bytes, _ = _HEAD.unpack_from(record)
     source_at = _HEAD.size + text_bytes
     vector_at = source_at + source_bytes
-    source, _, section = record[source_at:vector_at].partition(_BEFORE_SECTION)
-    place = (source.decode(), start, line, page or None, SPEAKERS[speaker], turn or None)
-    passage = Passage(record[_HEAD.size : source_at].decode(), *place, bool(skimmed), section.decode() or None)
+    name, *headings = record[source_at:vector_at].split(_BEFORE_HEADING)
+    source, _, section = name.partition(_BEFORE_SECTION)
+    place = (source.decode(), start, line, page or None, SPEAKERS[speaker], turn or None, bool(skimmed))
+    text = record[_HEAD.size : source_at].decode()
+    passage = Passage(text, *place, section.decode() or None, tuple(map(bytes.decode, headings)))
     return passage, record[vector_at:]
 
 
@@ -58,4 +60,6 @@ def decode(blocks: Iterable[bytes]) -> Iterator[list[Entry]]:
 
 def _source(passage: Passage) -> bytes:
     source = passage.source.encode()
-    return source + _BEFORE_SECTION + passage.section.encode() if passage.section else source
+    if passage.section:
+        source += _BEFORE_SECTION + passage.section.encode()
+    return _BEFORE_HEADING.join([source, *map(str.encode, passage.headings)])

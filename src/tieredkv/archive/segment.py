@@ -22,7 +22,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tieredkv.archive import records, words
-from tieredkv.archive.passage import ASSISTANT, UNNAMED, USER, Entry, Passage
+from tieredkv.archive.outline import Headings, titles
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, UNNAMED, Entry, Passage
 from tieredkv.container import Stamp
 from tieredkv.errors import StateError, UnsupportedError
 from tieredkv.folders import cache_folder
@@ -30,13 +31,13 @@ from tieredkv.folders import cache_folder
 if sys.platform != "win32":
     import resource
 
-# What documents and the user stated; the questions and answers that echo that; the name of the source.
-Column = Literal["told", "echo", "name"]
-COLUMNS: tuple[Column, ...] = ("told", "echo", "name")
+# What documents, tools and the user stated; what the model wrote; the source's name and headings.
+Column = Literal["told", "answer", "title"]
+COLUMNS: tuple[Column, ...] = ("told", "answer", "title")
 Rows = NDArray[np.int32]  # numbers of passages in a segment, from 0 and rising
 
 # Raise it when the schema or `words.indexed` changes, so that saved segments are built again.
-VERSION = 2
+VERSION = 3
 # Each column is a table of its own. In a shared one, a search of any column would read the matches of all three.
 _SCHEMA = """
     PRAGMA temp_store = MEMORY;
@@ -79,6 +80,7 @@ class Segment:
         self._database = database or _new_database()
         self._lock = threading.RLock()
         self._file: _File | None = None
+        self._embeddings = np.zeros(0, np.int32), np.zeros((0, records.VECTOR_BYTES), np.int8)
         weakref.finalize(self, self._database.close)
         if database:
             _allow_open_files()
@@ -174,14 +176,23 @@ class Segment:
     def having(
         self, phrases: Sequence[str], column: Column, start: int = 0, stop: int | None = None, most: int = -1
     ) -> Rows:
-        """The first `most` rows from `start` up to `stop` that have all the phrases."""
-        wanted = " AND ".join('"' + phrase.replace('"', " ") + '"' for phrase in phrases)  # in quotes nothing is syntax
+        """The first `most` rows from `start` up to `stop` that have all the phrases. A last `*` makes a prefix."""
+        quoted = ('"' + phrase.replace('"', " ") + '"' + "*" * phrase.endswith("*") for phrase in phrases)
+        wanted = " AND ".join(quoted)  # in quotes nothing is syntax
         matches = f"SELECT rowid FROM {column} WHERE {column} MATCH ? AND rowid >= ? AND rowid <= ? LIMIT ?"
         last = (self.count if stop is None else stop) - 1
         return self._rows(f"SELECT group_concat(rowid) FROM ({matches})", wanted, start, last, most)
 
-    def embedded(self) -> Rows:
-        return self._rows("SELECT group_concat(id) FROM embedded")
+    def embeddings(self) -> tuple[Rows, NDArray[np.int8]]:
+        """The rows that have an embedding, and those. They are read once, and then stay in memory."""
+        with self._lock:
+            rows, vectors = self._embeddings
+            new = self._rows("SELECT group_concat(id) FROM embedded WHERE id > ?", int(rows[-1]) if len(rows) else -1)
+            if len(new):
+                data = b"".join(record[-records.VECTOR_BYTES :] for batch in self.records(new) for record in batch)
+                more = np.frombuffer(data, np.int8).reshape(len(new), -1)
+                self._embeddings = np.concatenate([rows, new]), np.concatenate([vectors, more])
+            return self._embeddings
 
     def runs(self) -> list[tuple[str, int, int]]:
         """Each stretch of rows that one source has, in order: its name, its first row and the row after its last."""
@@ -244,12 +255,6 @@ def runs_of(numbers: NDArray[np.integer]) -> list[tuple[int, int]]:
     return list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
 
 
-def told_and_echoed(passage: Passage) -> tuple[str, str]:
-    if passage.speaker == USER:
-        return words.told_and_asked(passage.text)
-    return ("", passage.text) if passage.speaker == ASSISTANT else (passage.text, "")
-
-
 @cache
 def _allow_open_files() -> None:
     """Every segment in a file keeps it open, and the usual limit of macOS, 256, would end an archive at 4 GB."""
@@ -279,10 +284,12 @@ def _runs(entries: Sequence[Entry], start: int) -> Iterator[tuple[str, int, int]
 
 
 def _columns(passage: Passage) -> tuple[str, str, str]:
-    told, echoed = told_and_echoed(passage)
-    return words.indexed(told), echoed and words.indexed(echoed), "" if passage.speaker else _name(passage.source)
+    text, titles = words.indexed(passage.text), _indexed_titles(passage.source, passage.headings)
+    return ("", text, "") if passage.speaker == ASSISTANT else (text, "", titles)
 
 
 @lru_cache(maxsize=1)
-def _name(source: str) -> str:
-    return "" if source == UNNAMED else words.indexed(" ".join(PurePath(source).parts[-2:]))
+def _indexed_titles(source: str, headings: Headings) -> str:
+    """The suffix comes first, so that a module's name stands next to those of its definitions."""
+    suffix = "" if source in (UNNAMED, CONVERSATION) else PurePath(source).suffix
+    return words.indexed(" ".join([suffix, *titles(source, headings)]))

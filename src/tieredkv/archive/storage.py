@@ -20,7 +20,7 @@ def save(archive: Archive, path: FilePath, *memory: Block) -> None:
     settled = _settle(archive)
     parts, manifest = archive.index.parts, sidecar.read_manifest(path)
     logs, stamp = _known_logs(settled, manifest), None
-    version = container.SECTIONS_VERSION if archive.had_sections else container.VERSION
+    version = container.SECTIONS_VERSION if archive.had_structure else container.VERSION
     # Saving in place writes the rest twice, so it pays only if that is the smaller half.
     if manifest and logs and 2 * logs[-1].nbytes > archive.nbytes + sum(map(len, memory)):
         rest = _encoded(parts[len(logs) :])
@@ -34,7 +34,7 @@ def load(file: Container, limit: int = UNLIMITED) -> Archive:
     if file.log.nbytes > limit:
         raise StateError(f"{file.path} is damaged: its archive is larger than its limit")
     archive, manifest = Archive(limit), sidecar.read_manifest(file.path)
-    archive.had_sections = file.version == container.SECTIONS_VERSION
+    archive.had_structure = file.version == container.SECTIONS_VERSION
     is_current = manifest is not None and manifest.state == file.stamp
     parts = [Part.whole(segment) for segment in sidecar.open_segments(file.path, manifest)] if manifest else []
     archive.index = Index(parts if is_current else _confirmed(parts, file))

@@ -1,32 +1,30 @@
-"""Text as the index takes it, and a question as search terms.
+"""Text as the index takes it.
 
-SQLite's tokenizer folds case and accents, splits at punctuation and stems English. What it lacks is done here: scripts
-without spaces are split into characters and searched by pairs, and `camelCase` is also indexed by its parts.
+SQLite's tokenizer folds case and accents, splits at punctuation and stems English. What it lacks is done here: other
+alphabets are stemmed, scripts without spaces are split into characters, and `camelCase` is also indexed by its parts.
 So are emoji, and a word after an escape such as JSON's `\\n`.
 """
 
 import re
 import unicodedata
-from itertools import pairwise
-from typing import NamedTuple
+from functools import cache, lru_cache
+from os.path import commonprefix
+
+from Stemmer import Stemmer
 
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* Co M*'"
-MOST_TERMS = 64  # of a long message, the last ones
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul. Korean has spaces, but joins particles to its nouns.
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff"
 )
-_UNSPACED_RUN = re.compile(f"([{UNSPACED}]+)")
-_HIRAGANA = re.compile("[\u3041-\u309f]+")
+UNSPACED_RUN = re.compile(f"([{UNSPACED}]+)")
+WORD = re.compile(r"[^\W_]+")
 _HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|[A-Z][a-z]{2})")  # from the capital, which `re` can scan for
 _HUMPS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
 _AFTER_ESCAPE = re.compile(r"\\[nrt](\w+)")
 _EMOJI = re.compile("[\u2600-\u27bf\u2b50\U0001f1e6-\U0001faff]")
-_JOINED_WORDS = re.compile(r"\w+(?:[-./:@]\w+)*")
-_WORD = re.compile(r"[^\W_]+")
-_IDENTIFIER = re.compile(r"\d|\w[_./@]\w")
 _INVISIBLE = re.compile("[\xad\u200c\u200d\u2060\ufe00-\ufe0f\ufeff]")
 _SENTENCE = re.compile(r"[^\n]+?(?:[.!?]+(?=\s)|[。！？]|$)", re.MULTILINE)
 _CLAUSE = re.compile(r".+?(?:[,;:](?=\s)|[，；：]|$)")
@@ -37,54 +35,72 @@ _REQUEST = re.compile(
 )
 
 _STOP_WORDS = """
-    a about again all also am an and any are as at be been being but by can could d did didn do does doesn doing don
-    for from had has have having he her here hers him his how i if in into is isn it its just ll m me my no not of on
-    or our ours please re s she should so some t than that the their theirs them then there these they this those to
-    too up us ve very was wasn we were what when where which while who whom whose why will with would you your yours
+    a about above across again against all along already also although always am among an and another any anything are
+    aren around as at be because been being below between both but by can cannot could couldn d did didn do does doesn
+    doing don down during each either else even ever every for from further get gets got had hadn has hasn have haven
+    having he her here hers herself him himself his how however i if in into is isn it its itself just let ll m may me
+    might mine most must my myself no nor not of off on onto or other others our ours out over own per please quite
+    rather re really regarding s same shall she should shouldn since so some something still such t than that the their
+    theirs them themselves then there these they this those though through throughout thus to too toward towards under
+    until up upon us ve very via was wasn we were weren what when where whether which while who whom whose why will with
+    within without would wouldn yet you your yours yourself
     according hello hey hi ok okay recall remember remind tell thank thanks yes
     的 了 是 在 我 你 他 她 它 们 吗 呢 吧 啊 和 有 这 那 个 么 什 哪 谁 请 什么 多少 怎么 哪里 何"""
-# These frame a question. The passage that answers it may well do without them.
-_FRAMING_WORDS = """
-    answer before briefly called describe document earlier exactly explain file give kind know long many mean mention
-    mentioned more much name named now once one only repeat said say says sentence show sort text told word words"""
-STOP_WORDS, _FRAMING = frozenset(_STOP_WORDS.split()), frozenset(_FRAMING_WORDS.split())
-_POINTS_BACK = re.compile(
-    r"^\W*(?:and|but|so|what about|how about)\b|[他她它]|それ|その|"
-    r"\b(?:he|her|him|his|it|its|she|that|their|them|then|there|these|they|this|those)\b",
-    re.IGNORECASE,
-)
-_YOU_SAID = re.compile(r"\b(?:did you|your|you (?:\w+ed|said|told|wrote|gave|made|chose))\b", re.IGNORECASE)
-_ABOUT_ME = re.compile(r"\b(?:my|our)\b|(?<!how )\b(?:am|do|did|was) I\b", re.IGNORECASE)
-# People ask for these facts about themselves in other words than they told them in.
-_ALSO_TOLD_AS = {
-    word: group.partition(": ")[2].split(", ")
-    for group in (
-        "job profession occupation career living work: i work, my job, i am a, i m a, i am an, i m an",
-        "name: i am, i m, call me",
-        "city town hometown home address live: i live, i moved, i am from, i m from",
-        "age old: years old, i turned, born",
-        "birthday: born",
-    )
-    for word in group.partition(":")[0].split()
+STOP_WORDS = frozenset(_STOP_WORDS.split())
+
+# Letters that have no accent to remove, and that people type as others. The dot is what folding leaves of İ.
+_SPELLINGS = {"ё": "е", "ı": "i", "\u0307": "", "ł": "l", "đ": "d", "ø": "o", "œ": "oe", "æ": "ae"}
+_SPELLED = re.compile(f"[{''.join(_SPELLINGS)}]")
+# The alphabet tells which Snowball stemmer a word needs.
+_ALPHABETS = {
+    "russian": "\u0400-\u04ff",
+    "greek": "\u0370-\u03ff",
+    "armenian": "\u0561-\u0587",
+    "arabic": "\u0621-\u065f\u0670-\u06d3",
+    "hindi": "\u0900-\u0963",
+    "tamil": "\u0b80-\u0bd7",
 }
-
-
-class Term(NamedTuple):
-    words: str  # as the index takes them, to be found side by side
-    share: float = 1.0  # of a word's weight
-    is_name: bool = False  # written as a name or an identifier is
-    is_bonus: bool = False  # a passage lacks nothing without it
-    also: tuple[str, ...] = ()  # phrases that count as it does
+_OTHER_WORD = re.compile("|".join(f"(?P<{language}>[{letters}]+)" for language, letters in _ALPHABETS.items()))
+_OTHER_LETTER = re.compile(f"[{''.join(_ALPHABETS.values())}]")
+_ARABIC_AND = re.compile("^[وف](?=ال|بال|لل)")  # before the article, where the stemmer leaves both
+# The Latin alphabet does not tell. Its words are indexed as English, and looked up by the start that all stems keep.
+_LATIN = """
+    czech danish dutch finnish french german hungarian italian polish portuguese romanian spanish swedish turkish"""
+_SHORTEST_STEM = 4  # letters
 
 
 def indexed(text: str) -> str:
-    text = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", plain(text)) if not text.isascii() else text
-    if _HUMP.search(text):
-        text += " " + " ".join(_HUMPS.sub(" ", word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word))
-    return " ".join([text, *_AFTER_ESCAPE.findall(text), *_emoji(text)])
+    text = text if text.isascii() else plain(text)
+    parts = [humps(word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word)] if _HUMP.search(text) else []
+    return " ".join([folded(text), *parts, *_AFTER_ESCAPE.findall(text), *emoji(text)])
 
 
-def _emoji(text: str) -> list[str]:
+def folded(text: str) -> str:
+    """With its words in the form in which they are indexed, where SQLite would not find that form itself."""
+    if text.isascii():
+        return text
+    text = _SPELLED.sub(lambda letter: _SPELLINGS[letter[0]], text.casefold())
+    if _OTHER_LETTER.search(text):
+        text = _OTHER_WORD.sub(lambda word: _stem(str(word.lastgroup), word[0]), text)
+    return UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", text)
+
+
+def shared_start(word: str) -> str | None:
+    """The letters that a word of the Latin alphabet keeps when it is inflected, whatever its language."""
+    word = word.lower().replace("\u0307", "")
+    if len(word) < _SHORTEST_STEM or not word.isalpha() or max(word) > "\u024f":
+        return None
+    whole = _unaccented(word)
+    kept = min(len(commonprefix([whole, _unaccented(_stem(language, word))])) for language in _LATIN.split())
+    return whole[: max(kept, _SHORTEST_STEM, len(whole) // 2)]
+
+
+def humps(word: str) -> str:
+    """The parts of `camelCase`, with spaces between them."""
+    return _HUMPS.sub(" ", word)
+
+
+def emoji(text: str) -> list[str]:
     """Each as a word, since the tokenizer drops them."""
     return [] if text.isascii() else [f"emoji{ord(each)}" for each in _EMOJI.findall(text)]
 
@@ -102,83 +118,21 @@ def told_and_asked(message: str) -> tuple[str, str]:
     return " ".join(told), " ".join(asked)
 
 
-def terms(question: str) -> list[Term]:
-    found: list[Term] = []
-    for sentence in _SENTENCE.findall(plain(question)):
-        for number, run in enumerate(_UNSPACED_RUN.split(sentence)):
-            found += _unspaced_terms(run) if number % 2 else _spaced_terms(run)
-    if not _WORD.search(question):  # beside words they only set the tone
-        found = [Term(word) for word in _emoji(question)]
-    if is_about_the_user(question):
-        found = [term._replace(also=tuple(_ALSO_TOLD_AS.get(term.words.lower(), ()))) for term in found]
-    unique = {term.words.casefold(): term for term in found}
-    return list(unique.values())[-MOST_TERMS:]
-
-
-def follows_up(question: str) -> bool:
-    """Whether it leans on the turn before, as "And when was that?" does."""
-    own = [term for term in terms(question) if not term.is_bonus]
-    return bool((not own or (len(own) <= 3 and points_back(question))) and told_and_asked(question)[1])
-
-
-def points_back(question: str) -> bool:
-    """Whether it has a word such as "she" or "that", and no name of its own for that word to mean."""
-    return bool(_POINTS_BACK.search(question)) and not any(term.is_name for term in terms(question))
-
-
-def asks_or_names(message: str) -> bool:
-    """Whether it says what to look for: by a question, a name, a number, or an identifier such as `max_tokens`."""
-    is_particular = any(term.is_name for term in terms(message)) or _IDENTIFIER.search(message)
-    return bool(is_particular or told_and_asked(message)[1])
-
-
-def is_about_the_user(question: str) -> bool:
-    return bool(_ABOUT_ME.search(question))
-
-
-def asks_for_an_answer(question: str) -> bool:
-    """Whether it is about what the assistant said earlier."""
-    return bool(_YOU_SAID.search(question))
+def sentences(text: str) -> list[str]:
+    return _SENTENCE.findall(text)
 
 
 def words_of(text: str) -> list[str]:
-    """Stop words too."""
-    return [word.casefold() for word in _words(indexed(text), _WORD)]
+    """As they are indexed, with the stop words."""
+    return [word.casefold() for word in matches(WORD, indexed(text))]
 
 
-def _spaced_terms(sentence: str) -> list[Term]:
-    found, before = [], ""
-    for number, joined in enumerate(_words(sentence, _JOINED_WORDS)):
-        words = _words(joined, _WORD)
-        if len(words) > 1:  # such as max_new_tokens or INV-2041
-            found.append(Term(" ".join(words), is_bonus=True))
-        for word in words:
-            is_name = not word.islower() and not word.isdigit() and (number > 0 or not word.istitle())
-            if word.casefold() in STOP_WORDS and not (is_name and word.isupper() and len(word) > 1):
-                before = ""
-                continue
-            is_name, frames = is_name and word != word.lower(), word.lower() in _FRAMING
-            found.append(Term(word, 0.5, is_bonus=True) if frames and not is_name else Term(word, is_name=is_name))
-            if _HUMP.search(word):
-                found.append(Term(_HUMPS.sub(" ", word), is_bonus=True))
-            if before:
-                found.append(Term(f"{before} {word}", share=0.3, is_bonus=True))
-            before = word
-    return found
+def stems(text: str) -> set[str]:
+    """Those of its words that are no stop words, to compare one text with another."""
+    return {_stem("porter", _unaccented(word)) for word in words_of(text) if word not in STOP_WORDS}
 
 
-def _unspaced_terms(run: str) -> list[Term]:
-    """Most words are two characters or more. Hiragana mostly spells grammar."""
-    pairs = [pair for pair in pairwise(run) if "".join(pair) not in STOP_WORDS]
-    found = [Term(" ".join(pair), 0.1 if any(map(_is_grammar, pair)) else 0.6) for pair in pairs]
-    return found + [Term(each, 0.25 if len(run) > 1 else 1.0) for each in run if not _is_grammar(each)]
-
-
-def _is_grammar(character: str) -> bool:
-    return character in STOP_WORDS or bool(_HIRAGANA.match(character))
-
-
-def _words(text: str, pattern: re.Pattern[str]) -> list[str]:
+def matches(pattern: re.Pattern[str], text: str) -> list[str]:
     """`\\w` leaves out combining marks, which would break up the words of Indic scripts."""
     masked = text if text.isascii() else "".join("a" if unicodedata.category(c)[0] == "M" else c for c in text)
     return [text[match.start() : match.end()] for match in pattern.finditer(masked)]
@@ -186,3 +140,19 @@ def _words(text: str, pattern: re.Pattern[str]) -> list[str]:
 
 def plain(text: str) -> str:
     return _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
+
+
+def _unaccented(word: str) -> str:
+    if word.isascii() or max(word) > "\u024f":
+        return word
+    return unicodedata.normalize("NFD", folded(word)).encode("ascii", "ignore").decode()
+
+
+@lru_cache(maxsize=1 << 15)
+def _stem(language: str, word: str) -> str:
+    return str(_stemmer(language).stemWord(_ARABIC_AND.sub("", word))) or word
+
+
+@cache
+def _stemmer(language: str) -> Stemmer:
+    return Stemmer(language, 0)

@@ -35,6 +35,8 @@ def chat(
     seed: options.Seed = None,
     compile: options.Compile = False,
     archive: options.Archive = None,
+    passage_tokens: options.PassageTokens = None,
+    quotes: options.Quotes = False,
     encoding: Encoding = None,
     exclude: options.Exclude = None,
     trained_length: options.TrainedLength = None,
@@ -53,7 +55,7 @@ def chat(
         resumed = startup.state_to_resume(source, state)
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
         startup.set_archive(stream, archive, resumed, state)
-        stream.think = think
+        stream.think, stream.passage_tokens = think, passage_tokens
 
         from tieredkv.cli.terminal import Terminal
         from tieredkv.session.sampling import chat_options
@@ -70,6 +72,6 @@ def chat(
         startup.seed(seed)
         if compile:
             startup.warm_up(stream)
-        terminal = Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or ())
+        terminal = Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or (), quotes)
         del stream  # or its memory and its files would stay for good, with any text that is forgotten
         terminal.run()

@@ -57,11 +57,16 @@ def write(text: str, file: TextIO | None = None) -> None:
     print(shown.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
 
 
-def tell_sources(answer: "Answer") -> None:
-    if answer.passages:
-        tell("sources: " + "; ".join(dict.fromkeys(passage.place for passage in answer.passages)))
-    elif answer.was_searched:
-        tell("this answer has no source: nothing in the archive matches the question")
+def tell_sources(answer: "Answer", with_quotes: bool = False) -> None:
+    from tieredkv.session.support import quotes
+
+    cited = answer.cited
+    if cited:
+        tell("sources: " + "; ".join(dict.fromkeys(passage.place for passage in cited)))
+        for line in quotes(answer.text, cited) if with_quotes else ():
+            tell(f"  {line.place}: {line.text.strip()}")
+    elif cited is not None:
+        tell("this answer has no source: as far as the search found, the documents do not tell")
 
 
 @contextmanager

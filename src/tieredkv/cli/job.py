@@ -6,10 +6,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tieredkv.archive.words import told_and_asked
+from tieredkv.archive.query import asks
 from tieredkv.cli.console import show, tell, tell_sources
 from tieredkv.cli.inputs import Input
-from tieredkv.cli.reader import Reader
+from tieredkv.cli.reader import Reader, shown_reading
 from tieredkv.cli.startup import instruct
 from tieredkv.session.thinking import Thought
 from tieredkv.stream import Stream
@@ -19,9 +19,9 @@ from tieredkv.stream.stream import NEW_TOKENS
 class Job:
     """With a chat template, the files and then the prompt make one user message, which stays open until a prompt."""
 
-    def __init__(self, stream: Stream, notes: dict[str, str]) -> None:
+    def __init__(self, stream: Stream, notes: dict[str, str], quotes: bool = False) -> None:
         self.stream = stream
-        self._notes = notes
+        self._notes, self._quotes = notes, quotes
         self._report: list[str] = []
 
     def save(self, path: Path) -> None:
@@ -44,15 +44,15 @@ class Job:
         """Prints the text as it comes. Passages would break into a text that a base model is to continue."""
         stream = self.stream
         is_continued = not (stream.runtime.has_chat_template or must_search or stream.memory_lacks_text)
-        if prompt and is_continued and not told_and_asked(prompt)[1]:
+        if prompt and is_continued and not asks(prompt):
             stream.feed(prompt)
             prompt = None
         if prompt:
-            answer = stream.ask(prompt, count, leave_open=True, **sampling)
+            answer = stream.ask(prompt, count, leave_open=True, progress=shown_reading, **sampling)
             started = self._show(answer.with_thoughts())
             count, written, is_cut_short = answer.reply.max_tokens, len(answer.reply.ids), answer.is_cut_short
             if count:
-                tell_sources(answer)
+                tell_sources(answer, self._quotes)
         elif count := NEW_TOKENS if count is None else count:
             before = stream.tokens
             started = self._show(stream.generate(count, **stream.transcript.options_to_go_on() | sampling))

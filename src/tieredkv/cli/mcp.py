@@ -1,6 +1,5 @@
 """`tieredkv mcp`."""
 
-import os
 import signal
 from typing import Annotated
 
@@ -23,12 +22,10 @@ def mcp(
     It follows changes to the files, and loads no model.
     """
     require_extra("serve", "mcp")
-    from tieredkv.archive import semantic
     from tieredkv.collection import tools
     from tieredkv.collection.collection import Collection
     from tieredkv.collection.mirror import Options
 
-    os.environ[semantic.SWITCH] = "words"  # the models of the extra `search` would bring torch
     collection = Collection(paths, Options(cache_folder() / "documents", tell, exclude or (), encoding))
     server = tools.create(collection)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the SDK's read of standard input to end

@@ -74,6 +74,15 @@ Archive = Annotated[
         "dropped.  [default: a state's own, else unlimited]",
     ),
 ]
+PassageTokens = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="The most tokens of passages to show the model for a question.  [default: 1300, less in a small memory]",
+    ),
+]
+Quotes = Annotated[bool, typer.Option("--quotes", help="Print the lines on which an answer rests, under it.")]
 Exclude = Annotated[
     list[str] | None,
     typer.Option(

@@ -1,10 +1,11 @@
 """How `run` and `chat` read documents into a stream."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from rich.progress import Progress
 
+from tieredkv.archive.passage import Passage
 from tieredkv.cli.console import printable, tell
 from tieredkv.cli.inputs import Input
 from tieredkv.cli.sources import Sources
@@ -15,7 +16,6 @@ from tieredkv.sizes import counted
 from tieredkv.stream import Stream
 
 _STEP = 1024  # characters that the model reads between updates of the progress bar
-_LONGEST_SECTION = 200  # characters
 
 
 class Reader:
@@ -94,7 +94,7 @@ class Reader:
                 self.characters += len(text)
 
         try:
-            for (page, section), parts in groupby(readable_parts(), _place):
+            for (page, section), parts in groupby(readable_parts(), lambda part: (part.page, part.section_name)):
                 text = pieces(parts)
                 self._stream.feed(text, source=source, page=page, section=section, skim=self._skim, replace=replace)
                 replace = False
@@ -111,10 +111,13 @@ class Reader:
         return document.in_folder or not document.is_plain or is_named
 
 
-def _place(part: Part) -> tuple[int | None, str | None]:
-    """The page and the section. A file can give a sheet any name, so it is made one short line of valid Unicode."""
-    section = " ".join((part.section or "").encode(errors="replace").decode().split())
-    return part.page, section[:_LONGEST_SECTION] or None
+def shown_reading(pieces: Sequence[Passage]) -> Iterator[Passage]:
+    """The progress of skimmed text that is read through for a question."""
+    names = list(dict.fromkeys(piece.source for piece in pieces))
+    name = names[0] if len(names) == 1 else counted(len(names), "file")
+    tell(f"reading {name} through, since the question is about the whole")
+    with progress_bar() as bar:
+        yield from bar.track(pieces, description=printable(f"Reading {name}"))
 
 
 def _is_file(document: Document) -> bool:

@@ -41,6 +41,8 @@ def run(
     seed: options.Seed = None,
     compile: options.Compile = False,
     archive: options.Archive = None,
+    passage_tokens: options.PassageTokens = None,
+    quotes: options.Quotes = False,
     skim: Annotated[
         bool, typer.Option("--skim", help="Only archive the files, which is thousands of times faster.")
     ] = False,
@@ -81,13 +83,13 @@ def run(
 
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
         startup.set_archive(stream, archive, resumed, state)
-        stream.think = think
+        stream.think, stream.passage_tokens = think, passage_tokens
         if skim and not stream.archive:
             raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive unlimited")
 
         from tieredkv.cli.job import Job
 
-        job = Job(stream, notes)
+        job = Job(stream, notes, quotes)
         startup.seed(seed)
         if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)

@@ -77,6 +77,7 @@ def serve(
             help="Keep each conversation's text too, and show the model what bears on a question.",
         ),
     ] = "unlimited",
+    passage_tokens: options.PassageTokens = None,
     trained_length: options.TrainedLength = None,
     aliases: Annotated[
         list[str] | None, typer.Option("--alias", metavar="NAME", help="A name for clients to use; repeat for more.")
@@ -144,7 +145,8 @@ def serve(
         with compile_notice():
             store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
             current = collection.current if collection else None
-            service = Service(model or options.DEFAULT_MODEL, runtime, store, archive_size, aliases or (), current)
+            name = model or options.DEFAULT_MODEL
+            service = Service(name, runtime, store, archive_size, aliases or (), current, passage_tokens)
             runner = Runner(runtime, store, max_batch)
             if compile:
                 runtime.compile()
@@ -166,6 +168,7 @@ def serve(
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         kept = f"up to {readable(store.most_bytes)} of states"
         tell(f"serving {service.name} with {store.empty.summary}, and {kept}, at {url}")
+        tell(f"chat in a browser: {url.removesuffix('v1')}")
         with collection.following() if collection else nullcontext():
             uvicorn.Server(config).run([listener])
 

@@ -16,7 +16,7 @@ from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, Passage
 from tieredkv.cli.console import compile_notice, show, tell, tell_sources
 from tieredkv.cli.inputs import open_input
 from tieredkv.cli.keyboard import HISTORY_NOTE, History, Message, history_notes, read_message, set_up_input
-from tieredkv.cli.reader import Reader
+from tieredkv.cli.reader import Reader, shown_reading
 from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT
@@ -53,9 +53,10 @@ class Terminal:
         sampling: dict[str, Any],
         encoding: str | None = None,
         exclude: Sequence[str] = (),
+        quotes: bool = False,
     ) -> None:
         self._notes, self._state, self._most_tokens, self._sampling = notes, state, most_tokens, sampling
-        self._encoding, self._exclude = encoding, exclude
+        self._encoding, self._exclude, self._quotes = encoding, exclude, quotes
         self._history = History(notes.get(HISTORY_NOTE, "[]"))
         self._line = ""  # that is being acted on
         # The notes and the history before each step that can be undone.
@@ -121,10 +122,10 @@ class Terminal:
 
     def _answer(self, message: str) -> None:
         try:
-            answer = self._conversation.answer(message, self._most_tokens, **self._sampling)
+            answer = self._conversation.answer(message, self._most_tokens, progress=shown_reading, **self._sampling)
             started = time.perf_counter()
             show(answer.with_thoughts())
-            tell_sources(answer)
+            tell_sources(answer, self._quotes)
             if answer.is_cut_short:
                 tell(f"the answer was cut short by --max-new-tokens {self._most_tokens}")
             self._speed = len(answer.reply.ids) / (time.perf_counter() - started)

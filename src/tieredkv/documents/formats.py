@@ -30,6 +30,7 @@ TEXT_SUFFIXES = {".txt", ".md", ".rst", ".tex", ".csv", ".tsv", ".log", ".json",
 UNREAD_SUFFIXES = {".pages", ".numbers", ".key", ".msg", ".pst", ".one", ".mobi", ".azw3", ".djvu", ".xps", ".wpd"}
 
 _PDF_START = re.compile(rb"\s*%PDF-\d\.\d[ \t]*[\r\n%]")
+_PICTURE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a..[\x00\x80-\xff]|RIFF....WEBP", re.S)
 _HTML_START = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html)[\s>]", re.I)
 _NOTEBOOK_START = re.compile(rb'\s*\{\s*"(nbformat"|cells":\s*\[\s*\{.*"cell_type"|metadata".*"nbformat")', re.S)
 _HEADERS = re.compile(rb"(From (?![0-9a-f]{40}).*\n)?([\w-]+:.*\n([ \t].*\n)*)+")  # a patch from git is no mail
@@ -53,6 +54,10 @@ def identify(head: bytes, reading: Reading) -> str:
         return ZIPPED
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
         raise NotTextError.because(reading.name, "is a tar archive: unpack it first")
+    if _PICTURE_START.match(head):
+        raise NotTextError.because(reading.name, "is a picture, and only text can be read")
+    if head[8:].startswith(b'{"__metadata__": {"tieredkv"'):  # its conversation must never pass for a document
+        raise NotTextError.because(reading.name, "is a saved state, not a document")
     if _PDF_START.match(head) or (suffix == ".pdf" and b"%PDF-" in head):
         return PDF
     if head.startswith(_OLD_OFFICE_START) and suffix not in (".db", ".msi"):  # which have the same container

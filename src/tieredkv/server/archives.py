@@ -7,15 +7,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tieredkv.archive.archive import Archive, parse_size
+from tieredkv.archive.archive import MOST_EMBEDDED, Archive, parse_size
 from tieredkv.archive.passage import ASSISTANT, INSTRUCTIONS, TOOL, USER
-from tieredkv.archive.recall import MOST_EMBEDDED
 from tieredkv.server import schema
 from tieredkv.server.claims import ANYONE, Claims, Owner
 from tieredkv.session.thinking import without_thoughts
 
 Documents = Callable[[], Archive]  # the served ones as they are now, which nobody may change
 KEPT = 64
+_USERS_EMBEDDED = 160_000  # characters
 _SPEAKERS = {"user": USER, "assistant": ASSISTANT, "tool": TOOL}
 
 
@@ -55,10 +55,9 @@ class Archives:
             if longest:
                 self._kept.move_to_end(names[known])
         archive = longest.fork() if longest else Archive(self._size)
-        embed = sum(len(message.text) for message in history[known:]) <= MOST_EMBEDDED
-        for speaker, text in history[known:]:
+        for (speaker, text), embed in zip(history[known:], _embedded(history[known:]), strict=True):
             if speaker:
-                archive.add_message(text, speaker, embed)
+                archive.add_message(text, speaker, embed, defer=True)
             else:
                 archive.add(text + "\n\n", INSTRUCTIONS, skimmed=not embed)
         archive.close()
@@ -87,6 +86,17 @@ class Archives:
     def _drop(self, name: bytes) -> None:
         del self._kept[name]
         self._claims.remove(name)
+
+
+def _embedded(new: Sequence[Utterance]) -> list[bool]:
+    """Which are embedded. Of a long history that arrives at once, only the user's newest short messages are."""
+    if sum(len(text) for _, text in new) <= MOST_EMBEDDED:
+        return [True] * len(new)
+    chosen, room = [], _USERS_EMBEDDED
+    for speaker, text in reversed(new):
+        chosen.append(speaker == USER and len(text) <= min(room, MOST_EMBEDDED))
+        room -= len(text) * chosen[-1]
+    return chosen[::-1]
 
 
 def _text_of(message: schema.Message) -> str:

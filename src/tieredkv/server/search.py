@@ -2,30 +2,34 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import takewhile
+from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
+from tieredkv.archive import whole
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.passage import USER
-from tieredkv.archive.recall import is_long
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
+from tieredkv.archive.query import LONGEST_QUESTION
 from tieredkv.errors import StateError
 from tieredkv.server.archives import Archives, Documents, Utterance, utterances
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import Owner
+from tieredkv.server.content import File
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.rendering import messages_of, options_of
 from tieredkv.server.schema import ChatRequest, Message
 from tieredkv.server.uploads import Attached
 from tieredkv.session.model import ChatModel
-from tieredkv.session.retrieval import Question, Retrieval, retrieve
+from tieredkv.session.retrieval import Question, Retrieval, allowance, heading, retrieve
 from tieredkv.session.turn import Branch
 
 _INSTRUCTING = ("system", "developer")
+_RECENT = 8  # messages in which a follow-up can have its subject
 _log = logging.getLogger(__name__)
 
 
 class Found(NamedTuple):
-    retrieval: Retrieval = Retrieval(None, None)
+    retrieval: Retrieval = Retrieval()
     branch: Branch | None = None  # the end of the prompt, with the passages in it
     archived: int = 0  # passages that were searched
     attached: Attached = ()  # the chat's files
@@ -33,15 +37,21 @@ class Found(NamedTuple):
     def cited(self, answer: str) -> tuple[int, ...]:
         """The indices of the passages on which it rests."""
         passages = self.retrieval.passages
-        return tuple(map(passages.index, self.retrieval.cited(answer))) if passages else ()
+        return tuple(map(passages.index, self.retrieval.cited(answer) or ())) if passages else ()
 
 
 class Search:
     """Any thread may use it."""
 
     def __init__(
-        self, model: ChatModel, capacity: Capacity, archives: Archives | None, documents: Documents | None
+        self,
+        model: ChatModel,
+        capacity: Capacity,
+        archives: Archives | None,
+        documents: Documents | None,
+        passage_tokens: int | None = None,
     ) -> None:
+        self._passage_tokens = passage_tokens
         self._model, self._capacity, self._archives, self._documents = model, capacity, archives, documents
         if archives or documents:  # loads the search's models, which the first question would wait for
             known = Archive()
@@ -55,21 +65,24 @@ class Search:
         at, exact = _last_spoken(request.messages), self._capacity.exact_tokens(prompt)
         archives = [self._documents()] if self._documents else []
         archives += {upload.name: upload.archive for _, upload in attached if upload.archive}.values()
-        if archives and is_long(request.messages[at].words):
-            _seal(archives)
         try:
             if self._archives and length > exact:
                 archives.append(self._archives.of(_history(request, at, prompt), owner))
             if not archives:
                 return Found()
             archive = Archive.joined(archives)
-            retrieval = retrieve(question, archive, exact, self._model.count_tokens)
+            question = question._replace(given=[upload.name for _, upload in attached if upload.archive])
+            retrieval = retrieve(question, archive, allowance(exact, self._passage_tokens), self._model.count_tokens)
+            if unread := whole.unread(archive.index, retrieval.whole)[0]:
+                sources = groupby(unread, lambda passage: passage.source)
+                texts = [heading(name) + "".join(each.text for each in run).strip() for name, run in sources]
+                retrieval = replace(retrieval, shown="\n\n".join([*texts, question.message]))
         except StateError as error:
             _log.warning("%s; the answer does without it", error)
             return Found()
         branch = None if retrieval.shown is None else self._branch(request, at, retrieval.shown, prompt)
         if branch and self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
-            retrieval, branch = Retrieval([], None), None
+            retrieval, branch = Retrieval([]), None
         return Found(retrieval, branch, archive.count, attached)
 
     def _branch(self, request: ChatRequest, at: int, shown: str, prompt: Prompt) -> Branch:
@@ -83,12 +96,6 @@ class Search:
         messages[at] = {**messages[at], "content": content}
         text = self._model.render(messages, options_of(request))
         return prompt.branch_to(Prompt.of_markup(self._model.encoder, text))
-
-
-def _seal(shared: Sequence[Archive]) -> None:
-    """`retrieve` adds a long message to a fork, which would write it into the last segment if that could grow."""
-    for part in Archive.joined(shared).index.parts[-1:]:
-        part.segment.finish(part.segment.count)
 
 
 def _history(request: ChatRequest, last: int, prompt: Prompt) -> list[Utterance]:
@@ -110,6 +117,14 @@ def _question(messages: Sequence[Message]) -> Question | None:
     asked = next((each.words for each in reversed(spoken) if each.role == "user"), None)
     if not asked or spoken[-1].role == "assistant":
         return None
-    since = takewhile(lambda each: each.role != "user", reversed(spoken))
-    steps, last = sum(each.role == "assistant" for each in since), messages[_last_spoken(messages)]
-    return Question(asked, last.words if spoken[-1].role == "tool" else None, steps)
+    last = messages[_last_spoken(messages)]
+    return Question(asked, last.words if spoken[-1].role == "tool" else None, _recent(spoken))
+
+
+def _recent(spoken: Sequence[Message]) -> list[Passage]:
+    """The starts of the messages before the user's last, the last first. A new file brings a new subject."""
+    asking = max(at for at, each in enumerate(spoken) if each.role == "user")
+    if any(isinstance(part, File) for part in spoken[asking].parts):
+        return []
+    earlier = [each for each in spoken[max(asking - _RECENT, 0) : asking] if each.role in (USER, ASSISTANT)]
+    return [Passage(each.words[:LONGEST_QUESTION], CONVERSATION, speaker=each.role) for each in reversed(earlier)]

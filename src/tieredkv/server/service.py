@@ -36,6 +36,7 @@ class Service:
         archive: str | int | None = None,
         aliases: Sequence[str] = (),
         documents: Documents | None = None,
+        passage_tokens: int | None = None,
     ) -> None:
         """`archive` is the size of each conversation's archive. Without one, no history is searched.
 
@@ -50,7 +51,7 @@ class Service:
         self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
         if self.can_chat:
             self._constraints = Constraints(model, self._grammars)
-            self._search = Search(model, self._capacity, self.archives, documents)
+            self._search = Search(model, self._capacity, self.archives, documents, passage_tokens)
 
     @cached_property
     def _grammars(self) -> Grammars:

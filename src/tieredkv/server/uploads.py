@@ -141,7 +141,7 @@ class Uploads:
         tokens = Prompt(self._encoder, [heading(key.name) + text]).count(enough=key.room)
         is_skimmed = tokens > key.room
         for part in parts:
-            archive.add(part.text, key.name, part.page, is_skimmed, part.section)
+            archive.add(part.text, key.name, part.page, is_skimmed, part.section_name)
         archive.close()
         return Upload(key.name, text, archive, 0 if is_skimmed else tokens)
 

@@ -1,40 +1,53 @@
 """Decides whether a question needs passages, finds them, and writes them into the message that the model is shown."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import islice
 from typing import NamedTuple
 
-from tieredkv.archive import words
-from tieredkv.archive.archive import Archive
-from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage, cited
-from tieredkv.archive.recall import is_long, question_of, recall
+from tieredkv.archive import outline, query, whole
+from tieredkv.archive.archive import MOST_EMBEDDED, Archive
+from tieredkv.archive.index import Index
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, INSTRUCTIONS, TOOL, USER, Passage, cited
+from tieredkv.archive.recall import recall
+from tieredkv.errors import InputError
+from tieredkv.session.support import Evidence
 
-MOST_TOKENS = 320  # of passages for one answer
-SHORT_RUN = 3  # turns of calls that a message can take and still be the subject of the next
-_ORIGINS = {USER: "I wrote earlier", ASSISTANT: "You wrote earlier", TOOL: "A tool returned earlier"}
-_SPEAKER = re.compile(r"(?:^|\] )[A-Z]\w*(?: \w+)?: \S", re.MULTILINE)
+MOST_TOKENS = 1300  # of passages for one answer, by default
+_ORIGINS = {USER: "I wrote", ASSISTANT: "you wrote", TOOL: "a tool returned"}
+_RECENT = 32  # passages
+
+# Gives the passages on which a finished answer rests, or None if its question called for no source.
+Check = Callable[[str], list[Passage] | None]
 
 
 class Question(NamedTuple):
     message: str  # the user's last
     tool_result: str | None = None  # the last message of the prompt, if a tool wrote it
-    steps: int = 0  # the assistant's turns of calls since `message`
+    recent: Sequence[Passage] | None = None  # the messages before it, the last first. By default those of the archive
+    given: Sequence[str] | None = None  # the sources that came with this conversation, if the archive has others too
 
 
-class Retrieval(NamedTuple):
-    passages: list[Passage] | None  # best first, or None if there was no search
-    shown: str | None  # takes the place of the prompt's last message, if anything was added to it
+@dataclass(frozen=True)
+class Retrieval:
+    passages: list[Passage] | None = None  # best first, or None if there was no search
+    shown: str | None = None  # takes the place of the prompt's last message, if anything was added to it
+    cited: Check = lambda answer: None
+    whole: Sequence[str] = ()  # the sources that the question is about as a whole
 
-    def cited(self, answer: str) -> list[Passage]:
-        """The passages on which a finished answer rests, best first. With none, the answer is not supported."""
-        told = set(words.words_of(answer)) - words.STOP_WORDS
-        return [passage for passage in self.passages or [] if told.intersection(words.words_of(passage.text))]
+
+def allowance(exact_tokens: int, wanted: int | None = None) -> int:
+    """The tokens of passages for one answer. By default they do not push each other out of a small memory."""
+    if wanted is not None and (type(wanted) is not int or wanted < 1):
+        raise InputError(f"the allowance for passages is a number of tokens, 1 or more, not {wanted!r}")
+    return wanted or min(MOST_TOKENS, exact_tokens // 2)
 
 
 def retrieve(
     question: Question,
     archive: Archive | None,
-    exact_tokens: int,
+    most_tokens: int,
     count_tokens: Callable[[str], int],
     notes: Sequence[str] = (),
 ) -> Retrieval:
@@ -42,34 +55,53 @@ def retrieve(
 
     `notes` are shown with the question, whether or not there are passages.
     """
-    asked, passages = question_of(question.message), None
-    # A task in general words matches passages by chance, and each step of a long run would pay to read them.
-    if archive and question.steps > SHORT_RUN and not words.asks_or_names(asked):
-        passages = []
-    elif archive:
-        passages = recall(archive, question.message, tokens_for(exact_tokens), count_tokens, question.tool_result)
+    message, result = question.message, question.tool_result
+    asked, sources = query.question_of(message), None
+    if archive:
+        recent = list(islice(archive.newest(), _RECENT)) if question.recent is None else question.recent
+        has_answered = bool(recent) and recent[0].speaker == ASSISTANT
+        sources = whole.sources_meant(message, archive.index, has_answered, question.given)
+        if sources is None and asked and asked != message and whole.sources_meant(asked, Index(), False) is not None:
+            sources = []  # the request follows its text
+    if not archive or asked is None or sources is not None or query.is_creative(asked):
+        shown = "".join(f"{note}\n\n" for note in notes) + message if notes and result is None else None
+        return Retrieval(shown=shown, whole=sources if sources and result is None else ())
+
+    if query.is_long(last := message if result is None else result):  # it may be more than the memory holds
+        text, speaker = (message.replace(asked, " " * len(asked)), USER) if result is None else (result, TOOL)
+        archive = archive.with_message(text, speaker, embed=len(text) <= MOST_EMBEDDED)
+    # Each step of an agent pays for its passages again.
+    passages, hits = recall(archive.index, asked, most_tokens // (1 if result is None else 4), count_tokens, recent)
     if not (passages or notes):
-        return Retrieval(passages, None)
+        return Retrieval(passages, cited=lambda answer: [] if query.asks(asked) else None)
+    shown = quoted(passages, notes, asked) + asked
     # After a document or a tool's result the question comes again: passages put before those might not outlast them.
-    before = question.tool_result
-    if before is None and is_long(question.message):
-        before = question.message
-    shown = quoted(passages or [], notes, asked) + asked
-    return Retrieval(passages, shown if before is None else f"{before}\n\n{shown}")
+    if result is not None or query.is_long(message):
+        shown = f"{last}\n\n{shown}"
+    return Retrieval(passages, shown, Evidence(asked, passages, hits, count_tokens).cited)
 
 
-def tokens_for(exact_tokens: int) -> int:
-    """The allowance for passages. They must not push each other out of a small memory."""
-    return min(MOST_TOKENS, exact_tokens // 2)
+def from_memory(question: str, archive: Archive, most_tokens: int, count_tokens: Callable[[str], int]) -> Check:
+    """For a question about documents that the memory holds exactly. Its passages are looked for only to cite them."""
+    if set(archive.sources) <= {CONVERSATION, INSTRUCTIONS}:
+        return Retrieval.cited
+    found = cache(partial(retrieve, Question(question), archive.fork(), most_tokens, count_tokens))
+    return lambda answer: found().cited(answer)
 
 
 def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), question: str = "") -> str:
-    """What comes before `question`. It is plain text, and must be tokenised as such."""
-    blocks = [_origin(passage) + passage.text.strip() for passage in reversed(passages)]
-    # Without a label a small model often leaves the passages aside. After a transcript it takes one for a speaker.
-    is_labelled = passages and not _SPEAKER.search(passages[0].text) and words.told_and_asked(question)[1]
-    label = "Question: " if is_labelled else ""
-    return "".join(block + "\n\n" for block in [*blocks, *notes]) + label
+    """What comes before `question`. It is plain text, and must be tokenised as such.
+
+    The best passage of a document is nearest to the question. Messages stand in the order in which they were written,
+    so that a correction is seen to come later.
+    """
+    documents = [passage for passage in reversed(passages) if not passage.speaker]
+    messages = sorted((each for each in passages if each.speaker), key=lambda each: (each.turn, each.speaker != USER))
+    blocks = _labelled(documents + messages if passages and passages[0].speaker else messages + documents)
+    label = "Question: " if passages and query.asks(question) else ""  # or a small model leaves the passages aside
+    # Old messages look like the latest, from which it answers unless it knows the question while it reads them.
+    first = [label + question] if label and passages[0].speaker else []
+    return "".join(block + "\n\n" for block in [*first, *blocks, *notes]) + label
 
 
 def heading(source: str, page: int | None = None, section: str | None = None) -> str:
@@ -77,7 +109,12 @@ def heading(source: str, page: int | None = None, section: str | None = None) ->
     return f"[From {cited(source, page, section)}]\n"
 
 
-def _origin(passage: Passage) -> str:
-    if passage.speaker:
-        return f"[{_ORIGINS[passage.speaker]}]\n"
-    return heading(passage.source, passage.page, passage.section)
+def _labelled(passages: Sequence[Passage]) -> Iterator[str]:
+    """Each with its origin, and the headings that it stands under and does not begin with."""
+    for passage in passages:
+        text, kind = passage.text.strip("\r\n").rstrip(), outline.kind_of(passage.source)
+        above = [each for each in passage.headings[-3:] if outline.title(each, kind) not in text[:1200]]
+        if passage.speaker:
+            yield f"[In turn {passage.turn} {_ORIGINS[passage.speaker]}]\n{text}"
+        elif not passage.headings or text != passage.headings[-1].rstrip():  # a table's header stands above its rows
+            yield heading(passage.source, passage.page, passage.section) + "\n".join([*above, text])

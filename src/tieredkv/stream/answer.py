@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tieredkv.archive.passage import Passage
 from tieredkv.session.reply import Reply
+from tieredkv.session.retrieval import Retrieval
 from tieredkv.session.thinking import Thought
 
 
@@ -14,9 +15,9 @@ class Answer(Iterator[str]):
     from one that needed none.
     """
 
-    def __init__(self, pieces: Iterator[Thought | str], reply: Reply, passages: list[Passage] | None) -> None:
-        self._pieces, self.reply = pieces, reply
-        self.passages, self.was_searched = passages or [], passages is not None
+    def __init__(self, pieces: Iterator[Thought | str], reply: Reply, found: Retrieval) -> None:
+        self._pieces, self.reply, self._found = pieces, reply, found
+        self.passages, self.was_searched = found.passages or [], found.passages is not None
 
     def __next__(self) -> str:
         return next(piece for piece in self._pieces if isinstance(piece, str))
@@ -38,3 +39,13 @@ class Answer(Iterator[str]):
     def is_cut_short(self) -> bool:
         """Whether it ended at `max_new_tokens`."""
         return self.reply.finish_reason == "length"
+
+    @property
+    def cited(self) -> list[Passage] | None:
+        """The passages on which the text rests, best first. None if the question called for no source."""
+        return self._found.cited(self.text)
+
+    @property
+    def supported(self) -> bool:
+        """Whether the text rests on passages of the archive."""
+        return bool(self.cited)

@@ -1,7 +1,7 @@
 """A model that reads and writes text of any length, and looks up what its memory has lost."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Self
 
 from tieredkv import container, interrupts
-from tieredkv.archive import forgetting, ranking, storage
+from tieredkv.archive import forgetting, ranking, storage, whole
 from tieredkv.archive.archive import Archive, check_source, parse_size
 from tieredkv.archive.forgetting import Report
 from tieredkv.archive.passage import ASSISTANT, INSTRUCTIONS, UNNAMED, USER, Passage
@@ -21,7 +21,7 @@ from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.loading import load_runtime, resumed_name
 from tieredkv.session.model import ChatModel
 from tieredkv.session.reply import Reply
-from tieredkv.session.retrieval import Question, Retrieval, retrieve
+from tieredkv.session.retrieval import Question, Retrieval, allowance, from_memory, heading, retrieve
 from tieredkv.session.sampling import Sampler, is_count
 from tieredkv.session.thinking import Thought, without_thoughts
 from tieredkv.session.turn import Branch, Turn
@@ -36,6 +36,8 @@ from tieredkv.stream.transcript import PARAGRAPH, Text, checked_pieces, transcri
 NEW_TOKENS = 256  # by default
 MOST_REMINDER_TOKENS = 256  # they are prefilled again for every answer
 _EFFORTS = {None: None, True: "medium", False: "none"}
+
+Progress = Callable[[Sequence[Passage]], Iterable[Passage]]  # passes on what is to be read, as `tqdm` does
 
 
 class Stream:
@@ -118,6 +120,7 @@ class Stream:
             self.runtime.compile()
         self.transcript = transcript_for(ChatModel(self.runtime), cache)
         self.archive = None
+        self.passage_tokens: int | None = None  # the most that are shown for a question, if not the default
         self.reminders: tuple[str, ...] = ()
         self.memory_lacks_text = self._archive_lacks_text = False  # that the other has
         self._pinned: tuple[tuple[str, bool], ...] = ()  # each text that `feed` pinned, and whether it is markup
@@ -301,13 +304,20 @@ class Stream:
         return self._continue(sampler, max_new_tokens)
 
     def ask(
-        self, question: str, max_new_tokens: int | None = None, *, leave_open: bool = False, **options: Any
+        self,
+        question: str,
+        max_new_tokens: int | None = None,
+        *,
+        leave_open: bool = False,
+        progress: Progress = iter,
+        **options: Any,
     ) -> Answer:
         """One turn in the model's chat template, with the options of `generate`. Iterating the answer writes it.
 
         The question and the answer join the stream; the passages do not. The answer is read back as the template
         writes a past turn, unless `leave_open`, which lets `generate` go on with one that was cut short.
         By default it has at most 256 tokens, or room to think if the model does.
+        For a question about the whole of a skimmed source, that is read first, through `progress`.
         """
         if not isinstance(question, str) or not "".join(checked_pieces(question)):
             raise InputError(f"a question is a string that is not empty, not {question!r}")
@@ -318,13 +328,16 @@ class Stream:
         self.keep_answer()
         if self.runtime.default_messages and not self.tokens:
             self.instruct(None)
-        exact = self.cache.memory.exact_tokens
-        archive = self.archive
-        if archive and not self.memory_lacks_text and self.tokens + model.count_tokens(question) <= exact:
-            archive = None  # the memory still holds all of it
-        found = retrieve(Question(question), archive, exact, model.count_tokens, self.reminders)
-        reply = transcript.reply(sampler, max_new_tokens)
-        return Answer(self._answer(question, found, reply, leave_open, self._forgettings), reply, found.passages)
+        found, reply = self._retrieve(question), transcript.reply(sampler, max_new_tokens)
+        return Answer(self._answer(question, found, reply, leave_open, progress, self._forgettings), reply, found)
+
+    def _retrieve(self, question: str) -> Retrieval:
+        exact, count = self.cache.memory.exact_tokens, self.transcript.model.count_tokens
+        most = allowance(exact, self.passage_tokens)
+        if self.archive and not self.memory_lacks_text and self.tokens + count(question) <= exact:
+            found = retrieve(Question(question), None, most, count, self.reminders)
+            return replace(found, cited=from_memory(question, self.archive, most, count))
+        return retrieve(Question(question), self.archive, most, count, self.reminders)
 
     def remind(self, note: str) -> None:
         """Show `note` to the model before every later question. Unlike pinning, it can come at any time."""
@@ -366,11 +379,13 @@ class Stream:
         self.keep_answer()
 
     def _answer(
-        self, question: str, found: Retrieval, reply: Reply, leave_open: bool, forgettings: int
+        self, question: str, found: Retrieval, reply: Reply, leave_open: bool, progress: Progress, forgettings: int
     ) -> Iterator[Thought | str]:
         if forgettings != self._forgettings:  # its passages may be gone
             return
         self.keep_answer()
+        if self.archive and found.whole:
+            self._read_through(self.archive, found.whole, progress)
         turn = self._begin_turn(question, found, reply, leave_open)
         self._turn, self._leaves_open = turn, leave_open
         if self.archive:
@@ -379,6 +394,17 @@ class Stream:
             yield from self._decode(turn)
         if self._turn is turn:
             self.keep_answer()
+
+    def _read_through(self, archive: Archive, sources: Sequence[str], progress: Progress) -> None:
+        pieces, is_all = whole.unread(archive.index, sources)
+        last = None
+        for piece in progress(pieces) if pieces else ():
+            if piece.source != last:
+                self.transcript.add("" if piece.source == UNNAMED else heading(piece.source))
+            self.transcript.read(piece.text)
+            last = piece.source
+        if pieces and is_all:
+            archive.mark_as_read(sources)
 
     def _begin_turn(self, question: str, found: Retrieval, reply: Reply, leave_open: bool) -> Turn:
         """Queues the question, and on a branch what the model is shown in its place."""

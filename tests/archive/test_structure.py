@@ -1,0 +1,129 @@
+"""Passages follow headings, tables and definitions, and a match is shown with the unit around it."""
+
+import concurrent.futures.thread
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.archive.test_archive import holding, passages, quick
+from tests.archive.test_search import recalled
+from tests.stream.vocabularies import PROSE
+from tieredkv import container
+from tieredkv.archive import forgetting, outline, storage
+from tieredkv.archive.archive import Archive
+from tieredkv.archive.ranking import search
+from tieredkv.session.retrieval import quoted
+
+TEXTS = {
+    "a.md": (
+        "# Guide\n\nIntro.\n\n## Install\n\n```sh\n# no heading\npip\n```\n\nAfter.\n\n| a | b |\n| - | - |\n"
+        "| 1 | 2 |\nProse.\n\nUse\n---\n\nRun it.\n",
+        {"Intro": "Guide", "no heading": "Guide/Install", "| 1": "Guide/Install/| a | b |", "Prose": "Guide/Install"}
+        | {"Run it": "Guide/Use"},
+    ),
+    "a.txt": (
+        "Preface\n\nSome words.\n\nVersion 1.2\n\nAnn: Yes\n\nMore.\n",
+        {"Some": "Preface", "Ann": "Version 1.2"},
+    ),
+    "a.py": (
+        "class A:\n    x = 1\n\n    # About f.\n    @cache\n    def f(\n        self,\n    ):\n"
+        "# aside\n        return 2\n"
+        "\n    y = 3\n\nz = 4\n",
+        {"x = 1": "A", "About f": "A/f", "return 2": "A/f", "y = 3": "A", "z = 4": ""},
+    ),
+    "a.cpp": (
+        "int count(int);\n/** Doc. */\nstatic int Pool::size(int a)\n{\n"
+        "    if (a) {\n        return 1;\n    }\n}\nint x;\n",
+        {"count": "", "Doc": "Pool::size", "return 1": "Pool::size", "int x": ""},
+    ),
+    "a.go": ("// Start it.\nfunc (s *Server) Start() error {\n\treturn nil\n}\n", {"return nil": "Server.Start"}),
+    "a.rs": ("impl Show for Cat {\n    pub fn name(&self) {\n        todo\n    }\n}\n", {"todo": "Cat/name"}),
+    "a.ts": (
+        "export class Api {\n  async load(id: string): Promise<void> {\n    work()\n  }\n}\n"
+        "const add = (a) => {\n  sum\n}\n",
+        {"work": "Api/load", "sum": "add"},
+    ),
+    "chat.txt": ("User: Hi you\n\nAssistant: See:\n\n# Plan\nGo.\n\n**User:** Do it\n", {"Go.": "Plan", "Do it": ""}),
+    "a.toml": ("[tool.x]\n# note\nkey = 1\n", {"key": "[tool.x]"}),
+    "a.csv": ("part,weight\nK-1,3\n", {"K-1": "part,weight"}),
+}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", TEXTS)
+def test_each_passage_knows_what_it_stands_under(name, newline):
+    text, expected = TEXTS[name]
+    found = passages(holding(text.replace("\n", newline), source=name))
+    for part, titles in expected.items():
+        (passage,) = (each for each in found if part in each.text)
+        assert "/".join(outline.titles(name, passage.headings)[1:]) == titles, part
+
+
+@quick
+@given(st.sampled_from(list(TEXTS)), st.integers(1, 700), st.integers(0, 400))
+def test_the_structure_does_not_depend_on_the_pieces_of_a_text(name, size, filler):
+    text = (TEXTS[name][0] + PROSE[:filler] + "\n\n") * 30
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    found = passages(holding(*pieces, source=name))
+    assert found == passages(holding(text, source=name)) and "".join(each.text for each in found) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("parts.md", "| {} | {} | {} |\n"), ("parts.csv", "{},{},{}\n"), ("parts", "{}\t{}\t{}\n")]
+)
+def test_a_row_is_shown_with_its_header_and_without_its_neighbours(name, form):
+    header = form.format("part", "weight", "price")
+    rows = [form.format(f"K-{1000 + number}", 7 * number, 1300 - number) for number in range(300)]
+    archive = holding(header, *rows, source=name)
+    archive.add(PROSE, "manual")
+    for number in (0, 77, 150, 299):
+        found = recalled(archive, f"What is the weight of part K-{1000 + number}?")
+        assert header in "".join(each.text for each in found[:2])
+        assert quoted(found).endswith(f"[From {name}]\n{header}{rows[number]}\n")
+
+
+@pytest.mark.parametrize("title", ["## {}", "{}", "{}\n======"])
+def test_the_right_section_is_shown_with_its_heading(title):
+    names = ["Aster", "Birch", "Cedar", "Dahlia", "Elder", "Fennel"]
+    sections = [
+        f"{title.format(name)}\n\n{PROSE[700 * years :][:700].strip()}\n\nThe warranty lasts {years} years.\n\n"
+        for years, name in enumerate(names, 2)
+    ]
+    archive = holding(*sections, source="products.txt")
+    for years, name in enumerate(names, 2):
+        best = recalled(archive, f"How long is the warranty of the {name}?")[0]
+        assert f"lasts {years} years" in best.text and best.text.count("warranty") == 1 and name in quoted([best])
+
+
+def test_a_definition_is_shown_whole_and_before_its_call_sites():
+    archive = Archive()
+    archive.add("".join(f"def save{n}(a, b):\n    shutil.copyfileobj(a, b)\n\n" for n in range(30)), "lib/user.py")
+    for module in (shutil, concurrent.futures.thread):
+        archive.add(Path(module.__file__).read_text(), f"lib/{Path(module.__file__).name}")
+    assert inspect.getsource(shutil.copyfileobj) in recalled(archive, "Show me the code of shutil.copyfileobj")[0].text
+    found = recalled(archive, "What is the default number of workers of ThreadPoolExecutor?")
+    assert "max_workers = min(32" in found[0].text
+
+
+def test_a_release_is_shown_with_all_its_subsections():
+    releases = [
+        f"## 1.{n}\n\n### Added\n\n- Feature {n}a.\n\n### Changed\n\n- Option {n}b.\n\n### Fixed\n\n- Crash {n}c.\n\n"
+        for n in range(20, 0, -1)
+    ]
+    archive = holding("# Changelog\n\n", *releases, source="CHANGELOG.md")
+    assert releases[8] in recalled(archive, "What changed in release 1.12?")[0].text
+
+
+@pytest.mark.parametrize("title", ["## Salary of Odalys", "Salary of Odalys\n---", "| Odalys | Ilse |\n| 1 | 2 |"])
+def test_forgetting_reaches_the_copies_of_a_heading(title, tmp_path):
+    archive = holding(f"# Staff\n\n{title}\n" + "| walrus | heron |\n" * 200)
+    archive.close()
+    forgetting.drop_text(archive, forgetting.Wanted("Odalys"), lambda _: None)
+    storage.save(archive, tmp_path / "state", b"")
+    assert b"Odalys" not in (tmp_path / "state").read_bytes() and not search(archive, "Odalys", 1)
+    with container.opened(tmp_path / "state") as file:
+        assert search(storage.load(file), "walrus", 1)[0].headings[0] == "# Staff"
