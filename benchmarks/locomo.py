@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tieredkv.archive.passage import Passage
-from tieredkv.archive.words import STOP_WORDS
 
 CATEGORIES = {4: "single-hop", 1: "multi-hop", 2: "temporal"}
 FOLLOW_UP = "follow-up"
+_FUNCTION_WORDS = """
+    a about also an and any are as at be been by can did do does for from had has have he her him his how i if in into
+    is it its me my no not of on or our s she so some t than that the their them then there these they this those to too
+    up us very was we were what when where which while who why will with would you your"""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def score(given, answer):
 
 
 def _content(text):
-    return set(re.findall(r"[^\W_]+", text.lower())) - STOP_WORDS
+    return set(re.findall(r"[^\W_]+", text.lower())) - set(_FUNCTION_WORDS.split())
 
 
 def _conversation(data):

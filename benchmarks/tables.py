@@ -75,6 +75,12 @@ def _mean(scores):
     return f"{fmean(scores):.2f}" + (f" ± {stdev(scores) / len(scores) ** 0.5:.2f}" if len(scores) > 1 else "")
 
 
+def search(records):
+    for name, row in rows_of(records).items():
+        shares = {key: f"{row[key]:.2f}" for key in ("ours", "BM25", "CPU seconds")}
+        yield {"questions": f"{name} ({row['questions']})", "tokens": f"{row['tokens']:,.0f}"} | shares
+
+
 def skimming(records):
     parts, lines = rows_of(records), {}
     if groups := parts.get("facts", {}).values():
@@ -223,8 +229,14 @@ def tuning(records):
 TABLES = {
     table.__name__: table
     for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed)
-} | {table.__name__: table for table in (gguf_speed, serving, serving_limits, tuning)}
-TABLES |= {"tuning_memory": peak_memory, "agent": serving, "in_vllm": serving, "serving_documents": serving}
+} | {table.__name__: table for table in (search, gguf_speed, serving, serving_limits, tuning)}
+TABLES |= {
+    "tuning_memory": peak_memory,
+    "agent": serving,
+    "answers": serving,
+    "in_vllm": serving,
+    "serving_documents": serving,
+}
 
 
 def render(benchmark, records):
