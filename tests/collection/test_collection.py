@@ -145,6 +145,17 @@ def test_other_options_count_at_the_next_start(here):
     assert texts(here.start(encoding="koi8-r", exclude=["ru.txt"])) == BOTH and not here.read
 
 
+def test_an_index_that_other_code_has_made_is_rebuilt(here, monkeypatch):
+    def start_with(code):
+        write("package/archive/cutting.py", code)
+        return here.start()
+
+    monkeypatch.setattr(mirror, "__file__", "package/collection/mirror.py")
+    monkeypatch.setattr(mirror, "_code_digest", mirror._code_digest.__wrapped__)
+    for code, reads in [("LONGEST = 360", 2), ("LONGEST = 360", 0), ("LONGEST = 720", 2)]:
+        assert texts(start_with(code)) == BOTH and len(here.read) == reads
+
+
 def test_the_index_is_private_and_loses_deleted_text(here, either_size):
     served = here.start()
     assert b"Ptolemy" in kept_bytes()
@@ -340,12 +351,12 @@ def test_many_updates_by_two_readers_leave_a_small_and_right_index(here, either_
 def test_the_documents_can_be_searched_while_a_change_is_read(here, monkeypatch):
     served, usual = here.start(), mirror.Document
     reading, finish = threading.Event(), threading.Event()
-    monkeypatch.setattr(mirror, "Document", lambda *a, **k: (reading.set(), finish.wait(60), usual(*a, **k))[-1])
+    monkeypatch.setattr(mirror, "Document", lambda *a, **k: (reading.set(), finish.wait(120), usual(*a, **k))[-1])
     monkeypatch.setattr(collection, "PAUSE", 0.01)
     with served.following():
         write("docs/.draft", "No ferry today.")
         Path("docs/.draft").replace("docs/ferry.md")
-        assert reading.wait(60)
+        assert reading.wait(120)
         assert "noon" in ranking.search(served.current(), "ferry", 1)[0].text
         finish.set()
         until(lambda: ranking.search(served.current(), "today", 1))

@@ -13,6 +13,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 import tieredkv
 from tests.documents.files import pdf
+from tests.server.harness import until
 from tieredkv.archive.archive import Archive
 from tieredkv.collection import mirror, tools
 from tieredkv.collection.collection import Collection
@@ -24,6 +25,13 @@ async def call(client, tool, is_error=False, **arguments):
     return result.content[0].text
 
 
+def python(folder, *arguments):
+    """The client passes on little of our environment, so without TIEREDKV_SEARCH a model would be downloaded."""
+    environment = {"TIEREDKV_CACHE": str(folder / "cache"), "PYTHONPATH": str(Path(tieredkv.__file__).parents[1])}
+    environment["TIEREDKV_SEARCH"] = "words"
+    return StdioServerParameters(command=sys.executable, args=list(arguments), env=environment, cwd=folder)
+
+
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_the_official_client_searches_and_reads_a_folder(tmp_path, mode):
     (docs := tmp_path / "docs").mkdir()
@@ -32,9 +40,7 @@ def test_the_official_client_searches_and_reads_a_folder(tmp_path, mode):
     (docs / "broken.pdf").write_text("no PDF")
     for path in (docs / ".env", docs / "a.log", tmp_path / "outside.txt"):
         path.write_text("swordfish")
-    environment = {"TIEREDKV_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(Path(tieredkv.__file__).parents[1])}
-    line = ["-X", "importtime", "-m", "tieredkv", "mcp", "docs", "--exclude", "*.log"]
-    command = StdioServerParameters(command=sys.executable, args=line, env=environment, cwd=tmp_path)
+    command = python(tmp_path, "-X", "importtime", "-m", "tieredkv", "mcp", "docs", "--exclude", "*.log")
     strays = []
 
     async def on_message(message):
@@ -67,6 +73,28 @@ def test_the_official_client_searches_and_reads_a_folder(tmp_path, mode):
     imported = {row.rpartition("|")[2].strip() for row in said.splitlines()}
     assert "mcp" in imported and not imported & {"torch", "transformers"}
     assert "skipped docs/broken.pdf" in said and "Traceback" not in said and not strays
+
+
+ENDLESS_DOWNLOAD = """
+import pathlib, threading
+from tieredkv.archive import semantic
+from tieredkv.cli import main
+semantic._model = lambda name: pathlib.Path("loading").touch() or threading.Event().wait()
+main()
+"""
+
+
+def test_the_reranker_loads_from_the_start_and_delays_no_connection(tmp_path):
+    (tmp_path / "cat.md").write_text("The cat is called Ptolemy.")
+    command = python(tmp_path, "-c", ENDLESS_DOWNLOAD, "mcp", "cat.md")
+
+    async def session(log):
+        async with asyncio.timeout(240), Client(stdio_client(command, log), mode="legacy") as client:
+            until((tmp_path / "loading").exists)
+            assert len((await client.list_tools()).tools) == 2
+
+    with (tmp_path / "log").open("w") as log:
+        asyncio.run(session(log))
 
 
 def test_a_client_is_answered_while_the_first_indexing_runs(tmp_path, monkeypatch):

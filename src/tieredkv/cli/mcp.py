@@ -1,6 +1,7 @@
 """`tieredkv mcp`."""
 
 import signal
+import threading
 from typing import Annotated
 
 import typer
@@ -19,9 +20,10 @@ def mcp(
 ) -> None:
     """Let an agent search and read documents, as an MCP server on standard input and output.
 
-    It follows changes to the files, and loads no model.
+    It follows changes to the files, and loads no language model.
     """
     require_extra("serve", "mcp")
+    from tieredkv.archive import semantic
     from tieredkv.collection import tools
     from tieredkv.collection.collection import Collection
     from tieredkv.collection.mirror import Options
@@ -29,5 +31,7 @@ def mcp(
     collection = Collection(paths, Options(cache_folder() / "documents", tell, exclude or (), encoding))
     server = tools.create(collection)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the SDK's read of standard input to end
+    # Loads the reranker, if there is one, while the client connects. The first time that is a download.
+    threading.Thread(target=semantic.relevance, args=("ferry", ["ferry"]), daemon=True).start()
     with collection.following():
         server.run()

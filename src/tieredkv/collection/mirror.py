@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -64,7 +64,7 @@ class Mirror:
         root = Path(path).resolve()
         self._inner = [each for each in (*others, options.keep_in.resolve()) if root in each.parents]
         self._kept = options.keep_in / f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.index"
-        self._settings = json.dumps([version("tieredkv"), name, options.encoding])
+        self._settings = json.dumps([version("tieredkv"), _code_digest(), name, options.encoding])
         self._draft = Archive()
         self._files: Files = {}
         self._failures: dict[str, tuple[Stamp, float, float]] = {}  # that may pass: when it began, and the next try
@@ -239,6 +239,14 @@ class Mirror:
         documents = len(self.archive.sources)
         rest = f", and {counted(files - documents, 'file')} with no text that can be read" if files > documents else ""
         self._options.note(f"{self.name}: {counted(documents, 'document')}{rest}")
+
+
+@cache
+def _code_digest() -> str:
+    """Of the code that reads and cuts text, which in a checkout changes while the version stays the same."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("archive", "documents") for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _outlast_tick(stamps: list[Stamp]) -> None:
