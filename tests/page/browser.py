@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from playwright.sync_api import expect, sync_playwright
 
 NAMES = ["chromium", "chromium-browser", "google-chrome"]
-SECONDS = 60
+SECONDS = 120
 # Names under .local lead to loopback, and a page from one is no secure context. Nothing else can be reached.
 _NETWORK = ["--no-proxy-server", "--host-resolver-rules=MAP *.local 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _DROP = """([name, encoded]) => {

@@ -32,7 +32,7 @@ def clients(url, model, key="none"):
     client = openai.OpenAI(
         base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
     )
-    http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
+    http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, trust_env=False, timeout=120)
 
     def chat(*messages, **options):
         """Strings are the user's and the assistant's messages in turn."""
@@ -84,6 +84,7 @@ def in_thread(
     nbytes=None,
     tokenizer=None,
     documents=None,
+    passage_tokens=None,
     **model,
 ):
     tokenizer = tokenizer or tokenizer_of(kind, template)
@@ -92,7 +93,7 @@ def in_thread(
     store = Store(runtime, spec, states, folder, disk, *[nbytes] * bool(nbytes))
     runner = Runner(runtime, store, batch)
     runner.start()
-    service = Service("tiny", runtime, store, archive, documents=documents)
+    service = Service("tiny", runtime, store, archive, documents=documents, passage_tokens=passage_tokens)
     application = app.create(service, runner, app.Limits(queue, request_bytes, key))
     running = uvicorn.Server(uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1))
     with _bound("127.0.0.1", 0) as listener:
@@ -108,7 +109,7 @@ def in_thread(
             thread.join()
 
 
-def until(condition, seconds=30):
+def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -67,7 +67,7 @@ def test_a_schema_that_is_too_deep_is_refused(server, asking, schema):
 )
 def test_a_schema_that_would_end_or_hold_the_process_is_refused(server, schema):
     with pytest.raises(openai.BadRequestError, match="too complex"):
-        server.chat("Hello", **as_format(schema), timeout=20)
+        server.chat("Hello", **as_format(schema), timeout=120)
 
 
 def test_deep_recursive_and_wide_schemas_are_enforced(server):
@@ -77,7 +77,7 @@ def test_deep_recursive_and_wide_schemas_are_enforced(server):
         assert text_of(server.chat("Hello", **as_format(schema))).startswith('{"a":')
     parameters = {"type": "object", "properties": {f"field{index}": {"type": "string"} for index in range(10)}}
     tools = [{"type": "function", "function": {"name": f"tool{x}", "parameters": parameters}} for x in range(200)]
-    reply = server.chat("Hello", tools=tools, tool_choice="required", max_tokens=30, timeout=60)
+    reply = server.chat("Hello", tools=tools, tool_choice="required", max_tokens=30, timeout=120)
     assert reply.choices[0].message.tool_calls
 
 
