@@ -3,7 +3,9 @@
 import anthropic
 import ollama
 
+from tests.documents.files import pdf
 from tests.server.harness import process, until
+from tests.server.test_uploads import file, user
 from tests.stream.vocabularies import TEMPLATE, save_model
 
 FACT, QUESTION = "The ferry to Zanzibar leaves from pier 47.", "From which pier does the ferry to Zanzibar leave?"
@@ -33,12 +35,14 @@ def test_each_official_client_gets_a_source_from_a_served_folder(tmp_path, monke
         assert [(each.source, each.cited_text) for each in message.content[-1].citations] == [("docs/ferry.md", FACT)]
 
         server.say(FACT)
-        replies = []  # this client's own types drop the fields that they do not know
-        answer = ollama.Client(server.url, event_hooks={"response": [replies.append]}).chat(**request)
-        assert answer.message.content == FACT and replies[0].json()["sources"][0]["source"] == "docs/ferry.md"
+        answer = ollama.Client(server.url).chat(**request).message
+        assert (answer.content, answer.tool_name) == (FACT, "docs/ferry.md, line 1")
+
+        # A PDF of an ordinary size, most of which is no text.
+        content = pdf("The vault opens with 90210.").replace(b"%%EOF", b"%%EOF\n" + b"%" + bytes(12 << 20) + b"\n", 1)
+        reply = server.chat(user(file(content), "What does the vault open with?"), max_tokens=1)
+        assert reply.sources[0]["place"] == "report.pdf, page 1"
 
         (docs / "ferry.md").rename(docs / "boats.md")
-        until(
-            lambda: [each["source"] for each in server.chat(QUESTION, max_tokens=1).sources] == ["docs/boats.md"], 120
-        )
+        until(lambda: [each["source"] for each in server.chat(QUESTION, max_tokens=1).sources] == ["docs/boats.md"])
     assert list((tmp_path / "states/documents").glob("*.index"))

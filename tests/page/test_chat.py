@@ -47,7 +47,7 @@ def held(server, start, rest):
     def step(rows, logits=True):
         nonlocal left
         if logits and (left := left - 1) < 0:
-            gate.wait(SECONDS)
+            gate.wait()
         return scripted(rows, logits)
 
     server.runtime.step = step
@@ -94,6 +94,9 @@ def test_a_source_opens_to_its_text_and_an_unsupported_answer_cites_none(tab, se
     expect(tab.turns.last).to_contain_text("No source.")
     expect(sources).to_have_count(1)
     expect(tab.turns.last.get_by_text("ferries.md")).to_be_hidden()
+
+    ask(tab, server, "My parrot is called Quetzal.", "A fine name.")
+    expect(tab.turns.last).not_to_contain_text("No source.")
 
 
 def test_a_stop_ends_the_request_and_keeps_what_was_written(tab, server):

@@ -4,17 +4,19 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
 
 from tests.server.harness import in_thread, text_of, until
 from tests.stream.vocabularies import PROSE
+from tieredkv.server import handler
 
 
 def begin(server, body, length=None):
     """A request on a connection that the test can drop."""
-    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30)
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=120)
     data = json.dumps(body).encode()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
@@ -73,6 +75,22 @@ def test_a_full_server_refuses_at_once_and_a_client_that_leaves_frees_its_place(
         running.close()
         until(lambda: server.metric("running") == 0)
         assert text_of(server.chat("Hello"))
+
+
+def test_large_requests_share_a_room_and_keep_no_small_one_out(monkeypatch):
+    monkeypatch.setattr(handler, "LARGE_BYTES", 0)
+    with in_thread(request_bytes=300_000) as server, ExitStack() as connections:
+        ends, padding = dict.fromkeys(server.tokenizer.all_special_ids, -100), {"user": "a" * 290_000}
+        for _ in range(handler.LARGE_REQUESTS):
+            endless = {"prompt": "a", "max_tokens": 1 << 20, "logit_bias": ends}
+            connections.enter_context(begin(server, endless | padding))
+        until(lambda: server.metric("running") == handler.LARGE_REQUESTS)
+        with pytest.raises(openai.RateLimitError, match="large requests"):
+            server.chat("Hello", **padding)
+        assert text_of(server.chat("Hello"))
+        connections.close()
+        until(lambda: server.metric("running") == 0)
+        assert text_of(server.chat("Hello", **padding))
 
 
 def test_a_request_that_is_too_large_is_refused_before_it_is_read(server):

@@ -3,6 +3,7 @@
 import json
 
 import ollama
+import openai
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.chat import ChatCompletion
@@ -14,6 +15,7 @@ from tests.server.test_thinking import QWEN3, serving
 from tests.stream.vocabularies import PROSE
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.index import Part
+from tieredkv.server import search
 from tieredkv.server.job import End
 
 ASKED, PLACE = {"role": "user", "content": QUESTION}, "depots.pdf, page 3"
@@ -119,6 +121,70 @@ def test_ollamas_last_line_has_the_sources(server, route, fields, stream):
     assert (list(reply)[-1] if stream else reply).done
     last = json.loads(bodies[0].splitlines()[-1])
     assert (last["sources"][0]["place"], last["supported"], last["cited"]) == (PLACE, True, [0])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_own_message_names_the_cited_places_and_can_be_sent_back(server, stream):
+    client = ollama.Client(server.url, trust_env=False)
+
+    def ask(answer):
+        say(server, answer)
+        reply = client.chat("tiny", [ASKED], stream=stream)
+        return list(reply)[-1] if stream else reply
+
+    assert ask("Bananas.").message.tool_name is None
+    first = ask(FACT)
+    assert first.message.tool_name == PLACE and first.message.content == ("" if stream else FACT)
+    history = [ASKED, first.message.model_copy(update={"content": FACT}), THANKS]
+    second = client.chat("tiny", history, options={"num_predict": 1})
+    assert second.prompt_eval_count == server.chat(QUESTION, FACT, "Thanks").usage.prompt_tokens
+
+
+def test_a_remark_calls_for_no_source(server):
+    reply = server.chat("My parrot is called Quetzal.")
+    assert (reply.sources, reply.supported, reply.cited) == ([], False, None)
+
+
+def test_a_follow_up_has_the_subject_of_the_question_before():
+    documents, opened = Archive(), {"Zanzibar": 1987, "Mombasa": 2004}
+    for town, year in opened.items():
+        documents.add(f"Amina founded the {town} depot in {year}.", f"{year}.md", skimmed=True)
+    documents.close()
+    with in_thread(documents=lambda: documents) as server:
+        for town, year in opened.items():
+            say(server, f"In {year}.")
+            reply = server.chat(f"Who founded the {town} depot?", "Amina.", "And when was that?", max_tokens=99)
+            assert reply.sources[0]["source"] == f"{year}.md" and reply.cited == [0]
+
+
+def test_the_allowance_bounds_the_passages():
+    documents, counts = Archive(), []
+    for number in range(30):
+        documents.add(f"The depot has a crane of {number} tons.", f"{number}.md", skimmed=True)
+    documents.close()
+    for tokens in (1, 150, 900):
+        with in_thread(documents=lambda: documents, passage_tokens=tokens) as server:
+            texts = [each["text"] for each in server.chat("Which crane does the depot have?", max_tokens=1).sources]
+            assert sum(len(server.tokenizer.encode(text)) for text in texts[1:]) <= tokens
+            counts.append(len(texts))
+    assert 1 == counts[0] < counts[1] < counts[2]
+
+
+def test_a_long_served_file_is_read_through_only_for_a_request_that_names_it(monkeypatch):
+    documents, text = Archive(), PROSE[:3000].strip()
+    documents.add(text, "docs/user_guide.txt", skimmed=True)
+    documents.close()
+    with in_thread(documents=lambda: documents) as server:
+        assert text in shown(server, "Summarise this.")[1]
+        monkeypatch.setattr(search, "MOST_READ_UNASKED", 2000)
+        with pytest.raises(openai.BadRequestError, match="Summarise docs/user_guide.txt"):
+            server.chat("Summarise this.")
+        for request in ("Summarise docs/user_guide.txt", "Summarise the user guide."):
+            assert text in shown(server, request)[1]
+        monkeypatch.setattr(search, "MOST_READ", 2000)
+        monkeypatch.delattr(search.whole, "unread")
+        with pytest.raises(openai.BadRequestError, match="too long to read through"):
+            server.chat("Summarise docs/user_guide.txt")
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"])

@@ -14,6 +14,7 @@ from tests.server.test_sources import EXTRA, depots
 from tests.stream.vocabularies import PROSE
 from tieredkv.archive.archive import Archive
 from tieredkv.server import search, uploads
+from tieredkv.server.schema import ChatRequest
 from tieredkv.session.retrieval import Retrieval, heading
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -125,6 +126,23 @@ def test_the_users_words_are_the_question_and_all_that_is_shown_reaches_the_mode
     assert questions == 2 * ["Summarise this."]
 
 
+def test_a_summary_reads_the_new_file_through_on_a_fork_that_is_accounted_for(monkeypatch):
+    monkeypatch.setattr(search, "MOST_READ_UNASKED", 0)
+    old = PROSE[5000:8000].strip()
+    messages = [user(file(old, "old.txt")), YES, user(file(LONG, "new.txt"), "Summarise this.")]
+    with in_thread() as server:
+        reply, text = shown(server, *messages)
+        assert LONG.strip() in text and old[:200] not in text and reply.memory["tokens"] < 400
+        assert old in shown(server, *messages[:2], user(file(LONG, "new.txt"), "Summarise the files."))[1]
+        (job,) = server.service.chat(ChatRequest.of({"messages": messages, "max_tokens": 1}))
+        assert job.nbytes >= 2 * server.store.pinned(job.prompt.pins).memory.row_bytes
+
+
+def test_a_summary_of_more_than_a_model_can_take_is_refused():
+    with in_thread(model_type="gpt2", max_position_embeddings=512, spec="exact") as server:
+        assert "too long for this model" in refusal(post(server, CHAT, user(file(LONG, "a.txt"), "Summarise this.")))
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -161,7 +179,7 @@ def test_a_file_is_told_apart_from_a_served_one_of_its_name():
     [
         *((path, file(REPORT[:200], path=path), "report.pdf is broken") for path in PATHS),
         (CHAT, file(b"", "a.txt"), "a.txt is empty"),
-        (CHAT, file(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" * 9, "a.png"), "a.png is binary"),
+        (CHAT, file(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" * 9, "a.png"), "a.png is a picture"),
         (CHAT, {"type": "file", "file": {"filename": "a", "file_data": "é!"}}, "a is neither valid base64"),
         (CHAT, {"type": "file", "file": {"file_id": "file-1"}}, "has no file_id"),
         (CHAT, {"type": "file", "file": {"file_data": "https://example.invalid/a"}}, "fetches no URL"),

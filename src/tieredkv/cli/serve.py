@@ -63,7 +63,7 @@ def serve(
     max_disk: Annotated[int, typer.Option(metavar="MIB", min=1, help="The size of the states in --state-dir.")] = 4096,
     max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Answers decoded together.")] = 8,
     max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 64,
-    max_request: Annotated[int, typer.Option(metavar="MIB", min=1, help="A larger request gets 413.")] = 8,
+    max_request: Annotated[int, typer.Option(metavar="MIB", min=1, help="A larger request gets 413.")] = 32,
     model: options.Model = None,
     revision: options.Revision = None,
     memory: options.Memory = None,

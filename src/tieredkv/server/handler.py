@@ -23,6 +23,7 @@ from tieredkv.server.writer import ReplyWriter
 BODY_SECONDS = 60  # a client that stalls must not keep its place
 GONE = 499  # nginx's status for a client that left
 LARGE = 1 << 18  # bytes
+LARGE_BYTES, LARGE_REQUESTS = 512 << 20, 4  # large bodies share the more of these: bytes, or the largest requests
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class RequestHandler:
         self._runner, self._limits = runner, limits
         # Apart, so that no chat waits behind documents.
         self._small, self._large = _Concurrency(2, 4), _Concurrency(1, 2)
-        self._taken = 0
+        self._taken: dict[int, int] = {}  # the bytes of each request that has a place, by its id
         self.responses: Counter[int] = Counter()
 
     async def serve(self, request: Request, protocol: Protocol, parse: Callable[[bytes], Exchange], send: Send) -> None:
-        self._taken += 1
+        self._taken[id(request)] = 0
         try:
             try:
                 exchange, concurrency = await self._parsed(request, parse)
@@ -64,7 +65,7 @@ class RequestHandler:
         except ClientDisconnect:
             self.responses[GONE] += 1
         finally:
-            self._taken -= 1
+            del self._taken[id(request)]
 
     async def _answer(
         self, request: Request, protocol: Protocol, exchange: Exchange, concurrency: _Concurrency, send: Send
@@ -107,7 +108,15 @@ class RequestHandler:
         body = await self._body(request)
         async with self._concurrency(len(body)).parsing:
             exchange = await run_in_threadpool(parse, body)
-        return exchange, self._concurrency(len(body) + exchange.recalled_bytes)
+        self._hold(request, size := len(body) + exchange.recalled_bytes)
+        return exchange, self._concurrency(size)
+
+    def _hold(self, request: Request, size: int) -> None:
+        """A full queue of the largest bodies would take gigabytes. One alone, or a small one, is always taken."""
+        self._taken[id(request)] = size
+        most = max(LARGE_BYTES, LARGE_REQUESTS * self._limits.request_bytes)
+        if size > LARGE and sum(self._taken.values()) > max(most, size):
+            raise ApiError("the server is busy with large requests; try again", None, 429, "rate_limit_exceeded")
 
     def _concurrency(self, size: int) -> _Concurrency:
         return self._large if size > LARGE else self._small
@@ -117,7 +126,7 @@ class RequestHandler:
         too_large = ApiError(f"a request can have at most {most:,} bytes", status=413, code="request_too_large")
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
-        if self._taken > places:
+        if len(self._taken) > places:
             raise ApiError(f"the server is busy with {places} requests; try again", None, 429, "rate_limit_exceeded")
         body = bytearray()
         try:
@@ -126,6 +135,7 @@ class RequestHandler:
                     body += chunk
                     if len(body) > most:
                         raise too_large
+                    self._hold(request, len(body))
         except TimeoutError:
             raise ApiError(f"the request did not arrive within {BODY_SECONDS} seconds", status=408) from None
         return bytes(body)

@@ -20,7 +20,7 @@ class End(NamedTuple):
     completion_tokens: int
     reasoning_tokens: int = 0  # among those
     stop_string: str | None = None  # that ended it
-    cited: tuple[int, ...] = ()  # the indices of the passages on which the answer rests
+    cited: tuple[int, ...] | None = ()  # see `Found.cited`
     memory: MemoryUse = MemoryUse()
 
 

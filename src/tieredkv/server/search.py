@@ -1,29 +1,34 @@
 """Searches the served documents, a chat's files and its history for its question, and puts passages in its prompt."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from pathlib import PurePath
 from typing import NamedTuple
 
-from tieredkv.archive import whole
+from tieredkv.archive import whole, words
 from tieredkv.archive.archive import Archive
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
 from tieredkv.archive.query import LONGEST_QUESTION
-from tieredkv.errors import StateError
+from tieredkv.errors import InputError, StateError
 from tieredkv.server.archives import Archives, Documents, Utterance, utterances
 from tieredkv.server.capacity import Capacity
 from tieredkv.server.claims import Owner
 from tieredkv.server.content import File
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.rendering import messages_of, options_of
-from tieredkv.server.schema import ChatRequest, Message
+from tieredkv.server.schema import ApiError, ChatRequest, Message
 from tieredkv.server.uploads import Attached
 from tieredkv.session.model import ChatModel
 from tieredkv.session.retrieval import Question, Retrieval, allowance, heading, retrieve
 from tieredkv.session.turn import Branch
 
+# Characters of one file that are read through for a summary or the like: if the client sent or named it, and if not.
+MOST_READ, MOST_READ_UNASKED = 4_000_000, 150_000
 _INSTRUCTING = ("system", "developer")
+_ALL_FILES = re.compile(r"\b(?:all|both|the) (?:documents|docs|files)\b", re.IGNORECASE)
 _RECENT = 8  # messages in which a follow-up can have its subject
 _log = logging.getLogger(__name__)
 
@@ -34,10 +39,10 @@ class Found(NamedTuple):
     archived: int = 0  # passages that were searched
     attached: Attached = ()  # the chat's files
 
-    def cited(self, answer: str) -> tuple[int, ...]:
-        """The indices of the passages on which it rests."""
-        passages = self.retrieval.passages
-        return tuple(map(passages.index, self.retrieval.cited(answer) or ())) if passages else ()
+    def cited(self, answer: str) -> tuple[int, ...] | None:
+        """The indices of the passages on which it rests, or None if its question called for no source."""
+        cited, shown = self.retrieval.cited(answer), self.retrieval.passages or []
+        return None if cited is None else tuple(map(shown.index, cited))
 
 
 class Search:
@@ -71,31 +76,56 @@ class Search:
             if not archives:
                 return Found()
             archive = Archive.joined(archives)
-            question = question._replace(given=[upload.name for _, upload in attached if upload.archive])
+            question = question._replace(given=_given(request.messages, attached, question.message))
             retrieval = retrieve(question, archive, allowance(exact, self._passage_tokens), self._model.count_tokens)
-            if unread := whole.unread(archive.index, retrieval.whole)[0]:
-                sources = groupby(unread, lambda passage: passage.source)
-                texts = [heading(name) + "".join(each.text for each in run).strip() for name, run in sources]
+            if texts := _unread_texts(archive, retrieval.whole, question):
                 retrieval = replace(retrieval, shown="\n\n".join([*texts, question.message]))
         except StateError as error:
             _log.warning("%s; the answer does without it", error)
             return Found()
         branch = None if retrieval.shown is None else self._branch(request, at, retrieval.shown, prompt)
         if branch and self._capacity.max_new_tokens(length - branch.replaces + len(branch.ids), 1) < 1:
+            if texts:  # without them the answer would be an invention
+                message = "the text is too long for this model to read through: ask about a part of it"
+                raise ApiError(message, "messages", code="context_length_exceeded")
             retrieval, branch = Retrieval([]), None
         return Found(retrieval, branch, archive.count, attached)
 
     def _branch(self, request: ChatRequest, at: int, shown: str, prompt: Prompt) -> Branch:
         """`shown` takes the place of the words of the message at `at`. If a file follows those, it comes after that."""
-        messages, words = messages_of(request), request.messages[at].words
+        messages, said = messages_of(request), request.messages[at].words
         content = messages[at]["content"]
-        if content == words or (words and content.endswith(words)):
-            content = content.removesuffix(words) + shown
+        if content == said or (said and content.endswith(said)):
+            content = content.removesuffix(said) + shown
         else:
-            content += "\n" + shown.removeprefix(f"{words}\n\n")
+            content += "\n" + shown.removeprefix(f"{said}\n\n")
         messages[at] = {**messages[at], "content": content}
         text = self._model.render(messages, options_of(request))
         return prompt.branch_to(Prompt.of_markup(self._model.encoder, text))
+
+
+def _given(messages: Sequence[Message], attached: Attached, asked: str) -> list[str]:
+    """The files that "this" or "these" means: those that came since the last answer, or else all of the chat's."""
+    answered = max((at for at, each in enumerate(messages) if each.role == "assistant"), default=0)
+    new = {id(part) for message in messages[answered:] for part in message.parts}
+    is_new = {upload.name: id(file) in new for file, upload in attached if upload.archive}
+    if any(is_new.values()) and not _ALL_FILES.search(asked):
+        return [name for name in is_new if is_new[name]]
+    return list(is_new)
+
+
+def _unread_texts(archive: Archive, sources: Sequence[str], question: Question) -> list[str]:
+    """For a request about the whole of the sources. `whole` bounds what is read of several, but not of one."""
+    ends = [archive.passage(at) for at in map(archive.index.last_of, sources) if at is not None]
+    if len(skimmed := [each for each in ends if each.skimmed]) == 1:
+        name, size = skimmed[0].source, skimmed[0].start + len(skimmed[0].text)
+        is_named = set(words.words_of(PurePath(name).stem)) <= set(words.words_of(question.message))
+        if size > MOST_READ:
+            raise InputError(f"{name} is too long to read through, at over {MOST_READ:,} characters: ask about a part")
+        if size > MOST_READ_UNASKED and not (is_named or name in (question.given or ())):
+            raise InputError(f'{name} takes long to read through, so ask for it by name, as in "Summarise {name}"')
+    runs = groupby(whole.unread(archive.index, sources)[0], lambda passage: passage.source)
+    return [heading(name) + "".join(each.text for each in run).strip() for name, run in runs]
 
 
 def _history(request: ChatRequest, last: int, prompt: Prompt) -> list[Utterance]:

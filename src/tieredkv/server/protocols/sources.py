@@ -17,10 +17,11 @@ def sources_of(found: Found) -> Json:
 
 def support_of(found: Found, end: End) -> Json:
     """For the last part of a reply."""
-    return {} if found.retrieval.passages is None else {"supported": bool(end.cited), "cited": list(end.cited)}
+    return {} if found.retrieval.passages is None else {"supported": bool(end.cited), "cited": end.cited}
 
 
 def citable(found: Found, end: End) -> list[Passage]:
     """The passages for a protocol's own citations, which can point to a document but not to an earlier message."""
     passages = found.retrieval.passages or []
-    return [passages[at] for at in end.cited if not passages[at].speaker and passages[at].source != INSTRUCTIONS]
+    cited = [passages[at] for at in end.cited or ()]
+    return [each for each in cited if not each.speaker and each.source != INSTRUCTIONS]

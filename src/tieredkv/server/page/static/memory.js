@@ -4,7 +4,7 @@ import { byId, counted, element, readableBytes } from "./dom.js";
 
 const MEANINGS = {
   exact: "Tokens that the model sees as in a plain context",
-  folded: "Older tokens, merged to fit a memory of fixed size",
+  folded: "Older tokens, kept at lower precision or merged, to fit a memory of fixed size",
   archived: "Text that is kept as it was, and searched for each question",
 };
 let shown;

@@ -54,12 +54,11 @@ function noteOn(turn) {
 }
 
 function sourcesOf({ sources = [], supported, cited = [] }) {
-  if (supported === undefined) return [];
-  const used = supported ? cited : [];
+  if (supported === undefined || cited === null) return []; // no search, or no question
   const verdict = supported
-    ? element("div", { class: "sources", role: "group", "aria-label": "Sources" }, used.map((at) => passage(sources[at])))
+    ? element("div", { class: "sources", role: "group", "aria-label": "Sources" }, cited.map((at) => passage(sources[at])))
     : element("p", { class: "unsupported" }, [element("b", {}, ["No source."]), " No passage supports this answer."]);
-  const others = sources.filter((_, at) => !used.includes(at));
+  const others = sources.filter((_, at) => !cited.includes(at));
   if (!others.length) return [verdict];
   const summary = element("summary", {}, [`${counted(others.length, "passage")} found but not cited`]);
   return [verdict, element("details", { class: "uncited" }, [summary, ...others.map(passage)])];

@@ -11,7 +11,7 @@ from tieredkv.server.protocols.base import Incremental, Json
 from tieredkv.server.protocols.logprobs import of_chat
 from tieredkv.server.protocols.ollama.context import packed
 from tieredkv.server.protocols.ollama.request import Chat, Generate
-from tieredkv.server.protocols.sources import sources_of, support_of
+from tieredkv.server.protocols.sources import citable, sources_of, support_of
 from tieredkv.server.protocols.turns import arguments_of
 from tieredkv.server.refusals import ApiError, renaming
 from tieredkv.server.schema import ChatRequest
@@ -34,6 +34,7 @@ class Reply(Incremental):
         self._service, self._request, self.streams = service, request, request.stream
         self._text, self._thoughts = StringIO(newline=""), StringIO(newline="")
         self._calls: list[Json] = []
+        self._places = ""  # of the documents that the answer rests on
         self._chosen: list[Chosen] = []  # that have not been sent
         self._ending: Json = {}
         self._started, self._first_token = time.monotonic_ns(), 0
@@ -61,11 +62,12 @@ class Reply(Incremental):
             self._calls.append({"id": event.id, "function": function})
             yield _object(self._request, calls=self._calls[-1:])
         elif isinstance(event, End):
+            self._places = "\n".join(dict.fromkeys(each.place for each in citable(self._found, event)))
             self._ending = sources_of(self._found) | support_of(self._found, event)
             self._ending |= self._figures(event) | self._logprobs()
             if isinstance(self._request, Generate) and not self._request.raw:
                 self._ending["context"] = packed([*self._request.texts, self._text.getvalue()], self._request_bytes)
-            yield _object(self._request) | self._ending
+            yield _object(self._request, places=self._places) | self._ending
 
     def _idle(self) -> Iterator[Json]:
         yield _object(self._request)
@@ -74,7 +76,8 @@ class Reply(Incremental):
         yield {"error": str(error)}
 
     def _result(self) -> Json:
-        return _object(self._request, self._text.getvalue(), self._thoughts.getvalue(), self._calls) | self._ending
+        text, thoughts = self._text.getvalue(), self._thoughts.getvalue()
+        return _object(self._request, text, thoughts, self._calls, self._places) | self._ending
 
     def _framed(self, chunk: Json) -> str:
         return json.dumps(chunk) + "\n"  # in ASCII, since clients also end a line at characters such as U+2028
@@ -99,9 +102,16 @@ class Reply(Incremental):
         }
 
 
-def _object(request: Chat | Generate, text: str = "", thoughts: str = "", calls: Sequence[Json] = ()) -> Json:
+def _object(
+    request: Chat | Generate, text: str = "", thoughts: str = "", calls: Sequence[Json] = (), places: str = ""
+) -> Json:
+    """The official client drops fields that it does not know. Of those that it keeps, only `tool_name` is neither shown
+    nor acted on in an assistant's message, so it has the `places`.
+    """
     head = {"model": request.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
     optional = {name: value for name, value in [("thinking", thoughts), ("tool_calls", calls)] if value}
     if isinstance(request, Generate):
         return head | {"response": text, **optional}
+    if places:
+        optional["tool_name"] = places
     return head | {"message": {"role": "assistant", "content": text, **optional}}

@@ -14,7 +14,7 @@ from tieredkv.server.refusals import ApiError
 from tieredkv.server.runner import Runner
 from tieredkv.server.service import Service
 
-KEPT_REQUESTS = 32  # responses are kept in as many bytes as so many of the largest requests have
+KEPT_BYTES, KEPT_REQUESTS = 256 << 20, 8  # responses are kept in the more of these: bytes, or the largest requests
 
 
 class Responses(OpenAI):
@@ -24,7 +24,7 @@ class Responses(OpenAI):
         """A conversation that is kept can be as long as one that is sent whole."""
         super().__init__(service)
         self._runner = runner
-        self._history = History(KEPT_REQUESTS * request_bytes, request_bytes)
+        self._history = History(max(KEPT_BYTES, KEPT_REQUESTS * request_bytes), request_bytes)
 
     def exchanges(self) -> dict[str, Callable[[bytes], Exchange]]:
         return {"/v1/responses": self._reply, "/v1/responses/input_tokens": self._count}
