@@ -72,7 +72,10 @@ def test_passages_keep_to_their_room(library):
 
 def test_a_question_is_labelled():
     passages = [Passage("It weighs a ton.")]
-    assert quoted(passages, question="How heavy?").endswith("ton.\n\nQuestion: ")
+    for question in ("Why is it heavy?", "What does it do?", "What happens if it falls?", "Who made it? And why?"):
+        assert quoted(passages, question=question).endswith("ton.\n\nQuestion: ")
+    for question in ("How heavy is it?", "What is the weight?", "In which year was it made?"):
+        assert quoted(passages, question=question).endswith("one sentence, from the text above. Question: ")
     assert quoted(passages, question="Heavy.").endswith("ton.\n\n") and quoted([], question="How heavy?") == ""
 
 

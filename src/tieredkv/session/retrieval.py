@@ -1,5 +1,6 @@
 """Decides whether a question needs passages, finds them, and writes them into the message that the model is shown."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,6 +17,11 @@ from tieredkv.session.support import Evidence
 
 MOST_TOKENS = 1300  # of passages for one answer, by default
 _ORIGINS = {USER: "I wrote", ASSISTANT: "you wrote", TOOL: "a tool returned"}
+_FOR_A_FACT = re.compile(
+    r"(?:\w+ )?(?:who|when|where|which|how (?:many|much|long|old|often|far|big|large|heavy)|what(?:'s| is| was) the|"
+    r"what (?!is|are|was|were|do|did|ha[sdp]|can|should|would|if|about|chang)\w+)\b[^?\n]*\?\s*$",
+    re.IGNORECASE,
+)
 _RECENT = 32  # passages
 
 # Gives the passages on which a finished answer rests, or None if its question called for no source.
@@ -101,6 +107,9 @@ def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), question: str
     label = "Question: " if passages and query.asks(question) else ""  # or a small model leaves the passages aside
     # Old messages look like the latest, from which it answers unless it knows the question while it reads them.
     first = [label + question] if label and passages[0].speaker else []
+    # It also follows a right fact with invented ones, unless it is told to stop.
+    if label and not passages[0].speaker and _FOR_A_FACT.match(question):
+        label = f"Answer in one sentence, from the text above. {label}"
     return "".join(block + "\n\n" for block in [*first, *blocks, *notes]) + label
 
 
