@@ -16,8 +16,9 @@ HANDBOOK = {
 }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """Playwright's event loop runs in this thread until it is closed, and no other test could start one."""
     with chromium() as running:
         yield running
 
