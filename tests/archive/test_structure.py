@@ -47,6 +47,23 @@ TEXTS = {
         "const add = (a) => {\n  sum\n}\n",
         {"work": "Api/load", "sum": "add"},
     ),
+    "b.py": ('class A:\n    def f():\n        s = """\nhello\n"""\n        return s\n', {"return s": "A/f"}),
+    "b.go": ("func (s *Set[T]) Add() {\n\tq := `\nSELECT\n`\n\trun(q)\n}\nvar x\n", {"run": "Set.Add", "var x": ""}),
+    "b.rs": ("impl<T: Into<U>> Cat<T> {\n    const fn name() {\n        todo\n    }\n}\n", {"todo": "Cat/name"}),
+    "a.c": (
+        "static int\nsum(int a,\n    int b)\n{\nerr: /* x */\n\tone;\n}\nstruct cat *make(void) { /* y */\n\ttwo;\n}\n",
+        {"one": "sum", "two": "make"},
+    ),
+    "c.py": ("def f():\n    pass\n\ntry:\n    one\n", {"one": ""}),
+    "a.h": ("void\nswap(T a)\nnoexcept(b)\n{\n  one;\n}\nint x;\n", {"one": "swap", "int x": ""}),
+    "A.java": ("class A {\n  int f()\n      throws X\n  {\n    one;\n  }\n}\n", {"one": "A/f"}),
+    "b.ts": (
+        "class A {\n  constructor(\n    private a: X,\n  ) {\n    one\n  }\n  map<T>(f: (a: T) => T): T[] {\n    two\n"
+        "  }\n  on = (e) => {\n    it('x', function () {\n      three\n    })\n  }\n}\n"
+        "A.prototype.b = function () {\n  four\n}\ntype Pair = {\n  five\n}\n",
+        {"one": "A/constructor", "two": "A/map", "three": "A/on", "four": "A.prototype.b", "five": "Pair"},
+    ),
+    "no table.txt": ('{"a":1,"b":2,"c":3}\n{"a":4,"b":5,"c":6}\nls | wc\nps | head\n', {"4": "", "head": ""}),
     "chat.txt": ("User: Hi you\n\nAssistant: See:\n\n# Plan\nGo.\n\n**User:** Do it\n", {"Go.": "Plan", "Do it": ""}),
     "a.toml": ("[tool.x]\n# note\nkey = 1\n", {"key": "[tool.x]"}),
     "a.csv": ("part,weight\nK-1,3\n", {"K-1": "part,weight"}),
@@ -73,7 +90,13 @@ def test_the_structure_does_not_depend_on_the_pieces_of_a_text(name, size, fille
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("parts.md", "| {} | {} | {} |\n"), ("parts.csv", "{},{},{}\n"), ("parts", "{}\t{}\t{}\n")]
+    ("name", "form"),
+    [
+        ("parts.md", "| {} | {} | {} |\n"),
+        ("parts.csv", "{},{},{}\n"),
+        ("parts", "{}\t{}\t{}\n"),
+        ("parts", "{},{},{}\n"),
+    ],
 )
 def test_a_row_is_shown_with_its_header_and_without_its_neighbours(name, form):
     header = form.format("part", "weight", "price")
@@ -84,6 +107,16 @@ def test_a_row_is_shown_with_its_header_and_without_its_neighbours(name, form):
         found = recalled(archive, f"What is the weight of part K-{1000 + number}?")
         assert header in "".join(each.text for each in found[:2])
         assert quoted(found).endswith(f"[From {name}]\n{header}{rows[number]}\n")
+
+
+@pytest.mark.parametrize("note", ["Fine.", "It is fine. " * 12, "It is fine. " * 70])
+@pytest.mark.parametrize("edge", ["|", ""])
+def test_a_row_is_shown_whole_and_no_worse_one_beside_it(edge, note):
+    header = f"{edge}part | note | weight{edge}\n"
+    rows = [f"{edge}K-{1000 + number} | {note} | {number}{edge}\n" for number in range(100)]
+    archive = holding(header, f"{edge}--- | --- | ---{edge}\n", *rows, source="parts.md")
+    found = recalled(archive, "What is the weight of parts K-1001 and K-1077?")
+    assert {each.text for each in found} == {header, rows[1], rows[77]}
 
 
 @pytest.mark.parametrize("title", ["## {}", "{}", "{}\n======"])
@@ -118,12 +151,42 @@ def test_a_release_is_shown_with_all_its_subsections():
     assert releases[8] in recalled(archive, "What changed in release 1.12?")[0].text
 
 
-@pytest.mark.parametrize("title", ["## Salary of Odalys", "Salary of Odalys\n---", "| Odalys | Ilse |\n| 1 | 2 |"])
+@pytest.mark.parametrize("title", ["tool (1.{}-1) unstable; urgency=low", "What's new in tool 1.{}:"])
+def test_a_release_needs_no_markup(title):
+    releases = [f"{title.format(n)}\n\n" + f"  * Fix crash c{n}x.\n" * 25 + "\n" for n in range(20, 0, -1)]
+    assert recalled(holding(*releases, source="changelog"), "What changed in 1.12?")[0].text == releases[8]
+
+
+def test_forgetting_spares_the_headings_of_other_lines():
+    archive = holding("## Plan\n\nPlan for Odalys.\nThe walrus stays.\n")
+    forgetting.drop_text(archive, forgetting.Wanted("Odalys"), lambda _: None)
+    assert search(archive, "walrus", 1)[0].headings == ("## Plan",)
+
+
+def test_forgetting_reaches_a_heading_whose_own_line_was_dropped():
+    archive = holding("## Salary of Odalys\n\n" + "It is fine. " * 70)
+    archive.close()
+    archive.remove([0])
+    forgetting.drop_text(archive, forgetting.Wanted("odalys"), lambda _: None)
+    assert {each.headings for each in passages(archive)} == {()}
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "## Salary of Odalys",
+        "Salary of Odalys\n---",
+        "| Odalys | Ilse |\n| 1 | 2 |",
+        "## One. Odalys " + "and more " * 60,
+        "## " + "x" * 390 + ". Odalys",
+    ],
+    ids=range(5),
+)
 def test_forgetting_reaches_the_copies_of_a_heading(title, tmp_path):
     archive = holding(f"# Staff\n\n{title}\n" + "| walrus | heron |\n" * 200)
     archive.close()
     forgetting.drop_text(archive, forgetting.Wanted("Odalys"), lambda _: None)
     storage.save(archive, tmp_path / "state", b"")
-    assert b"Odalys" not in (tmp_path / "state").read_bytes() and not search(archive, "Odalys", 1)
+    assert b"Odaly" not in (tmp_path / "state").read_bytes() and not search(archive, "Odalys", 1)
     with container.opened(tmp_path / "state") as file:
         assert search(storage.load(file), "walrus", 1)[0].headings[0] == "# Staff"

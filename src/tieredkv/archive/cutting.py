@@ -18,6 +18,7 @@ _SPAN = f".{{{SHORTEST},{LONGEST}}}"
 _PASSAGE = re.compile(
     "|".join(f"{_SPAN}(?:{cut})" for cut in _CUTS).encode() + rb"|%b(?![\x80-\xbf])" % _SPAN.encode(), re.DOTALL
 )
+_ROWS = re.compile(rb".{0,%d}\n|%b" % (LONGEST, _PASSAGE.pattern), re.DOTALL)  # a row is cut only if it is too long
 _SIGHT = LONGEST + 8  # how far a cut looks
 
 _LINE = re.compile(r"[^\n\r]*[\n\r]*")
@@ -42,10 +43,11 @@ def cut(text: Passage, before: str, is_complete: bool = False) -> tuple[list[Pas
     if settled <= 0:
         return [], text
     passages, last, headings = [], text._replace(text=""), text.headings
-    changes = outline.changes(data, outline.kind_of(text.source), headings, before)
-    for end, following in chain(changes, [(len(data), ())]):
+    kind = outline.kind_of(text.source)
+    for end, following in chain(outline.changes(data, kind, headings, before), [(len(data), ())]):
+        pattern = _ROWS if headings and outline.is_header(headings[-1], kind) else _PASSAGE
         while at < min(end, settled):
-            match = _PASSAGE.match(data, at, end) if end - at > _SIGHT else None
+            match = pattern.match(data, at, end) if end - at > _SIGHT else None
             piece = match[0] if match else data[at:end]
             passages.append(last := last.following(piece.decode(), headings))
             at += len(piece)

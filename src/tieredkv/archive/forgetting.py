@@ -7,10 +7,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, chain, count, pairwise
 
-from tieredkv.archive import words
+from tieredkv.archive import outline, words
 from tieredkv.archive.archive import Archive, with_embeddings
 from tieredkv.archive.cutting import sentence_ends
 from tieredkv.archive.index import Index
+from tieredkv.archive.outline import Headings
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, INSTRUCTIONS, UNNAMED, Passage
 from tieredkv.errors import InputError
 
@@ -67,6 +68,7 @@ def drop_text(archive: Archive, wanted: Wanted, report: Report) -> int:
     with archive.transaction():
         matches = having(archive, wanted)
         touched, gone = _drop_sentences(archive, _with_neighbours(archive.index, matches), wanted.sentences_with)
+        _drop_headings(archive, range(archive.count), lambda _, heading: wanted.is_in(heading))  # its line can be gone
         removed = Archive()
         for passage in gone:
             # The rest of an answer's sentence is the model's own wording, which other answers share by chance.
@@ -169,7 +171,7 @@ def _drop_answers(archive: Archive, removed: Index, gone: Iterable[Passage], rep
 def _drop_sentences(archive: Archive, positions: list[int], choose: Choice) -> tuple[int, list[Passage]]:
     """Drop the chosen sentences of the passages at `positions`. Returns how many that touched, and what went."""
     left: dict[int, list[Passage]] = {}  # of each passage that loses text
-    gone = []
+    gone, copies = [], set()  # the second has the headings whose lines lose text, each with its source
     for run in _runs(archive.index, positions):
         text = "".join(passage.text for _, passage in run)
         edges = [0, *accumulate(len(passage.text) for _, passage in run)]
@@ -178,6 +180,7 @@ def _drop_sentences(archive: Archive, positions: list[int], choose: Choice) -> t
             gone.append(_from(run[touched[0]][1], start - edges[touched[0]])._replace(text=text[start:end]))
             for number in touched:
                 position, passage = run[number]
+                copies |= _copies(passage, text, max(start, edges[number]), min(end, edges[number + 1]))
                 pieces = left.setdefault(position, [passage])
                 last = pieces.pop()  # stretches come in order, so this one is in the last piece
                 offset = edges[number] + last.start - passage.start
@@ -187,28 +190,29 @@ def _drop_sentences(archive: Archive, positions: list[int], choose: Choice) -> t
     for (position, _), entry in zip(kept, with_embeddings([piece for _, piece in kept]), strict=True):
         entries[position].append(entry)
     archive.change(sorted(left), lambda position, _: entries[position])
-    _drop_headings(archive, gone)
+    _drop_headings(archive, archive.of_sources(source for source, _ in copies), lambda *copy: copy in copies)
     return len(left), gone
 
 
-def _drop_headings(archive: Archive, gone: list[Passage]) -> None:
-    """Passages carry copies of the headings above them. Drop those that shared a line with what went."""
-    lines = defaultdict[str, set[str]](set)
-    for passage in gone if archive.had_structure else ():
-        lines[passage.source].update(filter(None, (line.strip("# \t") for line in passage.text.splitlines())))
+def _copies(passage: Passage, text: str, start: int, end: int) -> set[tuple[str, str]]:
+    """The passage's headings that were made from the lines of which a stretch of `text` is a part."""
+    before = text[max(start - outline.LONGEST_LINE, 0) : start].rpartition("\n")[2]
+    after = text[end - 1 : end + outline.LONGEST_LINE].partition("\n")[0]
+    lines, kind = (before + text[start : end - 1] + after).split("\n"), outline.kind_of(passage.source)
+    return {(passage.source, each) for each in passage.headings for line in lines if outline.is_copy(each, line, kind)}
 
-    @cache
-    def stays(source: str, heading: str) -> bool:
-        title = heading.strip("# \t")
-        return not any(line in title or title in line for line in lines[source])
 
-    def kept(passage: Passage) -> Passage:
-        return passage._replace(headings=tuple(each for each in passage.headings if stays(passage.source, each)))
+def _drop_headings(archive: Archive, positions: Sequence[int], goes: Callable[[str, str], bool]) -> None:
+    """Passages carry copies of the headings above them. `goes` is given a source and a heading."""
+    goes = cache(goes)
 
-    positions = archive.of_sources(list(lines))
-    entries = zip(positions, archive.index.entries(positions), strict=True)
-    changed = [position for position, (passage, _) in entries if kept(passage) != passage]
-    archive.change(changed, lambda _, old: [(kept(old[0]), old[1])])
+    def kept(passage: Passage) -> Headings:
+        return tuple(heading for heading in passage.headings if not goes(passage.source, heading))
+
+    if archive.had_structure:
+        entries = zip(positions, archive.index.entries(positions), strict=True)
+        changed = [position for position, (passage, _) in entries if kept(passage) != passage.headings]
+        archive.change(changed, lambda _, old: [(old[0]._replace(headings=kept(old[0])), old[1])])
 
 
 def _chosen_stretches(text: str, passage_edges: list[int], choose: Choice) -> list[tuple[int, int]]:

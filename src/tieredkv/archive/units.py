@@ -3,7 +3,7 @@
 In a table the unit is a row, with the table's header.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tieredkv.archive import outline, words
 from tieredkv.archive.index import Index
@@ -13,9 +13,10 @@ from tieredkv.archive.passage import Passage
 UNIT = 0.6  # of the allowance, which a definition may take, or a section that the question names
 CONTEXT = 200  # tokens that any other unit may take. More would bury the match
 _LABEL = 4  # tokens that are counted for what stands above a passage
+_WIDEST = 6  # passages on each side over which a row is followed
 _STEPS = 48  # passages that are looked at one by one, to find the end of a unit. No allowance has room for more
 
-Pieces = dict[int, list[Passage]]  # by position: the passage, or some of its rows
+Pieces = dict[tuple[int, int], Passage]  # passages, or the lines of a table's, by their position and start
 
 
 class Selection:
@@ -25,33 +26,42 @@ class Selection:
         self._index, self._asked, self._count_tokens = index, words.stems(question), count_tokens
         self._most = self._left = most_tokens
         self._taken: Pieces = {}
+        self._in_rows: dict[tuple[str, Headings], list[set[str]]] = {}  # for each table, the question's words in them
 
     def add(self, position: int, with_unit: bool) -> None:
         passage = self._index.passage(position)
-        if passage.headings and outline.is_header(passage.headings[-1], outline.kind_of(passage.source)):
+        if outline.is_in_table(passage):
             self._add_rows(position, passage)
             return
         for unit, most in self._units(position, passage) if with_unit else ():
-            if self._take({at: [self._index.passage(at)] for at in [position, *unit]}, most):
+            if self._take(self._pieces([position, *unit]), most):
                 return
-        self._take({position: [passage]})
+        self._take(self._pieces([position]))
 
     def passages(self) -> list[Passage]:
         """In the order in which they were added, with neighbours joined."""
         runs: list[tuple[int, Passage]] = []  # with the earliest place in each
-        for place, (_, pieces) in sorted(enumerate(self._taken.items()), key=lambda item: item[1][0]):
-            for piece in pieces:
-                if runs and _can_join(runs[-1][1], piece):
-                    first, run = runs[-1]
-                    runs[-1] = min(first, place), run._replace(text=run.text + piece.text)
-                else:
-                    runs.append((place, piece))
+        for place, (_, piece) in sorted(enumerate(self._taken.items()), key=lambda item: item[1][0]):
+            if runs and _can_join(runs[-1][1], piece):
+                first, run = runs[-1]
+                runs[-1] = min(first, place), run._replace(text=run.text + piece.text)
+            else:
+                runs.append((place, piece))
         return [passage for _, passage in sorted(runs, key=lambda run: run[0])]
 
+    def _pieces(self, positions: Iterable[int]) -> Pieces:
+        pieces = {}
+        for position in positions:
+            passage = self._index.passage(position)
+            piece = passage._replace(text="")
+            for text in passage.text.splitlines(keepends=True) if outline.is_in_table(passage) else [passage.text]:
+                piece = piece.following(text)
+                pieces[position, piece.start] = piece
+        return pieces
+
     def _take(self, pieces: Pieces, most: float | None = None) -> bool:
-        new = {at: each for at, each in pieces.items() if at not in self._taken}
-        text = "".join(piece.text for each in new.values() for piece in each)
-        cost = self._count_tokens(text) + _LABEL if new else 0
+        new = {place: piece for place, piece in pieces.items() if place not in self._taken}
+        cost = self._count_tokens(_text(new)) + _LABEL if new else 0
         if (most is not None and cost > most) or (self._taken and cost > self._left):
             return False
         self._taken |= new
@@ -60,21 +70,38 @@ class Selection:
 
     def _add_rows(self, position: int, passage: Passage) -> None:
         """Only the rows that match best, since a small model would often answer from the next one."""
-        rows, row = [], passage._replace(text="")
-        for line in passage.text.splitlines(keepends=True):
-            rows.append(row := row.following(line))
-        known = words.stems(passage.headings[-1])
-        counts = [len(words.stems(row.text) & self._asked - known) for row in rows]
-        best = [row for row, count in zip(rows, counts, strict=True) if count == max(counts)]
-        first = self._end(position, passage, passage.headings, -1)
-        start = self._index.passage(first)
-        header = start._replace(text=start.text.splitlines(keepends=True)[0])
-        if not passage.headings[-1].startswith(header.text.strip("\r\n")):  # the archive has lost it
-            self._take({position: best})
-        elif first == position:
-            self._take({position: list(dict.fromkeys([header, *best]))})
-        else:
-            self._take({position: best, first: [header]})
+        rows, asked = self._rows(position, passage), self._asked - words.stems(passage.headings[-1])
+        found = [words.stems(_text(row)) & asked for row in rows]
+        seen = self._in_rows.setdefault((passage.source, passage.headings), [])
+        seen += [each for each in found if each not in seen]
+        best: Pieces = {}
+        for row, own in zip(rows, found, strict=True):
+            if not any(own < other for other in seen):
+                best |= row
+        if best:
+            header = self._rows(self._end(position, passage, passage.headings, -1), passage)[0]
+            is_kept = _text(header).startswith(passage.headings[-1])  # a full archive can have dropped it
+            if is_kept and self._take(best | header, self._most / 2):
+                return
+            # Else the rows of this passage alone, whose heading stands in for the header.
+            self._take({place: piece for place, piece in best.items() if place[0] == position})
+
+    def _rows(self, position: int, passage: Passage) -> list[Pieces]:
+        """The rows that a passage has a part of, each whole."""
+        first = last = position
+        while first > max(position - _WIDEST, 0) and self._runs_on(first - 1, passage):
+            first -= 1
+        while last < min(position + _WIDEST, self._index.count - 1) and self._runs_on(last, passage):
+            last += 1
+        rows: dict[int, Pieces] = {}  # by line
+        for place, piece in self._pieces(range(first, last + 1)).items():
+            rows.setdefault(piece.line, {})[place] = piece
+        return [row for row in rows.values() if any(at == position for at, _ in row)]
+
+    def _runs_on(self, position: int, passage: Passage) -> bool:
+        """Whether the passage at a position ends within a row of this one's table."""
+        first, second = self._index.passage(position), self._index.passage(position + 1)
+        return not first.text.endswith("\n") and first.leads_to(second) and first.headings == passage.headings
 
     def _units(self, position: int, passage: Passage) -> Iterator[tuple[range, float]]:
         """What is worth showing around a passage, the best first, and how many tokens each is worth.
@@ -107,6 +134,10 @@ class Selection:
             else:
                 step //= 2
         return position
+
+
+def _text(pieces: Pieces) -> str:
+    return "".join(piece.text for piece in pieces.values())
 
 
 def _is_under(other: Passage, passage: Passage, headings: Headings) -> bool:
