@@ -263,3 +263,20 @@ def test_common_words_are_sampled_in_a_large_archive_and_the_best_passage_is_sti
     with work() as done:
         search(archive, "elm", 1)
     assert done.steps < 300  # of a thousand matches
+
+
+@pytest.mark.parametrize("word", ["running", "organizations", "relativity", "Häuser"])
+def test_a_word_alone_finds_itself(word):
+    archive = Archive()
+    archive.add(f"We spoke of {word} today.", "notes")
+    assert search(archive, word, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "question"),
+    [("Die Rechnung kam.", "Was ist in den Rechnungen?"), ("Срок договора истёк.", "Когда истекает договор?")],
+)
+def test_the_question_words_of_another_language_need_not_be_in_a_passage(text, question):
+    archive = Archive()
+    archive.add(text, "notes", skimmed=True)
+    assert [passage.text for passage in recalled(archive, question)] == [text]

@@ -6,7 +6,7 @@ from tests.stream.test_asking import TOKENIZER, begin, say, well_read
 from tests.stream.vocabularies import PROSE, record
 from tests.stream.vocabularies import whole as whole_tokens
 from tieredkv import InputError
-from tieredkv.archive import whole
+from tieredkv.archive import query, whole
 from tieredkv.archive.archive import Archive
 
 LICENCE = "You may copy this document, or a summary or translation of this document, or write a poem about the sea.\n\n"
@@ -35,6 +35,19 @@ FILES = ["docs/CHANGELOG.md", "docs/guide.md", "lease.pdf"]
         ("What is the main entrance's code?", None),
         ("What is the key length?", None),
         ("Who translated the guide?", None),
+        ("Explain this document to me", FILES[2:]),
+        ("What happens in the story?", FILES[2:]),
+        ("Summarise the pdf in 100 words, in German", FILES[2:]),
+        ("What is the key lease?", None),
+        ("What does simplify do?", None),
+        ("How do I make a plot?", None),
+        ("What happens to Anna?", None),
+        ("What happens when the file is full?", None),
+        ("What are the key changes in 2.0?", None),
+        ("What are the key events in March?", None),
+        ("What is this Friday's meeting about?", None),
+        ("Summarise the message from Bob", None),
+        ('Summarise "Termination"', None),
     ],
 )
 def test_a_request_about_the_whole_is_told_from_one_about_a_part(message, meant):
@@ -62,6 +75,14 @@ def test_it_is_answered_as_with_no_archive(message):
     answer = say(stream, message, "Fine.")
     say(without, message, "Fine.")
     assert (answer.passages, answer.cited, seen) == ([], None, expected)
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["Give me a story point estimate", "Write a user story for checkout", "Tell me a story from the book"],
+)
+def test_a_lookup_is_not_taken_for_a_creative_request(message):
+    assert not query.is_creative(message) and query.is_creative("Tell me a short story, please.")
 
 
 def test_a_skimmed_source_is_read_through_once():

@@ -32,13 +32,24 @@ _TAKES_BACK = re.compile(
     r"\W*(?:actually|correction|sorry|oops|wait|no,|scratch that|make that|i meant)", re.IGNORECASE
 )
 _ONLY_ENGLISH = frozenset(["the", "what", "which", "who", "when", "where", "why", "how", "does", "did"])
+# Question words and the like of other languages, which are no English words.
+_FOREIGN_WORDS = """
+    wie wer wo wann warum welche welcher welches ist sind der das dem ein eine und ich viel wat waar hoe welke het
+    een wanneer qui que quel quelle quels quelles quand où combien pourquoi est sont les une qué quién cuál cuándo dónde
+    cómo cuánto cuánta quem qual quando onde quanto chi che cosa quale è é kto kiedy gdzie ile jaki jaka jakie czy
+    кто что когда где какой какая какое какие каков какова сколько почему как это"""
+_FOREIGN = frozenset(_FOREIGN_WORDS.split())
 _CREATIVE = re.compile(
     r"\W*(?:(?:please|now|can you|could you|would you)\W+)*(?:write|compose|create|make up|invent|give|tell)"
     r"(?: me| us)? (?:an?|another|some|one|two|three)(?: [\w-]+){0,3}? "
-    r"(?:poem|haiku|limerick|sonnet|song|rap|rhyme|verse|story|tale|fable|joke|pun|riddle)s?\b",
+    r"(?:poem|haiku|limerick|sonnet|song|rap|rhyme|verse|story|tale|fable|joke|pun|riddle)s?(?<!user story)"
+    r"(?: (?:about|on|of|for|in|with|to|that|where|please)\b|[^\w ]|\s*$)",
     re.IGNORECASE,
 )
-_OURS = re.compile(r"\b(?:my|our|this|these|based on|documents?|files?|notes)\b", re.IGNORECASE)
+_OURS = re.compile(
+    r"\b(?:my|our|this|these|about us|based on|(?:from|by) the|documents?|files?|notes|(?:I|you|we) (?:told|wrote))\b",
+    re.IGNORECASE,
+)
 _PLACES = {
     "first": 1,
     "second": 2,
@@ -105,7 +116,7 @@ def is_english(question: str) -> bool:
     """Whether common English words make up a good part of it, as they do of nearly any English sentence."""
     used = words.words_of(question)
     common = [word for word in used if word in STOP_WORDS and word.isascii() and len(word) > 1]
-    return 3 * len(common) > len(used) or not _ONLY_ENGLISH.isdisjoint(common)
+    return (3 * len(common) > len(used) and _FOREIGN.isdisjoint(used)) or not _ONLY_ENGLISH.isdisjoint(common)
 
 
 def is_creative(message: str) -> bool:
@@ -161,7 +172,8 @@ def _spaced_terms(sentence: str) -> list[Term]:
                 continue
             form, is_name = words.folded(word), is_capital or any(map(str.isdigit, word))
             is_slight = word.lower() in STOP_WORDS or (len(word) == 1 and word.isascii() and word.isalpha())
-            if not is_quoted and (is_slight or (word.lower() in _FRAMING and not is_name)):
+            is_framing = not is_name and (word.lower() in _FRAMING or word.lower() in _FOREIGN)
+            if not is_quoted and (is_slight or is_framing):
                 found.append(Term(form, 0.5, is_bonus=True))
             else:
                 found.append(Term(form, is_name=is_name, spelling=word))

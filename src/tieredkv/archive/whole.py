@@ -11,29 +11,42 @@ from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, UNNAMED, Passag
 
 MOST_PASSAGES = 512  # of several sources that are read for one request. Of more, each one's start is read
 _FEWEST = 4  # of each of them
+_SHORTEST_TEXT = 40  # characters to summarise. Fewer name a subject, as in `Summarise "Termination"`
 
+_ASPECTS = "idea point theme topic argument finding conclusion message lesson event change takeaway"
+_REWRITES = re.compile(r"\b(?:translate|paraphrase|rephrase|rewrite|proofread|simplify|shorten|condense)\b", re.I)
 _CUE = re.compile(
-    r"\b(?:summar(?:y|ies|i[sz]e)|sum (?:\w+ )?up|recap|overview|synopsis|outline|gist|tl;? ?dr|translat(?:e|ion)|"
-    r"paraphrase|rephrase|rewrite|proofread|simplify|shorten|condense|(?:main|key|central|overall) \w+|takeaways?|plot|"
-    r"what happens|what(?:'s| is| are| was)\b.*\babout(?=\W*$))\b",
+    rf"{_REWRITES.pattern}|\b(?:summar(?:y|ies|i[sz]e)|sum (?:\w+ )?up|recap|overview|synopsis|outline|gist|tl;? ?dr|"
+    rf"translation|abstract of|takeaways?|plot|(?:main|key|central|overall) (?:{'|'.join(_ASPECTS.split())})s?|"
+    r"(?:describe|explain|what does|what(?:'s| is) in) this (?:document|file|text|article|paper|pdf)|"
+    r"what happens(?: in th\w+ \w+)?(?=\W*$)|what(?:'s| is| are| was)\b.*\babout(?=\W*$))\b",
     re.IGNORECASE,
 )
-_ASPECTS = "main key central overall idea point theme topic argument finding conclusion message lesson event change"
+# "Who wrote the summary?" and "What does simplify do?" ask for none.
+_LOOKS_UP = re.compile(
+    r"\W*(?:who|when|where|which|why|how(?! would| about)|is|are|does|did|what (?:does|do|did|happens if)(?! this))\b",
+    re.IGNORECASE,
+)
 _FORMS = """
     summary summarise summarize sum recap overview synopsis outline gist tl dr tldr translate translation paraphrase
     rephrase rewrite proofread simplify shorten condense takeaway plot happens write give make provide produce create
     list show need want like help read short brief briefly quick quickly concise detailed one two three four five few
     sentence paragraph line word bullet high level whole entire full complete everything following attached given
-    uploaded content far say said"""
+    uploaded content far say said main key central overall describe explain abstract executive"""
 _ONE = "document doc file text article paper report book story novel pdf manual transcript meeting"
 _MANY = r"\b(?:documents|docs|files|texts|articles|papers|reports|notes|folder|project|codebase|repository|repo)\b"
 _TALK = r"\b(?:conversation|chat|answer|reply|response|message|discussed|talked)\b"
 _ASKING = words.stems(f"{_ASPECTS} {_FORMS}")
 _GENERIC = _ASKING | words.stems(_ONE)
-_THIS_ONE = re.compile(rf"{_MANY}|{_TALK}|\b(?:this|these|whole|entire|attached|following) (?!in\b|to\b)[a-z]+", re.I)
+_TIME = r"(?:week|month|quarter|year|morning|evening|\w+day)"
+_THIS_ONE = re.compile(
+    rf"{_MANY}|{_TALK}|\b(?:this|these|whole|entire|attached|following) (?!(?:in|to|{_TIME})\b)[a-z]+", re.IGNORECASE
+)
+_LANGUAGE = r"(?:[A-Z][a-z]+(?:ish|ese|ian)|French|German|Dutch|Czech|Greek|Arabic|Hebrew|Hindi|Korean|Thai)"
 _MANNER = re.compile(
-    r"\b(?:(?:into|to|from|in) [A-Z][a-z]+|into \w+|(?:in|as|using|with) [^.,?]*?\b(?:words?|sentences?|paragraphs?|"
-    r"lines?|points?|bullets?|list|table|terms|language|english|detail|style|tone)|for (?:me|us|an? [\w -]+))\b"
+    rf"\b(?:(?:to|from|in) {_LANGUAGE}|into \w+|(?:in|as|using|with) [^.,?]*?\b(?:words?|sentences?|paragraphs?|lines?|"
+    r"points?|bullets?|list|table|terms|language|english|detail|style|tone)|for (?:me|us|an? [\w -]+)|"
+    r"\d{1,3}(?=[ -](?!about)[a-z]))\b"
 )
 _OWN_TEXT = re.compile(r"""(?::\s|\n|["“«]|(?<!\w)['‘])\s*\S""")
 _PRONOUN = re.compile(r"\b(?:it|that|this|above)\b(?! (?!in|into|to|for|as|up|please|again)[a-z])", re.IGNORECASE)
@@ -50,14 +63,16 @@ def sources_meant(
     message = message.strip()
     own_text = _OWN_TEXT.search(message)
     request = message[: own_text.start()] if own_text else message
-    if len(request) > 300 or not _CUE.search(request):
+    if len(request) > 300 or not _CUE.search(request) or _LOOKS_UP.match(request):
         return None
     sources = [name for name in index.sources() if name not in (CONVERSATION, INSTRUCTIONS)]
     named, rest = _named(message[:400] if own_text and len(message) < 200 else request, request, sources)
-    if any(not stem.isdigit() for stem in words.stems(_THIS_ONE.sub("", _MANNER.sub("", rest))) - _GENERIC):
+    if words.stems(_THIS_ONE.sub("", _MANNER.sub("", rest))) - _GENERIC:
         return None
     if named:
         return named
+    if own_text and len(message[own_text.start() :]) < _SHORTEST_TEXT and not _REWRITES.search(request):
+        return None
     is_about_an_answer = has_answered and _PRONOUN.search(request) and "about" not in request
     if own_text or is_about_an_answer or re.search(_TALK, request, re.IGNORECASE):
         return []

@@ -71,7 +71,8 @@ _SHORTEST_STEM = 4  # letters
 
 def indexed(text: str) -> str:
     text = text if text.isascii() else plain(text)
-    parts = [humps(word) for word in _ASCII_WORD.findall(text) if _HUMP.search(word)] if _HUMP.search(text) else []
+    found = _ASCII_WORD.findall(text) if _HUMP.search(text) else []
+    parts = [humps(word) for word in found if not word.islower() and _HUMP.search(word)]
     return " ".join([folded(text), *parts, *_AFTER_ESCAPE.findall(text), *emoji(text)])
 
 
@@ -92,7 +93,10 @@ def shared_start(word: str) -> str | None:
         return None
     whole = _unaccented(word)
     kept = min(len(commonprefix([whole, _unaccented(_stem(language, word))])) for language in _LATIN.split())
-    return whole[: max(kept, _SHORTEST_STEM, len(whole) // 2)]
+    start = whole[: max(kept, _SHORTEST_STEM, len(whole) // 2)]
+    if not (stem := _stem("porter", whole)).startswith(_stem("porter", start)):  # it would miss the word itself
+        start = commonprefix([start, stem])
+    return start if len(start) >= _SHORTEST_STEM else None
 
 
 def humps(word: str) -> str:
