@@ -83,8 +83,8 @@ def test_a_question_is_labelled():
     ("text", "forms"),
     [
         ("Срок договора истекает весной.", ["договор", "Когда истекают договоры?"]),
-        ("Die Rechnungen liegen im Keller.", ["Rechnung", "Wo liegt die Rechnung?"]),
-        ("Die Rechnung ist bezahlt.", ["Rechnungen"]),
+        ("Die Rechnungen liegen im Keller.", ["Rechnung", "Wo liegt die Rechnung?", "When is the Rechnung due?"]),
+        ("Die Rechnung ist bezahlt.", ["Rechnungen", "What about the Rechnungen?"]),
         ("Kopia umowy leży w szafie.", ["umowa", "Gdzie jest umowa?", "umowie"]),
         ("Biuro w Łodzi jest zamknięte.", ["lodzi"]),
         ("Faturaları dolaba koyduk.", ["fatura", "FATURALARI"]),
@@ -142,6 +142,13 @@ def test_a_message_is_found_by_its_place_in_the_conversation(question, text):
     talk(archive, *(each for turn in range(1, 12) for each in (f"Query {turn}?", f"Reply {turn}.")))
     talk(archive, "The first thing that I asked for was tea.", "Yes.")
     assert recalled(archive, question)[0].text == text
+
+
+def test_the_very_form_of_a_word_comes_before_others_that_start_alike():
+    archive = Archive()
+    archive.add("The station is far.", "a")
+    archive.add("The state is saved.", "b")
+    assert search(archive, "state", 1)[0].source == "b"
 
 
 def test_a_second_search_follows_a_name(library):

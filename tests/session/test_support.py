@@ -14,6 +14,8 @@ DOCUMENTS = {
     "heron.md": "# Heron\n\nThe Heron pump weighs 4,120 kilograms. It is blue.\n\nIts warranty lasts two years.\n",
     "egret.md": "# Egret\n\nThe Egret pump was designed by Odalys Ferreira, and set by `max_flow`.\n",
     "parts.csv": "part,weight\nK-1077,4.6\nK-1078,6.4\n",
+    "kettle.md": "The kettle was sold on 2021-03-05 for $1,299.50. It holds 1.5 litres, and lasts 24 months.\n",
+    "茶.txt": "茶壶的设计师是王明，价格是三千元。",
     "manual": PROSE,
 }
 WEIGHT, DESIGN = "How much does the Heron pump weigh?", "Who designed the Egret pump?"
@@ -42,6 +44,11 @@ def cited(question, answer, archive=None):
         (DESIGN, "Odalys Ferreira", "egret.md"),
         ("How is the Egret pump set?", "Use `max_flow`.", "egret.md"),
         ("What is the weight of part K-1077?", "4.6", "parts.csv"),
+        ("When was the kettle sold?", "On March 5, 2021.", "kettle.md"),
+        ("How long does the kettle last?", "Twenty-four months.", "kettle.md"),
+        ("What does the kettle hold?", "1,5 litres", "kettle.md"),
+        ("What was the kettle sold for?", "$1,299.5", "kettle.md"),
+        ("茶壶的设计师是谁？", "王明", "茶.txt"),
     ],
 )
 def test_an_answer_cites_only_the_passage_that_gives_it(question, answer, source):
@@ -65,6 +72,24 @@ def test_an_answer_cites_only_the_passage_that_gives_it(question, answer, source
         ("What is the weight of part K-2077?", "4.6"),
         ("How loud is the Egret's motor at night?", "It was designed by Odalys Ferreira."),
         ("Who won the World Cup?", "France."),
+        ("When was the kettle sold?", "2021-05-03"),
+        ("茶壶的设计师是谁？", "李明"),
+        ("茶壶的价格是多少？", "价格是五千元。"),
+    ]
+    + [
+        ("How long does the kettle last?", f"It lasts {time}.")
+        for time in (
+            "thirty months",
+            "one month",
+            "a hundred months",
+            "24 million months",
+            "24 years",
+            "24 months from May",
+        )
+    ]
+    + [
+        ("How long does the kettle last?", each)
+        for each in ("36. months", "Fred says 24 months.", "24 months in the US.")
     ],
 )
 def test_an_invention_a_refusal_and_a_near_miss_cite_nothing(question, answer):

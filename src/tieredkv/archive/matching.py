@@ -29,6 +29,7 @@ REACH = 5  # passages on each side
 EXACT = 1 << 16  # passages. In an archive of no more, every match is read
 SAMPLE = 1 << 11  # matches of a term that are read in each segment of a larger one
 _BONUS_SAMPLE = 1 << 8  # those of a bonus, which is mostly a pair of words, and far slower to find
+_LONG_WORD = 7  # letters
 _CHECKED = 16  # passages of each kind in which the sampled phrases are looked for
 
 Scores = NDArray[np.float64]
@@ -41,9 +42,7 @@ class Matches:
     def __init__(self, index: Index, terms: Sequence[Term], is_english: bool, count: int, more: Sequence[int]) -> None:
         """It takes the best `count` by their own words, and `more` whatever their words, with all their neighbours."""
         self._index, self.terms = index, terms
-        # The index stems English. In another language a word is looked up by the start that its forms share.
-        starts = [None if is_english else shared_start(term.spelling) for term in terms]
-        self._phrases = [f"{start}*" if start else term.words for start, term in zip(starts, terms, strict=True)]
+        self._phrases = [self._phrase(term, is_english) for term in terms]
         samples = {column: self._sampled(column) for column in COLUMNS}
         told, answered, titled = ([len(each.positions) + each.unseen for each in row] for row in samples.values())
         # One title can stand over many passages, so its words are less common than their count says.
@@ -57,6 +56,19 @@ class Matches:
         self.has, self.has_nearby = in_text | in_titles, in_text | in_titles | (in_neighbours > 0)
         counted = in_neighbours + in_text + in_titles
         self.scores: Scores = np.einsum("t,tp->p", self.weights, counted * (SATURATION + 1) / (counted + SATURATION))
+
+    def _phrase(self, term: Term, is_english: bool) -> str:
+        """The index stems English. A word of another language is looked up by the start that its forms share.
+
+        So is a long one in an English question, if no passage has it as it is.
+        """
+        if is_english and (len(term.spelling) < _LONG_WORD or self._is_known(term.words)):
+            return term.words
+        start = shared_start(term.spelling)
+        return f"{start}*" if start and (not is_english or len(start) >= _LONG_WORD) else term.words
+
+    def _is_known(self, phrase: str) -> bool:
+        return any(len(self._index.having([phrase], column, 1)) for column in COLUMNS)
 
     def _sampled(self, column: Column) -> list[Sample]:
         samples = []

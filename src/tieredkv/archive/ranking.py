@@ -57,7 +57,10 @@ def rank(
     by_meaning = by_meaning and semantic.is_wanted() and len(question.encode()) < 1.2 * len(question)
     similar = _similar(index, question) if by_meaning else {}
     best = sorted(similar, key=lambda position: -similar[position])[:SIMILAR]
-    matches = Matches(index, terms, query.is_english(question), count, best)
+    is_english = query.is_english(question)
+    if not is_english:  # its words are looked up by their starts, and the very form counts more
+        terms = [*terms, *(Term(term.words, 0.5, is_bonus=True) for term in terms if words.shared_start(term.spelling))]
+    matches = Matches(index, terms, is_english, count, best)
     if not matches.passages:
         return []
     prior = partial(_prior, speaker_meant=query.speaker_meant(question), asked=words.stems(question))

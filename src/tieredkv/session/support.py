@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tieredkv.archive import query, words
+from tieredkv.archive import outline, query, words
 from tieredkv.archive.cutting import sentence_ends
 from tieredkv.archive.passage import ASSISTANT, Passage
 from tieredkv.archive.ranking import Hit
+from tieredkv.session import numbers
 
 FOUND = 0.5  # of the words that a sentence adds to the question, which must be in the passages
 # A passage is to the point if it has this share of the question's words, by weight, or gets this logit of the reranker.
@@ -29,16 +30,10 @@ _DECLINES = re.compile(
     re.IGNORECASE,
 )
 _AGREES = re.compile(r"\W*(?:yes|no)\b", re.IGNORECASE)
-_NUMBERING = re.compile(r"^\W*(?:step )?\d{1,2}[.):]\s", re.IGNORECASE | re.MULTILINE)
-_NUMBER = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)*")
+_NUMBERING = re.compile(r"^\W*(?:step )?(\d{1,2})[.):]\s", re.IGNORECASE | re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Z]\w*[- ]?\d[\d.]*|\d{3,}")
 _TOKEN = re.compile(r"[^\W_]+(?:_+[^\W_]+)*")
-# "One" is mostly no count.
-_NUMERALS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
-_NUMERAL_OF = {
-    word: str(number) for number, word in enumerate([*_NUMERALS.split(), "eighteen", "nineteen", "twenty"], 2)
-}
-_NUMERAL_STEMS = words.stems(" ".join(_NUMERAL_OF))
+_BREAK = re.compile(r"""[:"“(|]|\s[-–—*]\s""")  # after which a capital tells no more than at the start of a sentence
 _FRAMING = words.stems(
     "answer based context document information mention mentioned passage provided question specifically state text"
 )
@@ -52,9 +47,11 @@ class Evidence(NamedTuple):
 
     def cited(self, answer: str) -> list[Passage]:
         """Best first. With none, the answer is not supported."""
-        answer = _NUMBERING.sub("", words.plain(answer).replace("’", "'"))
+        answer = words.plain(answer).replace("’", "'")
+        if (numbering := _NUMBERING.search(answer)) and numbering[1] == "1":
+            answer = _NUMBERING.sub("", answer)
         sentences, asked = words.sentences(answer), _facts(self.question)
-        known = {passage: _facts(_with_titles(passage)) for passage in self._usable()}
+        known = {passage: _known(passage) for passage in self._usable()}
         everything, particulars = set[str]().union(*known.values()), self._particulars(answer)
         if not sentences or _DECLINES.search(sentences[0]) or not particulars <= everything:
             return []
@@ -85,15 +82,15 @@ class Evidence(NamedTuple):
 
     def _particulars(self, answer: str) -> set[str]:
         """Its numbers, names and identifiers. A word that begins a sentence is a name unless it is a common one."""
-        found = _numbers(answer)
-        for sentence in words.sentences(answer):
-            for place, word in enumerate(words.matches(_TOKEN, sentence)):
-                is_capital = word != word.lower() and word.lower() not in words.STOP_WORDS
-                if is_capital and not place and word.istitle():
-                    is_capital = not word.endswith(("ly", "ing", "ed")) and self.count_tokens(f" {word.lower()}") > 1
-                if is_capital or "_" in word:
-                    found |= {stem for stem in words.stems(word) if stem.isalpha()}
-        return found - _FRAMING - _NUMERAL_STEMS
+        found = numbers.stated(answer)
+        for clause in (each for sentence in words.sentences(answer) for each in _BREAK.split(sentence)):
+            for place, word in enumerate(words.matches(_TOKEN, numbers.NUMBER.sub(" and ", clause))):
+                is_name = word != word.lower() and len(word) > 1
+                if is_name and not place and word.istitle():
+                    is_name = word.lower() not in words.STOP_WORDS and self.count_tokens(f" {word.lower()}") > 1
+                if is_name or "_" in word:
+                    found |= words.stems(word) or {word.lower()}
+        return found - _FRAMING
 
     def _is_to_the_point(self, passage: Passage) -> bool:
         for hit in self.hits:
@@ -119,21 +116,20 @@ def quotes(answer: str, cited: Sequence[Passage]) -> list[Passage]:
 
 
 def _facts(text: str) -> set[str]:
-    """Its stems, with each number whole, so that 4.6 is not found in 6.4."""
-    return {stem for stem in words.stems(_NUMBER.sub(" ", text)) if stem not in _NUMERAL_STEMS} | _numbers(text)
+    """Its numbers, and the stems of its other words. Text with no spaces gives pairs of characters."""
+    rest = numbers.NUMBER.sub(" ", text)
+    pairs = {"".join(pair) for run in words.UNSPACED_RUN.findall(rest) for pair in pairwise(run)}
+    return numbers.stated(text) | words.stems(words.UNSPACED_RUN.sub(" ", rest)) | pairs
 
 
-def _numbers(text: str) -> set[str]:
-    found = {re.sub(r"\.0+$|,|^0+(?=\d)", "", number) for number in _NUMBER.findall(text)}
-    return found | {_NUMERAL_OF[word] for word in re.findall(r"[a-z]+", text.lower()) if word in _NUMERAL_OF}
+def _known(passage: Passage) -> set[str]:
+    """What an answer can take from a passage, with its place and its headings."""
+    text = words.plain("\n".join([passage.source, passage.section or "", *passage.headings, passage.text]))
+    is_table = any(outline.is_header(each, outline.kind_of(passage.source)) for each in passage.headings[-1:])
+    capitals = {word.lower() for word in _TOKEN.findall(text) if word != word.lower()}  # "May" and "US" have no stem
+    return _facts(text) | numbers.known(f"{text} {passage.page or ''}", is_table) | (capitals & words.STOP_WORDS)
 
 
 def _identifiers(question: str) -> set[str]:
     """The numbers in names such as K-1077 or "Heron 12". A passage on another such thing can match all the rest."""
-    return _numbers(" ".join(_IDENTIFIER.findall(question)))
-
-
-def _with_titles(passage: Passage) -> str:
-    return "\n".join(
-        [passage.place if passage.page or passage.section else passage.source, *passage.headings, passage.text]
-    )
+    return numbers.stated(" ".join(_IDENTIFIER.findall(question)))
