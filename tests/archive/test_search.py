@@ -116,7 +116,9 @@ def test_a_correction_comes_first_and_is_shown_last(old, new, question):
     talk(archive, old, "Noted.", *filler, new, "Noted.", *filler)
     found = recalled(archive, question)
     assert [each.text for each in found[:2]] == [new, old]
-    assert quoted(found).endswith(f"[In turn 1 I wrote]\n{old}\n\n[In turn 12 I wrote]\n{new}\n\n")
+    shown = quoted(found[:2], question=question)
+    assert shown.startswith(f'Earlier, in turn 1, I wrote: "{old}"\nLater, in turn 12, I wrote: "{new}"\n\n')
+    assert "by the latest" in shown
 
 
 def test_a_correction_in_the_next_message_needs_no_word_of_the_question():

@@ -209,7 +209,7 @@ def test_bad_input_is_refused_before_a_model_loads(call, loads, arguments, cause
 def test_chat_searches_pins_and_forgets(call, read):
     lines = ["My password is Hunter2.", "/pin Hunter2 is secret", "/pin Use Latin.", "/read papers", "/search Hunter2"]
     done = call("chat", "--state", "s", *SHORT, lines=[*lines, "What is my password?"])
-    assert "turn 1, user\nMy password is Hunter2." in done.out and "[In turn 1 I wrote]\nMy password" in read()
+    assert "turn 1, user\nMy password is Hunter2." in done.out and 'in turn 1, I wrote: "My password' in read()
     assert "Use Latin." in read() and b"Hunter2" in Path("s").read_bytes()
 
     done = call("chat", "--state", "s", *SHORT, lines=["Is it hunter2?", "/forget Hunter2", "/undo", "/stats"])

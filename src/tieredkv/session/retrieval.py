@@ -1,7 +1,7 @@
 """Decides whether a question needs passages, finds them, and writes them into the message that the model is shown."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -16,9 +16,8 @@ from tieredkv.errors import InputError
 from tieredkv.session.support import Evidence
 
 MOST_TOKENS = 1300  # of passages for one answer, by default
-_ORIGINS = {USER: "I wrote", ASSISTANT: "you wrote", TOOL: "a tool returned"}
 _FOR_A_FACT = re.compile(
-    r"(?:\w+ )?(?:who|when|where|which|how (?:many|much|long|old|often|far|big|large|heavy)|what(?:'s| is| was) the|"
+    r"(?:\w+ )?(?:who|when|where|which|how (?:many|much|long|old|often|far|big|large|heavy)|what(?:'s| is| was) (?:the|my|our)|"
     r"what (?!is|are|was|were|do|did|ha[sdp]|can|should|would|if|about|chang)\w+)\b[^?\n]*\?\s*$",
     re.IGNORECASE,
 )
@@ -103,14 +102,27 @@ def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), question: str
     """
     documents = [passage for passage in reversed(passages) if not passage.speaker]
     messages = sorted((each for each in passages if each.speaker), key=lambda each: (each.turn, each.speaker != USER))
-    blocks = _labelled(documents + messages if passages and passages[0].speaker else messages + documents)
-    label = "Question: " if passages and query.asks(question) else ""  # or a small model leaves the passages aside
-    # Old messages look like the latest, from which it answers unless it knows the question while it reads them.
-    first = [label + question] if label and passages[0].speaker else []
-    # It also follows a right fact with invented ones, unless it is told to stop.
-    if label and not passages[0].speaker and _FOR_A_FACT.match(question):
-        label = f"Answer in one sentence, from the text above. {label}"
-    return "".join(block + "\n\n" for block in [*first, *blocks, *notes]) + label
+    blocks = [_document(passage) for passage in documents if not _is_header(passage)]
+    told = (
+        ["\n".join(_message(passage, bool(number)) for number, passage in enumerate(messages)).rstrip()]
+        if messages
+        else []
+    )
+    speaker = passages[0].speaker if passages else None
+    blocks = [*blocks, *told, *notes] if speaker else [*told, *blocks, *notes]
+    if not passages or not query.asks(question):
+        return "".join(block + "\n\n" for block in blocks)
+    # Each of these is for small models. Unless it knows the question first, one answers from the latest results of
+    # tools. It also follows a right fact with invented ones, and takes the first of two values that it is shown.
+    instruction = ""
+    if speaker == TOOL:
+        blocks.insert(0, f"Question: {question}")
+    elif _FOR_A_FACT.match(question):
+        is_told_again = speaker == USER and len({each.turn for each in messages if each.speaker == USER}) > 1
+        instruction = (
+            f"Answer in one sentence, {'by the latest of these' if is_told_again else 'from the text above'}. "
+        )
+    return "".join(block + "\n\n" for block in blocks) + f"{instruction}Question: "
 
 
 def heading(source: str, page: int | None = None, section: str | None = None) -> str:
@@ -118,12 +130,21 @@ def heading(source: str, page: int | None = None, section: str | None = None) ->
     return f"[From {cited(source, page, section)}]\n"
 
 
-def _labelled(passages: Sequence[Passage]) -> Iterator[str]:
-    """Each with its origin, and the headings that it stands under and does not begin with."""
-    for passage in passages:
-        text, kind = passage.text.strip("\r\n").rstrip(), outline.kind_of(passage.source)
-        above = [each for each in passage.headings[-3:] if outline.title(each, kind) not in text[:1200]]
-        if passage.speaker:
-            yield f"[In turn {passage.turn} {_ORIGINS[passage.speaker]}]\n{text}"
-        elif not passage.headings or text != passage.headings[-1].rstrip():  # a table's header stands above its rows
-            yield heading(passage.source, passage.page, passage.section) + "\n".join([*above, text])
+def _document(passage: Passage) -> str:
+    """With its origin, and the headings that it stands under and does not have itself."""
+    text, kind = passage.text.strip("\r\n").rstrip(), outline.kind_of(passage.source)
+    above = [each for each in passage.headings[-3:] if outline.title(each, kind) not in text]
+    return heading(passage.source, passage.page, passage.section) + "\n".join([*above, text])
+
+
+def _is_header(passage: Passage) -> bool:
+    """Whether it is only a table's header, which stands above each of its rows anyway."""
+    last = passage.headings[-1] if passage.headings else ""
+    return passage.text.rstrip() == last.rstrip() and outline.is_header(last, outline.kind_of(passage.source))
+
+
+def _message(passage: Passage, is_later: bool) -> str:
+    if passage.speaker == TOOL:
+        return f"[In turn {passage.turn} a tool returned]\n{passage.text.strip()}\n"
+    when, who = "Later" if is_later else "Earlier", "I" if passage.speaker == USER else "you"
+    return f'{when}, in turn {passage.turn}, {who} wrote: "{passage.text.strip()}"'
