@@ -10,7 +10,7 @@ import random
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from common import verdict
 from records import Recorder, add_option
@@ -41,21 +41,24 @@ def shipment(step, chance, notes):
 
 
 def loop(server, args, text):
-    """The messages, the tools, the results, each step's seconds, and the tokens of the first and the last prompt."""
+    """The messages, the tools, the results, and the seconds and the prompt's tokens of each step that was requested."""
     messages = [{"role": "system", "content": "You are a clerk. " + text[:1000]}, user(TASK)]
     tools, chance, results, waits, tokens = tools_of(text[1000:]), random.Random(0), [], [], []
     choice = {"type": "function", "function": {"name": "next_shipment"}}
     for step in range(1, args.steps + 1):
-        body = {"messages": messages, "tools": tools, "tool_choice": choice, "temperature": 0}
-        before = time.perf_counter()
-        reply = server.client.post("/chat/completions", json=body).raise_for_status().json()
-        waits.append(time.perf_counter() - before)
-        tokens.append(reply["usage"]["prompt_tokens"])
-        message = reply["choices"][0]["message"]
+        call = {"id": f"c{step}", "type": "function", "function": {"name": "next_shipment", "arguments": "{}"}}
+        message = {"role": "assistant", "content": None, "tool_calls": [call]}
+        if not args.at_once:
+            body = {"messages": messages, "tools": tools, "tool_choice": choice, "temperature": 0}
+            before = time.perf_counter()
+            reply = server.client.post("/chat/completions", json=body).raise_for_status().json()
+            waits.append(time.perf_counter() - before)
+            tokens.append(reply["usage"]["prompt_tokens"])
+            message = reply["choices"][0]["message"]
+            print(f"step {step}: {waits[-1]:.2f} seconds, {reply['usage']}", file=sys.stderr, flush=True)
         results.append(shipment(step, chance, text[10_000 + NOTES * step :][:NOTES]))
         content = json.dumps(results[-1], ensure_ascii=False)
         messages += [message, {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": content}]
-        print(f"step {step}: {waits[-1]:.2f} seconds, {reply['usage']}", file=sys.stderr, flush=True)
     return messages, tools, results, waits, tokens
 
 
@@ -74,11 +77,17 @@ def main(arguments=None):
     parser.add_argument("--memory", default=spec.DEFAULT)
     parser.add_argument("--skip", type=int, default=30_000, help="characters of front matter to pass over")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument(
+        "--at-once", action="store_true", help="send the whole history in one request, and time no step"
+    )
+    parser.add_argument("--state-dir", type=Path, help="a folder that keeps what was read, for later runs")
     add_option(parser)
     args = parser.parse_args(arguments)
     recorder = Recorder("agent", args)
 
-    with launched(["--model", args.model, "--memory", args.memory]) as server:
+    kept = ["--state-dir", args.state_dir] if args.state_dir else []
+    with launched(["--model", args.model, "--memory", args.memory, *kept]) as server:
+        server.client.timeout = None
         messages, tools, results, waits, tokens = loop(server, args, read_text(args.text)[args.skip :])
         asked = results[2 :: max(1, args.steps // 10)]
         by_name, by_step = (
@@ -88,18 +97,19 @@ def main(arguments=None):
                 "What was the seal in step {step}?",
             )
         )
-    early, late = median(waits[1 : 1 + TIMED]), median(waits[-TIMED:])
+    found = {"a name in it": by_name, "the step's number": by_step}
     figures = {
-        f"seconds for the first step, of {tokens[0]:,} tokens": waits[0],
-        f"seconds for a step, in steps 2 to {1 + TIMED}": early,
-        f"the same in the last {TIMED} of {args.steps}, at {tokens[-1]:,} tokens": late,
+        f"results that are quoted when asked for by {label}, of {len(asked)}": sum(found[label]) for label in found
     }
-    for label, found in {"a name in it": by_name, "the step's number": by_step}.items():
-        figures[f"step 3's result is quoted, asked for by {label}"] = int(found[0])
-        figures[f"results that are quoted when asked for by {label}, of {len(asked)}"] = sum(found)
+    met = verdict("results that are quoted", mean(by_name + by_step), at_least=0.85)
+    if waits:
+        early, late = median(waits[1 : 1 + TIMED]), median(waits[-TIMED:])
+        figures[f"seconds for the first step, of {tokens[0]:,} tokens"] = waits[0]
+        figures[f"seconds for a step, in steps 2 to {1 + TIMED}"] = early
+        figures[f"the same in the last {TIMED} of {args.steps}, at {tokens[-1]:,} tokens"] = late
+        met &= verdict("late / early", late / early, at_most=1.5)
     recorder.save(recorder.part("model", "memory"), figures)
-    recalled = verdict("step 3, asked for in two ways", by_name[0] + by_step[0], at_least=2)
-    return all([verdict("late / early", late / early, at_most=1.5), recalled])
+    return met
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from tieredkv.server import archives
 from tieredkv.server.claims import Owner
 
 FACT, QUESTION = "The gate code of the Zanzibar depot is 4417.", "What is the gate code of the Zanzibar depot?"
+ASKED = f"\n\nAnswer in one sentence, from the text above. Question: {QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 FILLER = [PROSE[:1200], "Noted.", PROSE[1200:2400], "Noted too."]
 HISTORY = [FACT, "Yes.", *FILLER]
 CALLED = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "time", "arguments": "{}"}}]}
@@ -46,7 +47,7 @@ def shown(server, *messages, **options):
 
 def test_a_passage_comes_before_the_question_and_is_named(server):
     reply, text = shown(server, *HISTORY, QUESTION)
-    assert text.endswith(f"{FACT}\n\nQuestion: {QUESTION}<|im_end|>\n<|im_start|>assistant\n") and text.count(FACT) == 2
+    assert text.endswith(f'in turn 1, I wrote: "{FACT}"{ASKED}') and text.count(FACT) == 2
     where = {"place": "turn 1, user", "source": "conversation", "page": None, "line": 1, "turn": 1, "speaker": "user"}
     assert reply.sources == [where | {"start": 0, "text": FACT}]
 
@@ -115,7 +116,7 @@ def test_a_document_is_searched_for_the_question_that_it_came_with(server, form)
     reply, text = shown(server, message)
     added = text.partition(message)[2]
     assert any(FACT in source["text"] for source in reply.sources)
-    assert FACT in added and added.endswith(f"\n\nQuestion: {QUESTION}<|im_end|>\n<|im_start|>assistant\n")
+    assert FACT in added and added.endswith(ASKED)
 
 
 def test_a_tool_result_is_searched_with_the_last_question_and_stays_text(server):

@@ -17,8 +17,9 @@ from tieredkv.session.support import Evidence
 
 MOST_TOKENS = 1300  # of passages for one answer, by default
 _FOR_A_FACT = re.compile(
-    r"(?:\w+ )?(?:who|when|where|which|how (?:many|much|long|old|often|far|big|large|heavy)|what(?:'s| is| was) (?:the|my|our)|"
-    r"what (?!is|are|was|were|do|did|ha[sdp]|can|should|would|if|about|chang)\w+)\b[^?\n]*\?\s*$",
+    r"(?:\w+ )?(?:who|when|where|which|how (?:many|much|long|old|often|far|big|large|heavy)|"
+    r"what(?:'s| is| was) (?:the|my|our)|what (?!is|are|was|were|do|did|ha[sdp]|can|should|would|if|about|chang)\w+)"
+    r"\b[^?\n]*\?\s*$",
     re.IGNORECASE,
 )
 _RECENT = 32  # passages
