@@ -118,7 +118,7 @@ def test_a_correction_comes_first_and_is_shown_last(old, new, question):
     assert [each.text for each in found[:2]] == [new, old]
     shown = quoted(found[:2], question=question)
     assert shown.startswith(f'Earlier, in turn 1, I wrote: "{old}"\nLater, in turn 12, I wrote: "{new}"\n\n')
-    assert "by the latest" in shown
+    assert f'The latest on this is: "{new}"' in shown
 
 
 def test_a_correction_in_the_next_message_needs_no_word_of_the_question():
@@ -193,6 +193,7 @@ def test_two_hundred_answers_do_not_crowd_out_their_source(library):
     [
         ("I am allergic to penicillin, is ibuprofen safe?", "What medicine am I allergic to?"),
         ("我的猫叫小白，你觉得怎么样？", "我的猫叫什么名字？"),
+        ("I am allergic to peanuts, is this safe?", "Am I allergic, and is this safe?"),
         ("State Farm is my insurer.", "Which company is my insurer?"),
         ("Remind me that the boiler engineer is Tomasz.", "Who services the boiler?"),
     ],

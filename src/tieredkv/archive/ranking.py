@@ -147,10 +147,7 @@ def _without_repeats(hits: list[Hit], index: Index, question: str) -> list[Hit]:
     """Drop earlier askings of the question, which are no evidence. Their answers count for little."""
     asked, kept = words.stems(question), []
     for hit in hits:
-        earlier = (
-            map(index.passage, range(hit.position, max(hit.position - _TURN, -1), -1)) if hit.passage.speaker else ()
-        )
-        message = next((each for each in earlier if each.speaker != ASSISTANT), None)
+        message = _question_of(hit, index)
         if not (message and _repeats(message, asked)):
             kept.append(hit)
         elif hit.passage.speaker == ASSISTANT:
@@ -160,12 +157,21 @@ def _without_repeats(hits: list[Hit], index: Index, question: str) -> list[Hit]:
     return _sorted(kept)
 
 
+def _question_of(hit: Hit, index: Index) -> Passage | None:
+    """The passage itself, or for the start of an answer the end of what came before that."""
+    if hit.passage.speaker != ASSISTANT:
+        return hit.passage
+    earlier = map(index.passage, reversed(range(max(hit.position - _TURN, 0), hit.position)))
+    return next((passage for passage in earlier if passage.speaker != ASSISTANT), None)
+
+
 def _repeats(message: Passage, asked: set[str]) -> bool:
-    """Whether a message asks, and has at most one word that the question lacks, which is no name or number."""
+    """Whether a message only asks, and has at most one word that the question lacks, which is no name or number."""
     if message.speaker != USER or message.start or len(more := words.stems(message.text) - asked) > 1:
         return False
     names = [term.words for term in query.terms(message.text) if term.is_name]
-    return query.asks(message.text) and not more & words.stems(" ".join(names))
+    told, asks = words.told_and_asked(message.text)
+    return bool(asks) and not more & words.stems(" ".join([told, *names]))
 
 
 def _sorted(hits: list[Hit]) -> list[Hit]:

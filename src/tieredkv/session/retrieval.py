@@ -101,29 +101,30 @@ def quoted(passages: Sequence[Passage], notes: Sequence[str] = (), question: str
     The best passage of a document is nearest to the question. Messages stand in the order in which they were written,
     so that a correction is seen to come later.
     """
-    documents = [passage for passage in reversed(passages) if not passage.speaker]
+    documents = [_document(each) for each in reversed(passages) if not each.speaker and not _is_header(each)]
     messages = sorted((each for each in passages if each.speaker), key=lambda each: (each.turn, each.speaker != USER))
-    blocks = [_document(passage) for passage in documents if not _is_header(passage)]
-    told = (
-        ["\n".join(_message(passage, bool(number)) for number, passage in enumerate(messages)).rstrip()]
-        if messages
-        else []
-    )
-    speaker = passages[0].speaker if passages else None
-    blocks = [*blocks, *told, *notes] if speaker else [*told, *blocks, *notes]
+    lines = [_message(passage, is_later=number > 0) for number, passage in enumerate(messages)]
+    told = ["\n".join(lines).rstrip()] if lines else []
+    blocks = [*documents, *told] if passages and passages[0].speaker else [*told, *documents]
     if not passages or not query.asks(question):
-        return "".join(block + "\n\n" for block in blocks)
-    # Each of these is for small models. Unless it knows the question first, one answers from the latest results of
-    # tools. It also follows a right fact with invented ones, and takes the first of two values that it is shown.
-    instruction = ""
-    if speaker == TOOL:
-        blocks.insert(0, f"Question: {question}")
-    elif _FOR_A_FACT.match(question):
-        is_told_again = speaker == USER and len({each.turn for each in messages if each.speaker == USER}) > 1
-        instruction = (
-            f"Answer in one sentence, {'by the latest of these' if is_told_again else 'from the text above'}. "
-        )
-    return "".join(block + "\n\n" for block in blocks) + f"{instruction}Question: "
+        return "".join(block + "\n\n" for block in [*blocks, *notes])
+    before, after, instruction = _guidance(passages, question)
+    return "".join(block + "\n\n" for block in [*before, *blocks, *after, *notes]) + f"{instruction}Question: "
+
+
+def _guidance(passages: Sequence[Passage], question: str) -> tuple[list[str], list[str], str]:
+    """What a small model needs before the passages, after them, and before the question."""
+    best = passages[0]
+    if best.speaker == TOOL:  # unless it knows the question while it reads, it answers from the newest result
+        return [f"Question: {question}"], [], ""
+    if not _FOR_A_FACT.match(question):
+        return [], [], ""
+    turns = [passage.turn or 0 for passage in passages if passage.speaker == USER == best.speaker]
+    if len(set(turns)) < 2:  # it would follow the right fact with invented ones
+        return [], [], "Answer in one sentence, from the text above. "
+    if turns[0] > turns[1] and not query.is_long(best.text):  # of two values it would take the first
+        return [], [f'The latest on this is: "{best.text.strip()}"'], "Answer in one sentence, by the latest. "
+    return [], [], "Answer in one sentence, by the latest of these. "
 
 
 def heading(source: str, page: int | None = None, section: str | None = None) -> str:
