@@ -68,6 +68,7 @@ def test_an_answer_cites_only_the_passage_that_gives_it(question, answer, source
         (DESIGN, "It was designed by Odalys Okafor."),
         (DESIGN, "Okafor designed it with Ferreira."),
         ("How is the Egret pump set?", "By `min_flow`."),
+        ("How is the Egret pump set?", "By max_flow, in pump.ini"),
         ("What is the weight of part K-1077?", "6.4"),
         ("What is the weight of part K-2077?", "4.6"),
         ("How loud is the Egret's motor at night?", "It was designed by Odalys Ferreira."),

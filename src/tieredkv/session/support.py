@@ -32,7 +32,7 @@ _DECLINES = re.compile(
 _AGREES = re.compile(r"\W*(?:yes|no)\b", re.IGNORECASE)
 _NUMBERING = re.compile(r"^\W*(?:step )?(\d{1,2})[.):]\s", re.IGNORECASE | re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Z]\w*[- ]?\d[\d.]*|\d{3,}")
-_TOKEN = re.compile(r"[^\W_]+(?:_+[^\W_]+)*")
+_TOKEN = re.compile(r"[^\W_]+(?:_+[^\W_]+|(?<=\w\w)\.[a-z]{2,})*")
 _BREAK = re.compile(r"""[:"“(|]|\s[-–—*]\s""")  # after which a capital tells no more than at the start of a sentence
 _FRAMING = words.stems(
     "answer based context document information mention mentioned passage provided question specifically state text"
@@ -88,7 +88,7 @@ class Evidence(NamedTuple):
                 is_name = word != word.lower() and len(word) > 1
                 if is_name and not place and word.istitle():
                     is_name = word.lower() not in words.STOP_WORDS and self.count_tokens(f" {word.lower()}") > 1
-                if is_name or "_" in word:
+                if is_name or "_" in word or "." in word:
                     found |= words.stems(word) or {word.lower()}
         return found - _FRAMING
 
