@@ -1,12 +1,13 @@
 """Chooses the passages that a model is shown before it answers."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 from tieredkv.archive import query, words
 from tieredkv.archive.index import Index
-from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Passage
+from tieredkv.archive.passage import ASSISTANT, CONVERSATION, TOOL, USER, Passage
 from tieredkv.archive.query import Term
 from tieredkv.archive.ranking import Hit, rank
 from tieredkv.archive.units import Selection
@@ -14,6 +15,7 @@ from tieredkv.archive.units import Selection
 NEAR = 0.3  # of the best score, below which a passage only distracts
 BETWEEN = 0.5  # the same for one that has no word of the question, and only stands near those that do
 RERANKED_SCALE = 0.5  # of both, since the reranker about doubles the best score
+DROP = 0.6  # of the score before it, below which a passage ends the list
 WHOLE = 0.95  # of the best score, from which the unit around a passage is shown
 WEAK, STRONG = 0.35, 0.7  # shares of the question that a passage has
 UNRELATED, RELATED = -8.0, -2.0  # logits of the reranker
@@ -66,14 +68,24 @@ def _bear_on(hits: list[Hit], question: str) -> bool:
 
 
 def _without_rivals(hits: list[Hit], question: str) -> list[Hit]:
-    """Where one passage of a document surely answers, those that surely do not would only mislead a small model.
+    """Cut where the scores drop, or where one passage surely answers. The rest would only mislead a small model.
 
-    What people tell of themselves changes, and is told in many ways, so no one passage is sure there.
+    What people tell of themselves changes, and is told in many ways, so no one passage is enough there.
     """
     best = hits[0]
-    if best.logit is None or best.logit < SURE or best.passage.speaker or query.speaker_meant(question):
+    if best.passage.speaker not in ("", TOOL) or query.speaker_meant(question):
         return hits
-    return [hit for hit in hits if hit.passage.speaker or (hit.logit is not None and hit.logit > best.logit - MARGIN)]
+    count = next((at for at in range(1, len(hits)) if hits[at].score < DROP * hits[at - 1].score), len(hits))
+    kept = [hit for hit in hits[:count] if not _is_sure(best) or _logit(hit) > _logit(best) - MARGIN]
+    return [hit for hit in hits if hit in kept or (hit.passage.speaker and not best.passage.speaker)]
+
+
+def _is_sure(hit: Hit) -> bool:
+    return _logit(hit) >= SURE
+
+
+def _logit(hit: Hit) -> float:
+    return -math.inf if hit.logit is None else hit.logit
 
 
 def _corrections_first(index: Index, hits: list[Hit]) -> list[Hit]:
@@ -110,7 +122,7 @@ def _second_hop(index: Index, question: str, terms: list[Term], hits: list[Hit])
     lacking = needed - best.terms
     names = [term for term in query.terms(best.passage.text) if term.is_name and not term.words.isdigit()]
     names = [term for term in names if not words.stems(term.words) <= asked][:_BRIDGES]
-    if not names or any(hit.terms >= needed for hit in hits):
+    if not names or _is_sure(best) or any(hit.terms >= needed for hit in hits):
         return []
     found = rank(index, question, [*sorted(lacking), *names], count=_BRIDGES, by_meaning=False)
     linked = [hit for hit in found if hit.terms >= lacking and hit.terms.intersection(names)]
