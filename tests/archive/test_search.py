@@ -1,3 +1,4 @@
+import json
 import random
 
 import numpy as np
@@ -10,7 +11,7 @@ from tests.archive.test_archive import quick
 from tests.stream.vocabularies import PROSE
 from tieredkv.archive import matching, semantic
 from tieredkv.archive.archive import Archive
-from tieredkv.archive.passage import ASSISTANT, USER, Passage
+from tieredkv.archive.passage import ASSISTANT, TOOL, USER, Passage
 from tieredkv.archive.ranking import search
 from tieredkv.session.retrieval import Question, quoted, retrieve
 
@@ -151,6 +152,20 @@ def test_the_very_form_of_a_word_comes_before_others_that_start_alike():
     archive.add("The station is far.", "a")
     archive.add("The state is saved.", "b")
     assert search(archive, "state", 1)[0].source == "b"
+
+
+@pytest.mark.parametrize(
+    ("question", "field"),
+    [("Who is the owner of order 7?", '"owner": "Ann7"'), ("What total has Ann7?", '"total": 7.5')],
+)
+def test_one_result_of_many_alike_is_shown_alone_and_its_field_is_repeated(question, field):
+    archive = Archive()
+    for number in range(40):
+        record = {"order": number, "owner": f"Ann{number}", "total": number + 0.5, "note": "Sent by rail."}
+        archive.add_message(json.dumps(record), TOOL)
+    (found,) = recalled(archive, question)
+    shown = quoted([found], question=question)
+    assert shown.startswith(f"Question: {question}") and shown.endswith(f"The closest part is: {field}\n\nQuestion: ")
 
 
 def test_a_second_search_follows_a_name(library):

@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
-from tieredkv.archive import outline, query, whole
+from tieredkv.archive import outline, query, whole, words
 from tieredkv.archive.archive import MOST_EMBEDDED, Archive
 from tieredkv.archive.index import Index
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, INSTRUCTIONS, TOOL, USER, Passage, cited
@@ -22,6 +22,7 @@ _FOR_A_FACT = re.compile(
     r"\b[^?\n]*\?\s*$",
     re.IGNORECASE,
 )
+_FIELD = re.compile(r'"(?P<name>[\w -]{1,60})": ?(?P<value>"[^"\\]{1,120}"|[\w.+-]+(?=\s*[,}]))')
 _RECENT = 32  # passages
 
 # Gives the passages on which a finished answer rests, or None if its question called for no source.
@@ -116,7 +117,7 @@ def _guidance(passages: Sequence[Passage], question: str) -> tuple[list[str], li
     """What a small model needs before the passages, after them, and before the question."""
     best = passages[0]
     if best.speaker == TOOL:  # unless it knows the question while it reads, it answers from the newest result
-        return [f"Question: {question}"], [], ""
+        return [f"Question: {question}"], _field_asked(best, question), ""
     if not _FOR_A_FACT.match(question):
         return [], [], ""
     turns = [passage.turn or 0 for passage in passages if passage.speaker == USER == best.speaker]
@@ -125,6 +126,17 @@ def _guidance(passages: Sequence[Passage], question: str) -> tuple[list[str], li
     if turns[0] > turns[1] and not query.is_long(best.text):  # of two values it would take the first
         return [], [f'The latest on this is: "{best.text.strip()}"'], "Answer in one sentence, by the latest. "
     return [], [], "Answer in one sentence, by the latest of these. "
+
+
+def _field_asked(record: Passage, question: str) -> list[str]:
+    """The one field of a JSON record whose name the question has, and whose value it lacks.
+
+    Far past its trained length a small model copies the wrong field, even from the right record.
+    """
+    asked = words.stems(question)
+    fields = [each for each in _FIELD.finditer(record.text) if words.stems(each["name"]) & asked]
+    unknown = [each[0] for each in fields if not words.stems(each["value"]) <= asked]
+    return [f"The closest part is: {unknown[0]}"] if len(unknown) == 1 else []
 
 
 def heading(source: str, page: int | None = None, section: str | None = None) -> str:
