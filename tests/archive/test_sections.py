@@ -79,7 +79,7 @@ def test_the_fifth_format_opens_whole():
     archive = opened(FIXTURES / "format-5-sections.tkv")[0]
     places = [search(archive, word, 1)[0].place for word in ("Odalys", "walrus", "rent 900")]
     assert places == ["lease.pdf, page 2", "deck.pptx, slide 3", "budget.xlsx, sheet Zürich"]
-    archive = opened(FIXTURES / "format-5-headings.tkv")[0]  # which has no memory
+    archive = opened(FIXTURES / "format-5-headings.passages")[0]  # which has no memory
     row, method = (search(archive, word, 1)[0] for word in ("K-1", "start"))
     assert row.headings == ("# Pumps", "## Héron", "| part | weight |")
     assert (method.headings, method.section) == (("class Pump", "    def start"), "cell 2")
