@@ -1,3 +1,4 @@
+import random
 import re
 
 import demo
@@ -5,6 +6,7 @@ import flat_memory
 
 from tests.evaluate.folders import TRAINED, save_model_and_text
 from tests.stream.vocabularies import TEMPLATE, save_model
+from tieredkv.stream.answer import Answer
 
 
 def test_the_example_shows_a_memory_that_does_not_grow(tmp_path, capsys):
@@ -19,7 +21,9 @@ def test_the_example_shows_a_memory_that_does_not_grow(tmp_path, capsys):
     assert int(re.search(r"has seen ([\d,]+)", out)[1].replace(",", "")) > 3 * TRAINED + 60
 
 
-def test_the_demo_names_the_line_that_it_hid(tmp_path, capsys):
+def test_the_demo_names_the_line_that_it_hid(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "random", random.Random(0))
+    monkeypatch.setattr(Answer, "cited", property(lambda answer: answer.passages))  # a random model quotes nothing
     demo.main(str(save_model(tmp_path, TEMPLATE)), tokens=30_000)
     out = capsys.readouterr().out
     name, line = re.search(r"Hidden in (.+), line (\d+):", out).groups()
