@@ -28,6 +28,8 @@ NAMED = 1.2  # a passage of a section or a definition that the question names in
 OWN = 2.0  # a passage of a document in the first person, if the question is about the user
 REPEAT = 0.25  # an earlier answer to the same question
 SAME_MESSAGE = 0.8  # each further passage of one message, against the one before
+SURE = 3.0  # the logit of a passage that answers by itself
+_FIRST, _BEHIND = 4, 0.7  # passages that the reranker reads first, and the score under which the next may be left
 _TURN = 4  # passages within which an answer's question is looked for
 
 
@@ -124,9 +126,13 @@ def _hits(matches: Matches, scores: Scores, count: int) -> list[Hit]:
 
 def _reranked(question: str, hits: list[Hit], prior: Callable[[Passage], float]) -> list[Hit]:
     """A passage gains by how far the reranker puts it above the weaker of those that it has read."""
-    logits = semantic.relevance(question, [_with_titles(hit.passage) for hit in hits[:RERANKED]])
+    texts = [_with_titles(hit.passage) for hit in hits[:RERANKED]]
+    logits = semantic.relevance(question, texts[:_FIRST])
     if logits is None:
         return hits
+    # Where one is sure and the others are far behind by their words, reading those would take longer than the prefill.
+    if len(texts) > _FIRST and (logits.max() < SURE or hits[_FIRST].score > _BEHIND):
+        logits = np.append(logits, np.asarray(semantic.relevance(question, texts[_FIRST:])))
     weak, read = float(np.percentile(logits, 25)), []
     most = max(prior(hit.passage) for hit in hits[:RERANKED])
     factors: dict[int, float] = {}  # by position. The neighbours of a passage in a document rise with it
@@ -135,7 +141,7 @@ def _reranked(question: str, hits: list[Hit], prior: Callable[[Passage], float])
         read.append(hit._replace(score=max(hit.score + gain, 0), logit=logit))
         for at in range(hit.position - REACH, hit.position + REACH + 1) if not hit.passage.speaker else ():
             factors[at] = max(factors.get(at, 1), 1 + gain * FADING ** abs(at - hit.position))
-    return _sorted(read + [hit._replace(score=hit.score * factors.get(hit.position, 1)) for hit in hits[RERANKED:]])
+    return _sorted(read + [hit._replace(score=hit.score * factors.get(hit.position, 1)) for hit in hits[len(read) :]])
 
 
 def _with_titles(passage: Passage) -> str:

@@ -9,7 +9,7 @@ from tieredkv.archive import query, words
 from tieredkv.archive.index import Index
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, TOOL, USER, Passage
 from tieredkv.archive.query import Term
-from tieredkv.archive.ranking import Hit, rank
+from tieredkv.archive.ranking import SURE, Hit, rank
 from tieredkv.archive.units import Selection
 
 NEAR = 0.3  # of the best score, below which a passage only distracts
@@ -19,7 +19,7 @@ DROP = 0.6  # of the score before it, below which a passage ends the list
 WHOLE = 0.95  # of the best score, from which the unit around a passage is shown
 WEAK, STRONG = 0.35, 0.7  # shares of the question that a passage has
 UNRELATED, RELATED = -8.0, -2.0  # logits of the reranker
-SURE, MARGIN = 3.0, 6.0  # the logit of a passage that answers by itself, and how far below it another still may
+MARGIN = 6.0  # logits below a sure passage, within which another may still answer
 EARLIER = 0.6  # what the words of the turn before count for in a follow-up
 _LOOK_BACK = 32  # passages
 _BRIDGES = 8  # names from which a second search is made
