@@ -168,6 +168,16 @@ def test_one_result_of_many_alike_is_shown_alone_and_its_field_is_repeated(quest
     assert shown.startswith(f"Question: {question}") and shown.endswith(f"The closest part is: {field}\n\nQuestion: ")
 
 
+@pytest.mark.parametrize(
+    ("question", "count"), [("Which red kayak has Ann sold?", 1), ("Which red kayaks has Ann sold?", 2)]
+)
+def test_passages_end_where_their_scores_drop_unless_a_list_is_wanted(question, count):
+    archive = Archive()
+    for number, text in enumerate(["Ann sold a red kayak.", "It rains.", "Ann gave a kayak away.", "It snows."]):
+        archive.add(text, str(number))
+    assert len(recalled(archive, question)) == count
+
+
 def test_a_second_search_follows_a_name(library):
     archive = library.fork()
     archive.add("The keeper of the Tresco lighthouse on the western cliff is Ilse Brandvold.", "a")

@@ -28,6 +28,10 @@ _POINTS_BACK = re.compile(
 _YOU_SAID = re.compile(r"\b(?:did you|you (?:\w+ed|said|told|wrote|gave|made|chose))\b", re.IGNORECASE)
 FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y)\b(?![/.])")
 _HOW_TO = re.compile(r"\b(?:how do|can|could|should|shall|must|if) (?:I|we)\b|\bI need\b", re.IGNORECASE)
+_SEVERAL = re.compile(
+    r"\b(?:wh(?:at|ich) (?:\w+ ){0,3}?(?:\w+[^s\W]s (?:do|does|did|has|have)|are|were)|how many times|both|list)\b",
+    re.IGNORECASE,
+)
 _TAKES_BACK = re.compile(
     r"\W*(?:actually|correction|sorry|oops|wait|no,|scratch that|make that|i meant)", re.IGNORECASE
 )
@@ -141,6 +145,11 @@ def speaker_meant(question: str) -> str | None:
         return ASSISTANT
     rest, is_how_to = _HOW_TO.subn("", question)  # "How do I reset my password?" is about the product
     return USER if re.search(r"\bI\b" if is_how_to else r"(?i)\b(?:I|my|our)\b", rest) else None
+
+
+def asks_for_several(question: str) -> bool:
+    """Whether its answer may be spread over many passages, as for "Which books has she read?"."""
+    return bool(_SEVERAL.search(question))
 
 
 def takes_back(message: str) -> bool:

@@ -70,10 +70,11 @@ def _bear_on(hits: list[Hit], question: str) -> bool:
 def _without_rivals(hits: list[Hit], question: str) -> list[Hit]:
     """Cut where the scores drop, or where one passage surely answers. The rest would only mislead a small model.
 
-    What people tell of themselves changes, and is told in many ways, so no one passage is enough there.
+    What people tell of themselves changes, and is told in many ways, so no one passage is enough there. Nor is
+    it for a list.
     """
     best = hits[0]
-    if best.passage.speaker not in ("", TOOL) or query.speaker_meant(question):
+    if best.passage.speaker not in ("", TOOL) or query.speaker_meant(question) or query.asks_for_several(question):
         return hits
     count = next((at for at in range(1, len(hits)) if hits[at].score < DROP * hits[at - 1].score), len(hits))
     kept = [hit for hit in hits[:count] if not _is_sure(best) or _logit(hit) > _logit(best) - MARGIN]
