@@ -178,6 +178,13 @@ def test_passages_end_where_their_scores_drop_unless_a_list_is_wanted(question, 
     assert len(recalled(archive, question)) == count
 
 
+def test_a_task_is_not_matched_by_words_that_are_strewn_over_several_results():
+    archive = Archive()
+    for text in ["The crates are here.", "Count them.", "Weigh them."] * 5:
+        archive.add_message(text, TOOL)
+    assert recalled(archive, "Count and weigh the crates.") == [] != recalled(archive, "Count the crates?")
+
+
 def test_a_second_search_follows_a_name(library):
     archive = library.fork()
     archive.add("The keeper of the Tresco lighthouse on the western cliff is Ilse Brandvold.", "a")

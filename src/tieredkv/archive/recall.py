@@ -39,7 +39,7 @@ def recall(
     if not hits:
         # In an agent's loop the archive has the question itself.
         hits = [hit for hit in rank(index, asked, terms) if not hit.passage.speaker or hit.passage.text != question]
-        if not _bear_on(hits, question):
+        if not _bear_on(hits, question, terms):
             return Recalled([], [])
         hits = [hit._replace(score=hit.score / hits[0].score) for hit in hits]
         hits = _corrections_first(index, _without_rivals(hits, question))
@@ -52,7 +52,7 @@ def recall(
     return Recalled(selection.passages(), hits)
 
 
-def _bear_on(hits: list[Hit], question: str) -> bool:
+def _bear_on(hits: list[Hit], question: str, terms: list[Term]) -> bool:
     """Whether any is to the point. A remark or a task matches by chance more easily than a question, so needs more."""
     if not hits or not hits[0].score:
         return False
@@ -60,7 +60,9 @@ def _bear_on(hits: list[Hit], question: str) -> bool:
     has_name = any(term.is_name and term.words.isalpha() for term in hits[0].terms)
     logit = max((hit.logit for hit in hits if hit.logit is not None), default=None)
     if not query.asks(question):
-        return coverage >= STRONG or (has_name and coverage >= WEAK) or (logit is not None and logit > RELATED)
+        needed = {term for term in terms if not term.is_bonus}
+        has_most = any(len(hit.terms & needed) > STRONG * len(needed) for hit in hits[:8])  # without its neighbours
+        return has_most or (has_name and coverage >= WEAK) or (logit is not None and logit > RELATED)
     has_several = sum(not term.is_bonus for term in hits[0].terms) > 1
     if logit is None:
         return coverage >= WEAK or has_name or (has_several and coverage >= WEAK / 2)
