@@ -153,8 +153,7 @@ def _document(passage: Passage) -> str:
 
 def _is_header(passage: Passage) -> bool:
     """Whether it is only a table's header, which stands above each of its rows anyway."""
-    last = passage.headings[-1] if passage.headings else ""
-    return passage.text.rstrip() == last.rstrip() and outline.is_header(last, outline.kind_of(passage.source))
+    return outline.is_in_table(passage) and passage.text.rstrip() == passage.headings[-1].rstrip()
 
 
 def _message(passage: Passage, is_later: bool) -> str:

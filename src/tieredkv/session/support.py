@@ -125,7 +125,7 @@ def _facts(text: str) -> set[str]:
 def _known(passage: Passage) -> set[str]:
     """What an answer can take from a passage, with its place and its headings."""
     text = words.plain("\n".join([passage.source, passage.section or "", *passage.headings, passage.text]))
-    is_table = any(outline.is_header(each, outline.kind_of(passage.source)) for each in passage.headings[-1:])
+    is_table = outline.is_in_table(passage)
     capitals = {word.lower() for word in _TOKEN.findall(text) if word != word.lower()}  # "May" and "US" have no stem
     return _facts(text) | numbers.known(f"{text} {passage.page or ''}", is_table) | (capitals & words.STOP_WORDS)
 
