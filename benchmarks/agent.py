@@ -16,9 +16,9 @@ from common import verdict
 from records import Recorder, add_option
 from serving import launched, user
 
-from tieredkv import spec
 from tieredkv.cli.inputs import read_text
 from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.memory import spec
 
 TIMED, TOOLS, NOTES = 5, 28, 930  # steps; tools; characters of prose in a result
 TASK = "Go through the shipments one by one, and look each up."

@@ -14,10 +14,11 @@ from pydoc_data.topics import topics
 import records
 from common import verdict
 
-from tieredkv import Stream, spec
+from tieredkv import Stream
 from tieredkv.archive.passage import ASSISTANT, USER
 from tieredkv.cli.loading import load_runtime
 from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.memory import spec
 
 REFERENCE = "\n\n".join(topics.values())
 ANSWER_TOKENS = 64

@@ -8,13 +8,14 @@ from dataclasses import replace
 import records
 import torch
 
-from tieredkv.engine import batch, program
-from tieredkv.engine.memory import Memory
-from tieredkv.kernels.convention import Projections
-from tieredkv.policies.head_budgets import Calibration
-from tieredkv.spec import parse
-from tieredkv.state.layout import LayerShape
-from tieredkv.state.rotary import Rotary
+from tieredkv.memory import program
+from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.head_budgets import Calibration
+from tieredkv.memory.spec import parse
+from tieredkv.torch import batch
+from tieredkv.torch.convention import Projections
+from tieredkv.torch.rotary import Rotary
 
 PACKAGES = ("torch", "triton", "numpy")
 NO_GPU = "This needs an NVIDIA GPU and a CUDA build of torch, and torch sees no GPU."
@@ -55,7 +56,7 @@ def use_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from tieredkv.kernels.gpu import launch
+    from tieredkv.torch.triton import launch
 
     batch.kernels_for = program.kernels_for = lambda device: launch
     # It patches the whole language again at each call of a helper, which takes most of its time.

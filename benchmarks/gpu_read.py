@@ -46,7 +46,7 @@ def read_bytes(memory):
 
 def step_launches(memory, inputs):
     """Takes one step, and returns its launches."""
-    from tieredkv.kernels.gpu.launch import Launch
+    from tieredkv.torch.triton.launch import Launch
 
     with patch.object(Launch, "run", autospec=True, side_effect=Launch.run) as run:
         gpu_common.step(memory, inputs)

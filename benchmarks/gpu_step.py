@@ -8,9 +8,9 @@ import gpu_common
 import torch
 import torch.nn.functional as F
 
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.row import Row
-from tieredkv.policies.head_budgets import HeadBudgets
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.head_budgets import HeadBudgets
+from tieredkv.memory.row import Row
 
 FREE_SHARE = 0.9  # of the device's free memory, for the full caches
 PROFILED = 16  # steps, at most

@@ -14,8 +14,8 @@ from common import make_parser, read_tokens, verdict
 from records import PACKAGES, Recorder
 
 import tieredkv
-from tieredkv.runtimes.hf.loading import load_model
-from tieredkv.spec import parse
+from tieredkv.memory.spec import parse
+from tieredkv.runtimes.transformers.loading import load_model
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
 MODEL, LONG = "HuggingFaceTB/SmolLM2-135M-Instruct", 32_768

@@ -21,9 +21,9 @@ from tables import FULL
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate import recall
 from tieredkv.evaluate.reader import Reader
-from tieredkv.runtimes.hf import trained_length
+from tieredkv.memory.spec import parse
+from tieredkv.runtimes.transformers import trained_length
 from tieredkv.session.turn import CHUNK
-from tieredkv.spec import parse
 
 RELEASED = "heads=retrieval"  # the option that gives `adaptive` its rule from before the scorer
 # By compression: the least shares of the full cache's counts, and the greatest KL.

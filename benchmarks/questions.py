@@ -18,7 +18,7 @@ from tieredkv.archive import semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.runtimes.hf import trained_length
+from tieredkv.runtimes.transformers import trained_length
 from tieredkv.session.retrieval import quoted
 
 MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"

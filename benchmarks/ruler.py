@@ -16,8 +16,8 @@ from tables import FULL
 
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate.reader import Reader
+from tieredkv.memory.spec import parse
 from tieredkv.session.turn import CHUNK
-from tieredkv.spec import parse
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 TASKS = list(ruler_samples.NEW_TOKENS)

@@ -11,11 +11,11 @@ import torch
 from tables import digits, markdown
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
-from tieredkv.engine.memory import Memory
 from tieredkv.errors import SpecError
-from tieredkv.spec import parse
-from tieredkv.state.layout import UNLIMITED, LayerShape
-from tieredkv.state.rotary import Rotary
+from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.spec import parse
+from tieredkv.torch.rotary import Rotary
 
 PAGE = Path(__file__).parent.parent / "docs" / "scale.md"
 PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

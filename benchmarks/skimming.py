@@ -17,12 +17,13 @@ import planting
 import records
 from common import verdict
 
-from tieredkv import Stream, spec
+from tieredkv import Stream
 from tieredkv.archive import semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.inputs import read_text
 from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.memory import spec
 
 PARTS = ("speed", "facts", "turns")
 ANSWER_TOKENS = 32

@@ -9,7 +9,7 @@ from transformers import DynamicCache, StaticCache
 import tieredkv
 from tieredkv.cli.loading import load_model
 from tieredkv.evaluate.reader import Stopwatch
-from tieredkv.runtimes import hf
+from tieredkv.runtimes import transformers as hf
 
 
 class InTorch(Contender):

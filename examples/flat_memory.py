@@ -15,7 +15,7 @@ from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.report import WIDTH, format_bytes
 from tieredkv.evaluate.tokens import first_tokens
 from tieredkv.progress import progress_bar
-from tieredkv.runtimes.hf import trained_length
+from tieredkv.runtimes.transformers import trained_length
 
 MODEL = "EleutherAI/pythia-70m"
 MEMORY, WINDOW = "adaptive:budget=256", "sink:4,252"

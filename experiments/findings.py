@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from tieredkv import InputError, TieredKVError
 from tieredkv.evaluate import papers
 from tieredkv.evaluate.reader import Reader
-from tieredkv.runtimes.hf import trained_length
+from tieredkv.runtimes.transformers import trained_length
 
 STREAM_LENGTH = papers.STREAM
 PROBE_PASSAGES = 16

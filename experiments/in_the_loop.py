@@ -23,7 +23,7 @@ from report import table
 import tieredkv
 from tieredkv import tuned
 from tieredkv.cli.loading import load_model
-from tieredkv.runtimes.hf import trained_length
+from tieredkv.runtimes.transformers import trained_length
 
 FROZEN, CONTROL = "frozen", "exact"
 MEMORIES = [KMEANS_128, REINDEXED, BEST]

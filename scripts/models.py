@@ -27,8 +27,8 @@ from tiny import VOCABULARY, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tieredkv
-from tieredkv.runtimes.hf import cache_argument
-from tieredkv.runtimes.hf.families import require_possible
+from tieredkv.runtimes.transformers import cache_argument
+from tieredkv.runtimes.transformers.families import require_possible
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 START = "<!-- scripts/models.py writes the rest of this page -->"

@@ -2,12 +2,12 @@
 
 import torch
 
-from tieredkv.engine.memory import Memory
-from tieredkv.kernels.convention import Projections
-from tieredkv.spec import parse
-from tieredkv.state.layout import LayerShape
-from tieredkv.state.rotary import Rotary
-from tieredkv.state.tiers import Tiers
+from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.spec import parse
+from tieredkv.torch.convention import Projections
+from tieredkv.torch.rotary import Rotary
+from tieredkv.torch.tiers import Tiers
 
 
 def rotary(pairs=8, interleaved=False):

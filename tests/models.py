@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes.transformers import cache_argument
 
 VOCABULARY = 211
 TEXT_PARTS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "ministral3"}  # of those that read images

@@ -12,7 +12,7 @@ from tests.gguf import files
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
-ORDER = ["documents", "archive", "collection", "state", "kernels", "policies", "spec", "engine", "runtimes", "session"]
+ORDER = ["documents", "archive", "collection", "native", "memory", "torch", "runtimes", "session"]
 ORDER += ["stream", "fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 OPEN = ("runtimes.base", "runtimes.loading")  # the interface, and what picks a runtime
 
@@ -35,7 +35,7 @@ def test_a_package_imports_only_those_below_it():
 
 def test_the_memory_knows_nothing_of_transformers():
     users = {importer for importer, name in imports() if name[0] == "transformers"}
-    assert "runtimes" in users and not users & {"state", "kernels", "policies", "spec", "engine"}
+    assert "runtimes" in users and not users & {"native", "memory", "torch"}
 
 
 def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface():

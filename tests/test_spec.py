@@ -8,7 +8,7 @@ import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tests.state.fuzzing import fuzzed
 from tieredkv import SpecError
-from tieredkv.spec import in_full, parse
+from tieredkv.memory.spec import in_full, parse
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from tests.layers import rotary
-from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.memory import Memory
-from tieredkv.kernels.convention import Projections
-from tieredkv.policies.budgeted import BudgetedPolicy
-from tieredkv.policies.head_budgets import Calibration
-from tieredkv.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.budgeted import BudgetedPolicy
+from tieredkv.memory.policies.head_budgets import Calibration
+from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
+from tieredkv.memory.spec import parse
 from tieredkv.runtimes.vllm.blueprint import MOST_RESERVE, Blueprint, resolve
 from tieredkv.runtimes.vllm.pages import Pager, Request
 from tieredkv.runtimes.vllm.parts import Part, Parts, Place
-from tieredkv.spec import parse
-from tieredkv.state.layout import UNLIMITED, LayerShape
+from tieredkv.torch.convention import Projections
 
 SHAPES = 4 * (LayerShape(2, 4, 16, torch.float32, rotary(), 1024),)
 

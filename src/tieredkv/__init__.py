@@ -14,9 +14,9 @@ from tieredkv.errors import (
 )
 
 if TYPE_CHECKING:
-    from tieredkv.policies.budgeted import BudgetedPolicy
-    from tieredkv.policies.registry import register_policy
-    from tieredkv.runtimes.hf import CompiledStep, TieredCache, attach, detach, load
+    from tieredkv.memory.policies.budgeted import BudgetedPolicy
+    from tieredkv.memory.policies.registry import register_policy
+    from tieredkv.runtimes.transformers import CompiledStep, TieredCache, attach, detach, load
     from tieredkv.stream import Stream
     from tieredkv.train import tune as tune
 
@@ -39,9 +39,13 @@ __all__ = [
 ]
 
 # torch and transformers take seconds to import, and `tieredkv --help` needs neither.
-_HOMES = {"Stream": "stream", "BudgetedPolicy": "policies.budgeted", "register_policy": "policies.registry"}
+_HOMES = {
+    "Stream": "stream",
+    "BudgetedPolicy": "memory.policies.budgeted",
+    "register_policy": "memory.policies.registry",
+}
 _HOMES |= {"tune": "train"}  # not in __all__, since it needs an extra
-_HOMES |= dict.fromkeys(["CompiledStep", "TieredCache", "attach", "detach", "load"], "runtimes.hf")
+_HOMES |= dict.fromkeys(["CompiledStep", "TieredCache", "attach", "detach", "load"], "runtimes.transformers")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from tieredkv import spec, tuned
+from tieredkv import tuned
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError, require_extra
-from tieredkv.runtimes import hf
+from tieredkv.memory import spec
+from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.gguf.locating import is_gguf
-from tieredkv.runtimes.hf import adapters
-from tieredkv.runtimes.hf.adapter_folders import WEIGHTS, base_of, tokenizer_of
-from tieredkv.runtimes.hf.attaching import lend_calibration
-from tieredkv.runtimes.hf.families import require_possible
-from tieredkv.runtimes.hf.loading import folder_of
+from tieredkv.runtimes.transformers import adapters
+from tieredkv.runtimes.transformers.adapter_folders import WEIGHTS, base_of, tokenizer_of
+from tieredkv.runtimes.transformers.attachment import lend_calibration
+from tieredkv.runtimes.transformers.families import require_possible
+from tieredkv.runtimes.transformers.loading import folder_of
 from tieredkv.session.turn import CHUNK
 
 require_extra("eval", "lm_eval", "accelerate")

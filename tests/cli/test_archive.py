@@ -9,7 +9,7 @@ from tests.cli.test_run import assert_refused, folders, loads  # noqa: F401 (fix
 from tests.stream.vocabularies import PROSE, TEMPLATE, record, script, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.cli.terminal import Terminal
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 SHORT = ("--max-new-tokens", 3)
 QUESTION = ("--prompt", "Who signed the lease?", *SHORT)

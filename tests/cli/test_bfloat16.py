@@ -8,7 +8,7 @@ from tests.cli.test_loading import save_adapter
 from tests.stream.vocabularies import PROSE, save_model
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model, load_runtime
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 SPEC = "adaptive:budget=128"
 
@@ -17,7 +17,7 @@ SPEC = "adaptive:budget=128"
 def features(monkeypatch):
     """The processor's."""
     found = {"avx512bf16": True}
-    monkeypatch.setattr("tieredkv.runtimes.hf.linear._features", found.copy)
+    monkeypatch.setattr("tieredkv.runtimes.transformers.linear._features", found.copy)
     monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
     return found
 

@@ -8,7 +8,7 @@ import pexpect
 import pytest
 
 from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 UP, START_OF_LINE, ERASE_LINE = "\x1b[A", "\x01", "\x15"
 

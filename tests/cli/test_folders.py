@@ -17,7 +17,7 @@ from tieredkv import Stream
 from tieredkv.archive.archive import Archive
 from tieredkv.documents import Document
 from tieredkv.errors import StateError
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 # ruff: noqa: F811
 

@@ -24,8 +24,8 @@ from tests.models import logits_of, random_ids, tiny_model
 from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
 from tieredkv import InputError, Stream, UnsupportedError, cli
 from tieredkv.cli.loading import chosen_memory, load_model
+from tieredkv.memory.files import read_header
 from tieredkv.runtimes.gguf.locating import locate
-from tieredkv.state.files import read_header
 
 OLD, NEW = "a" * 40, "b" * 40
 SPEC, IDS = "sink:4,60", random_ids(9)

@@ -6,7 +6,7 @@ from tests.hf.test_families import MIXED
 from tests.hf.test_formats import FIXTURES
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.evaluate.inspection import inspect
-from tieredkv.policies.head_budgets import RETRIEVES
+from tieredkv.memory.policies.head_budgets import RETRIEVES
 
 
 def saved(path, spec, tokens, model=None, rows=1):

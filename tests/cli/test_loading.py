@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from tests.stream.vocabularies import TEMPLATE, save_model
 from tieredkv import InputError, UnsupportedError
 from tieredkv.cli.loading import load_model
-from tieredkv.runtimes.hf import trained_length
-from tieredkv.runtimes.hf.loading import _device
+from tieredkv.runtimes.transformers import trained_length
+from tieredkv.runtimes.transformers.loading import _device
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tieredkv import spec
+from tieredkv.memory import spec
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["run", "absent.txt"]])

@@ -11,7 +11,7 @@ from tests.evaluate.folders import save_model_and_text
 from tests.models import logits_of, random_ids, tiny_model
 from tests.policies.test_registry import MANUAL
 from tieredkv.cli import policies
-from tieredkv.policies import registry
+from tieredkv.memory.policies import registry
 
 EXAMPLE = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "def score(" in code)
 

@@ -10,7 +10,7 @@ from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, scrip
 from tieredkv import Stream
 from tieredkv.cli import inputs, main
 from tieredkv.cli.loading import load_model, load_runtime
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 TEXT = PROSE[:1500]  # several budgets long
 SPEC = "adaptive:budget=128"

@@ -10,12 +10,12 @@ import tieredkv
 from tests.layers import Layer, rotary
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.policies.outside import register_policies
-from tieredkv.engine import reference
 from tieredkv.evaluate.inspection import inspect
-from tieredkv.kernels.convention import Projections
-from tieredkv.policies import registry
-from tieredkv.state import codecs
-from tieredkv.state.table import FIELDS
+from tieredkv.memory import codecs
+from tieredkv.memory.policies import registry
+from tieredkv.memory.table import FIELDS
+from tieredkv.torch import reference
+from tieredkv.torch.convention import Projections
 
 
 @pytest.fixture(autouse=True)

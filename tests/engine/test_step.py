@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.layers import Layer, attention, rotary, stored
-from tieredkv.engine.memory import Memory
-from tieredkv.state.validity import check_numbers
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.validity import check_numbers
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 BOUNDED = ["adaptive:budget=128", "evict:budget=128", "sink:4,60", "kmeans:m=32", "tiered:m=32"]

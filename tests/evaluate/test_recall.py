@@ -12,7 +12,7 @@ from tieredkv.evaluate import asking, recall
 from tieredkv.evaluate.facts import KINDS, Fact, Passage, Quotation
 from tieredkv.evaluate.reader import Reader
 from tieredkv.evaluate.tokens import first_tokens
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes.transformers import cache_argument
 
 
 @pytest.fixture(scope="module")

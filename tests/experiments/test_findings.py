@@ -6,7 +6,7 @@ import pytest
 import train_small
 
 from tests.models import tiny_model
-from tieredkv.spec import parse
+from tieredkv.memory.spec import parse
 
 PLAN = {"exactness": [plan.SINK], "probe": [plan.SINK], "validation": [plan.STOCK, plan.SINK], "stream": [plan.SINK]}
 

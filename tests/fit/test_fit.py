@@ -14,13 +14,13 @@ from tests.state.edits import contents, forged
 from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model
-from tieredkv.engine import reference
 from tieredkv.fit import corpus, fit_scorer, regression, teacher
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.base import runtime_of
-from tieredkv.runtimes.hf import calibration
-from tieredkv.runtimes.hf.runtime import TransformersRuntime
 from tieredkv.runtimes.sizing import scorer_of
+from tieredkv.runtimes.transformers import calibration
+from tieredkv.runtimes.transformers.runtime import TransformersRuntime
+from tieredkv.torch import reference
 
 SPEC = "adaptive:budget=100"
 

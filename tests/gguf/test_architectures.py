@@ -8,9 +8,9 @@ from tests.gguf.runs import divergence, logits_of, random_ids
 from tieredkv import UnsupportedError
 from tieredkv.runtimes.gguf import loading, probe, survey
 from tieredkv.runtimes.gguf.stock import Stock
-from tieredkv.runtimes.hf import cache_argument
 from tieredkv.runtimes.loading import load_runtime
 from tieredkv.runtimes.norms import digest_of_norms
+from tieredkv.runtimes.transformers import cache_argument
 
 SPEC = "adaptive:budget=96,bits=16,heads=uniform"
 

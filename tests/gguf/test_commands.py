@@ -15,9 +15,9 @@ from tieredkv.evaluate import asking, papers, recall
 from tieredkv.evaluate.facts import Quotation
 from tieredkv.evaluate.reader import Reader
 from tieredkv.evaluate.tokens import first_tokens
+from tieredkv.memory.files import read_header
 from tieredkv.runtimes.gguf.model import Context
 from tieredkv.runtimes.loading import load_runtime
-from tieredkv.state.files import read_header
 from tieredkv.stream.answer import Answer
 
 SPEC = "adaptive:budget=128"

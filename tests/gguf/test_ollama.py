@@ -13,9 +13,9 @@ from tests.gguf import files
 from tests.gguf.runs import logits_of, random_ids
 from tests.layers import stored
 from tieredkv import calibrations
+from tieredkv.memory.files import read_header
 from tieredkv.runtimes.gguf import loading, metadata, survey
 from tieredkv.runtimes.loading import load_runtime
-from tieredkv.state.files import read_header
 
 TOKENIZER = "tokenizer.ggml."
 CHATML = "{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n{{ end }}<|im_start|>user\n{{ .Prompt }}"

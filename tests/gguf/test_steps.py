@@ -14,11 +14,11 @@ from tests.gguf import files
 from tests.gguf.runs import divergence, logits_of, random_ids
 from tests.policies.outside import register_policies
 from tieredkv import calibrations
-from tieredkv.engine.batch import Batch
 from tieredkv.fit import corpus, fit_scorer, regression
-from tieredkv.policies import registry
+from tieredkv.memory.policies import registry
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.loading import load_runtime
+from tieredkv.torch.batch import Batch
 
 SPEC = "adaptive:budget=128"
 

@@ -14,7 +14,8 @@ def test_importing_patches_nothing():
     script = """
 from transformers import AttentionInterface
 before = set(AttentionInterface().keys())
-from tieredkv import attach, Stream
+from tieredkv import attach
+from tieredkv import Stream
 assert set(AttentionInterface().keys()) == before
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -68,7 +69,7 @@ def test_a_cache_of_another_model_is_refused():
 @pytest.mark.parametrize("version", ["4.57.1", "5.16.1"])
 def test_a_version_below_the_range_gets_a_message(version, monkeypatch):
     model = tiny_model()
-    monkeypatch.setattr("tieredkv.runtimes.hf.versions.transformers.__version__", version)
+    monkeypatch.setattr("tieredkv.runtimes.transformers.versions.transformers.__version__", version)
     with pytest.raises(tieredkv.UnsupportedError, match=f"transformers 5.17 to 5.27, not {version}"):
         tieredkv.attach(model)
 
@@ -76,7 +77,7 @@ def test_a_version_below_the_range_gets_a_message(version, monkeypatch):
 @pytest.mark.parametrize(("version", "dtype"), [("5.28.0.dev0", torch.float32), ("6.0.0", torch.bfloat16)])
 def test_a_newer_version_is_tried_once_and_warned_of(version, dtype, monkeypatch, recwarn):
     model = tiny_model(dtype=dtype, attention_dropout=0.5).train()
-    monkeypatch.setattr("tieredkv.runtimes.hf.versions.transformers.__version__", version)
+    monkeypatch.setattr("tieredkv.runtimes.transformers.versions.transformers.__version__", version)
     random_state = torch.get_rng_state()
     caches = [tieredkv.attach(model, "exact") for _ in range(2)]
     assert [f"transformers {version} is newer" in str(each.message) for each in recwarn] == [True]
@@ -107,7 +108,7 @@ def read_the_prompt_again(model, monkeypatch):
 )
 def test_a_newer_version_that_fails_the_check_is_refused(change, monkeypatch):
     model = tiny_model()
-    monkeypatch.setattr("tieredkv.runtimes.hf.versions.transformers.__version__", "5.29.0")
+    monkeypatch.setattr("tieredkv.runtimes.transformers.versions.transformers.__version__", "5.29.0")
     change(model, monkeypatch)
     with pytest.raises(tieredkv.UnsupportedError, match=r"does not work with transformers 5.29.0 \(.+\): install"):
         tieredkv.attach(model, "exact")

@@ -7,7 +7,8 @@ import tieredkv
 from tests.hf.test_compiled import stepped
 from tests.hf.test_hybrids import new_hybrid
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv import SpecError, spec
+from tieredkv import SpecError
+from tieredkv.memory import spec
 from tieredkv.runtimes import free_memory
 from tieredkv.sizes import readable
 

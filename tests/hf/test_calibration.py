@@ -8,9 +8,9 @@ import torch
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv import calibrations
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES
-from tieredkv.runtimes import hf
-from tieredkv.runtimes.hf import calibration
+from tieredkv.memory.policies.head_budgets import MERGES, RETRIEVES
+from tieredkv.runtimes import transformers as hf
+from tieredkv.runtimes.transformers import calibration
 
 
 @pytest.fixture

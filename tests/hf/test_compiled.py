@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import tieredkv
 from tests.hf.test_families import MIXED
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument, linear
+from tieredkv.runtimes.transformers import cache_argument, linear
 
 SPEC = "adaptive:budget=80,bits=16"  # it repacks, and no number lies between two codes
 

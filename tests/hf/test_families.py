@@ -73,7 +73,7 @@ def test_exact_before_folding_and_flat_after_and_the_same_once_saved(model_type,
 
     cache = tieredkv.attach(model, "adaptive:budget=256")
     torch.testing.assert_close(logits_of(model, ids, cache, [1, 60, 89]), stock, atol=2e-4, rtol=0)
-    options = tieredkv.runtimes.hf.cache_argument(model, tieredkv.attach(model, "adaptive:budget=256"))
+    options = tieredkv.runtimes.transformers.cache_argument(model, tieredkv.attach(model, "adaptive:budget=256"))
     assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=8, **options), stock_text)
     opening = cache.nbytes
     logits_of(model, random_ids(150, rows=2), cache)
@@ -108,7 +108,7 @@ def test_past_the_age_cap_a_token_is_read_as_the_stock_model_reads_one_at_the_ca
 def test_phi3_keeps_its_cache_past_its_short_length():
     model, ids = tiny_model("phi3", original_max_position_embeddings=40), random_ids(35)
     cache = tieredkv.attach(model, "sink:2,10")
-    written = model.generate(ids, max_new_tokens=12, **tieredkv.runtimes.hf.cache_argument(model, cache))
+    written = model.generate(ids, max_new_tokens=12, **tieredkv.runtimes.transformers.cache_argument(model, cache))
     expected = logits_of(model, written, tieredkv.attach(model, "sink:2,10"))[:, 34:-1].argmax(-1)
     assert cache.tokens_seen == 46 and torch.equal(written[:, 35:], expected)
     tieredkv.detach(model)

@@ -11,7 +11,7 @@ import tieredkv
 from tests.models import logits_of, tiny_model
 from tests.state.edits import contents, forged
 from tieredkv import calibrations
-from tieredkv.state.files import FORMAT_VERSION
+from tieredkv.memory.files import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPECTED = {v: json.loads((FIXTURES / f"format-{v}.json").read_text()) for v in range(1, FORMAT_VERSION + 1)}

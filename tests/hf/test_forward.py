@@ -11,8 +11,8 @@ import transformers
 import tieredkv
 from tests.layers import stored
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes import hf
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes import transformers as hf
+from tieredkv.runtimes.transformers import cache_argument
 
 SPEC = "adaptive:budget=256"
 BOUNDED = [SPEC, "evict:budget=256", "sink:4,252", "kmeans", "tiered"]

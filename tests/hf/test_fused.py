@@ -10,8 +10,8 @@ from transformers.models.llama import modeling_llama
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.kernels.cpu import pool
-from tieredkv.runtimes.hf.families import FUSED
-from tieredkv.runtimes.hf.linear import is_x86
+from tieredkv.runtimes.transformers.families import FUSED
+from tieredkv.runtimes.transformers.linear import is_x86
 
 pytestmark = pytest.mark.skipif(not is_x86(), reason="other processors keep the model's own code")
 OPTIONS = {

@@ -5,7 +5,7 @@ import torch
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes.transformers import cache_argument
 
 SPEC = "adaptive:budget=128"
 

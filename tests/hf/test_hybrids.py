@@ -15,11 +15,11 @@ from tests.models import logits_of, random_ids, tiny_model
 from tests.server import harness
 from tests.state import edits
 from tests.stream.vocabularies import PROSE, TEMPLATE, letters, tokenizer_of
-from tieredkv.engine import mixing
 from tieredkv.evaluate.hf_subject import TransformersSubject
 from tieredkv.evaluate.inspection import inspect
 from tieredkv.runtimes.base import runtime_of
-from tieredkv.runtimes.hf import CompiledStep, cache_argument
+from tieredkv.runtimes.transformers import CompiledStep, cache_argument
+from tieredkv.torch import recurrent
 
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 DELTA |= {"head_dim": 16}
@@ -126,7 +126,7 @@ def test_the_rows_of_a_ragged_step_equal_each_alone(family):
 
 @each_family
 def test_padding_leaves_no_trace_even_in_a_chunk_that_has_nothing_else(family, monkeypatch):
-    monkeypatch.setattr("tieredkv.runtimes.hf.forward.CHUNK", 16)
+    monkeypatch.setattr("tieredkv.runtimes.transformers.forward.CHUNK", 16)
     model, ids = hybrid(family), random_ids(50, rows=2)
     mask = torch.arange(50) >= torch.tensor([[17], [35]])
     mask[0, 30:33] = False
@@ -225,7 +225,7 @@ def test_a_stock_pass_inside_a_step_is_left_alone():
 def test_a_state_follows_its_mixer_to_another_device():
     logits_of(model := hybrid("qwen3_5_text"), random_ids(5), cache := tieredkv.attach(model, SMALL))
     batch, inputs = cache.memory.begin(random_ids(1).unbind()), torch.zeros(1, 64, device="meta")
-    mixing.step(batch, cache.architecture.mixers[1], lambda given, states: (given, states), inputs)
+    recurrent.step(batch, cache.architecture.mixers[1], lambda given, states: (given, states), inputs)
     moved = {name for name, state in cache.memory.rows[0].recurrent.items() if state.is_meta}
     assert moved == {"1.conv.0", "1.recurrent.0"}
 

@@ -11,7 +11,7 @@ import tieredkv
 from tests.hf.test_families import rope
 from tests.models import logits_of, random_ids, tiny_model
 from tests.state import edits
-from tieredkv.state import files
+from tieredkv.memory import files
 
 SPEC, MORE = "evict:budget=96", random_ids(20, seed=1)
 KINDS = {

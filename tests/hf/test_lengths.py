@@ -10,9 +10,9 @@ from tests.hf.test_families import rope
 from tests.layers import stored
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.evaluate.inspection import inspect
-from tieredkv.runtimes.hf import TieredCache, trained_length
-from tieredkv.runtimes.hf.families import describe
-from tieredkv.state import files
+from tieredkv.memory import files
+from tieredkv.runtimes.transformers import TieredCache, trained_length
+from tieredkv.runtimes.transformers.families import describe
 
 ROOMY = "evict:budget=600"
 

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument, linear
+from tieredkv.runtimes.transformers import cache_argument, linear
 
 
 class Products(TorchDispatchMode):

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tieredkv
 from tests.models import divergence, logits_of
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes.transformers import cache_argument
 
 PYTHIA, SMOLLM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 

@@ -13,9 +13,9 @@ from tests.hf.test_families import MIXED, SHARED, rope
 from tests.models import logits_of, random_ids, tiny_model
 from tests.stream.vocabularies import PROSE, tokenizer_of
 from tieredkv.cli.loading import load_model
-from tieredkv.runtimes.hf import CompiledStep, TieredCache, cache_argument, predict
-from tieredkv.runtimes.hf.families import describe
-from tieredkv.state.layout import UNLIMITED
+from tieredkv.memory.layout import UNLIMITED
+from tieredkv.runtimes.transformers import CompiledStep, TieredCache, cache_argument, predict
+from tieredkv.runtimes.transformers.families import describe
 
 WIDE = MIXED | {"sliding_window": 30_000, "max_position_embeddings": 1 << 20}
 SMALL = {"moe_intermediate_size": 16}

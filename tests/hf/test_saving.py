@@ -6,7 +6,7 @@ import torch
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv.state import files
+from tieredkv.memory import files
 
 
 @pytest.fixture

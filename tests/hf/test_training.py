@@ -5,7 +5,7 @@ import torch
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.runtimes.transformers import cache_argument
 
 SPECS = ["adaptive:budget=80,heads=retrieval", "tiered:e=4,m=12"]
 

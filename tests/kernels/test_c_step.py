@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.layers import Layer, stored
-from tieredkv.kernels.convention import Projections
 from tieredkv.kernels.cpu import workspace
 from tieredkv.kernels.cpu.job import STEP
+from tieredkv.torch.convention import Projections
 
 Function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.layers import Layer, rotary, stored
-from tieredkv.engine import reference
 from tieredkv.errors import UnsupportedError
-from tieredkv.state.rotary import Rotary
+from tieredkv.torch import reference
+from tieredkv.torch.rotary import Rotary
 
 SPECS = [
     "exact",

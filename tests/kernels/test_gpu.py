@@ -21,9 +21,9 @@ import torch
 
 from tests.layers import Layer, rotary, stored
 from tests.policies.outside import register_policies
-from tieredkv.engine import reference, trial
-from tieredkv.state.codecs import CODECS
-from tieredkv.state.rotary import Rotary
+from tieredkv.memory.codecs import CODECS
+from tieredkv.torch import reference, trial
+from tieredkv.torch.rotary import Rotary
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -117,8 +117,8 @@ def watching(tensors, fields):
 @contextmanager
 def checked(memory, **limits):
     """Only the kernels may run, on scratch full of NaN, and under watch."""
-    from tieredkv.kernels.gpu import launch
-    from tieredkv.kernels.gpu.tables import Shared
+    from tieredkv.torch.triton import launch
+    from tieredkv.torch.triton.tables import Shared
 
     scratch, launches = Shared.scratch, launch.launches
 

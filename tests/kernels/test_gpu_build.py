@@ -19,11 +19,12 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.engine import batch, program
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.row import Row
-from tieredkv.kernels.convention import Projections
-from tieredkv.state.history import History
+from tieredkv.memory import program
+from tieredkv.memory.history import History
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.row import Row
+from tieredkv.torch import batch
+from tieredkv.torch.convention import Projections
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8 or more gives a program
@@ -61,7 +62,7 @@ def memory_at(spec, starts, layers=1, width=128, group=4, dtype=torch.bfloat16, 
 
 def launches(memory, tokens, sink_logits=None):
     """Those of one pass."""
-    from tieredkv.kernels.gpu.launch import Launch
+    from tieredkv.torch.triton.launch import Launch
 
     rows, shape, seen = len(memory.rows), memory.shapes[0], []
     sizes = [(rows * tokens, heads, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
@@ -132,7 +133,7 @@ def test_other_kernels_compile_for_sm_90(run, spec, tokens, shape):
 
 
 def decode():
-    from tieredkv.kernels.gpu.tables import Place
+    from tieredkv.torch.triton.tables import Place
 
     memory, upload = memory_at("adaptive", range(4000, 4016, 2), layers=3), Place.upload
     assert len(launches(memory, 1)) == 3 * 3  # no block ends
@@ -148,7 +149,7 @@ def test_a_decode_step_uploads_once_reuses_its_scratch_and_folds_only_when_a_blo
 
 
 def decode_in_waves():
-    from tieredkv.kernels.gpu import launch
+    from tieredkv.torch.triton import launch
 
     memory = memory_at("adaptive", range(32768, 32768 + 32))
     with patch.object(launch, "SCRATCH", 1 << 21):

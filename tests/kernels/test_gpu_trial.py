@@ -12,7 +12,7 @@ import torch
 
 from tests.kernels.test_gpu import DEVICE, SMALL, drawn, prepared, start_worker
 from tests.layers import Layer, stored
-from tieredkv.engine import trial
+from tieredkv.torch import trial
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 
@@ -29,7 +29,7 @@ def sound(launch, run):
 
 def first_use(fault=sound, capturing=False, **shape):
     """Two steps, the first of which folds -> the warnings, the number of trials, and whether kernels took the steps."""
-    from tieredkv.kernels.gpu import launch
+    from tieredkv.torch.triton import launch
 
     plain, fast = (prepared(SMALL, [175], heads=1, group=1, retrieval=(), **shape) for _ in range(2))
     fast.memory.use_kernels, run, random_state = True, launch.Launch.run, torch.get_rng_state()

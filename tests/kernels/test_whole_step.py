@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary, stored
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.whole import Arrival, whole_step
 from tieredkv.kernels.cpu.jit import address_of
 from tieredkv.kernels.cpu.job import STEP
 from tieredkv.kernels.cpu.step import step_layer
 from tieredkv.kernels.cpu.workspace import Workspaces
-from tieredkv.policies.head_budgets import LEARNED, MERGING, RETRIEVES, HeadBudgets
-from tieredkv.policies.scorer import LEVELS, Scorer
-from tieredkv.state.codecs import FLOAT32
+from tieredkv.memory.codecs import FLOAT32
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGING, RETRIEVES, HeadBudgets
+from tieredkv.memory.policies.scorer import LEVELS, Scorer
+from tieredkv.memory.step import Arrival, whole_step
 
 RULES = [LEARNED, RETRIEVES, MERGING[LEARNED], MERGING[RETRIEVES]]
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 import tieredkv
-from tieredkv.policies.base import Plan
-from tieredkv.policies.novelty import Novelty
+from tieredkv.memory.policies.base import Plan
+from tieredkv.memory.policies.novelty import Novelty
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Uneven(tieredkv.BudgetedPolicy):
     name = "uneven"
 
     def plan(self, shapes, budgets):
-        merging = tieredkv.spec.parse("adaptive")
+        merging = tieredkv.memory.spec.parse("adaptive")
         kinds = [(Novelty(), 70, "4", "8"), (merging, 9, "", "4"), (Novelty(), 1, "", ""), (merging, 600, "8", "4")]
 
         def head(shape, index):

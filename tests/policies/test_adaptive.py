@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.kernels.reference import pool, select
-from tieredkv.kernels.rules import FoldRule
-from tieredkv.state.layout import Layout
-from tieredkv.state.slots import Slots
+from tieredkv.memory.layout import Layout
+from tieredkv.memory.rules import FoldRule
+from tieredkv.torch.fold import pool, select
+from tieredkv.torch.slots import Slots
 
 
 def random_slots(count, width=8):

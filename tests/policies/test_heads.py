@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
-from tieredkv.engine.repack import STRETCH, repack
-from tieredkv.policies.head_budgets import MERGES, RETRIEVES
-from tieredkv.policies.sharing import best_heads
+from tieredkv.memory.policies.head_budgets import MERGES, RETRIEVES
+from tieredkv.memory.policies.sharing import best_heads
+from tieredkv.torch.repack import STRETCH, repack
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 

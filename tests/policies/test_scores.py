@@ -11,8 +11,8 @@ from tests.layers import Layer, rotary, stored
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.policies.outside import Longest, register_policies
 from tests.policies.test_registry import MANUAL
-from tieredkv.engine import reference
-from tieredkv.policies import registry
+from tieredkv.memory.policies import registry
+from tieredkv.torch import reference
 
 
 @pytest.fixture(autouse=True)

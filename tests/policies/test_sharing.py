@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
-from tieredkv.engine.memory import Memory
-from tieredkv.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, Calibration
-from tieredkv.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, Calibration
+from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
 
 def scorer(means, width=16):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tieredkv.cli import main
-from tieredkv.runtimes.hf.runtime import TransformersRuntime
+from tieredkv.runtimes.transformers.runtime import TransformersRuntime
 
 script, usual, tokens = Path(sys.argv.pop(1)), TransformersRuntime.step, []
 

@@ -196,7 +196,9 @@ def test_a_refusal_names_the_field_as_the_client_does(server, route, fields, sta
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_the_models_own_num_predict_holds_unless_the_client_gives_one(monkeypatch, raw):
-    monkeypatch.setattr("tieredkv.runtimes.hf.runtime.TransformersRuntime.generation_defaults", {"max_new_tokens": 3})
+    monkeypatch.setattr(
+        "tieredkv.runtimes.transformers.runtime.TransformersRuntime.generation_defaults", {"max_new_tokens": 3}
+    )
     with in_thread() as server:
         body = {"model": "tiny", "prompt": "Hello", "raw": raw, "stream": False}
         options = ({"temperature": 0}, {"temperature": 0, "num_predict": 5})

@@ -10,7 +10,7 @@ from tests.server.harness import in_thread
 from tests.server.test_process import TOOLS
 from tests.server.test_thinking import FORMAT, GPT_OSS, QWEN3_5, asked, calls, parts, serving
 from tests.stream.vocabularies import TEMPLATE, record, template_of, tokenizer_of
-from tieredkv.runtimes.hf import chatting
+from tieredkv.runtimes.transformers import chat
 
 LLAMA, NEMO = "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"
 DEVSTRAL = "unsloth-mistral-Devstral-Small-2507"
@@ -38,8 +38,8 @@ def family(monkeypatch):
     """transformers picks a parser by the family, and the tiny model is a Llama."""
 
     def pretend(model_type):
-        usual, config = chatting.call_parser, type("Config", (), {"model_type": model_type})
-        monkeypatch.setattr(chatting, "call_parser", lambda tokenizer, _: usual(tokenizer, config))
+        usual, config = chat.call_parser, type("Config", (), {"model_type": model_type})
+        monkeypatch.setattr(chat, "call_parser", lambda tokenizer, _: usual(tokenizer, config))
 
     return pretend
 

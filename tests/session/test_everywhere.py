@@ -19,7 +19,7 @@ from tests.stream.vocabularies import (
     whole,
 )
 from tieredkv import SpecError, Stream
-from tieredkv.runtimes.hf.runtime import TransformersRuntime
+from tieredkv.runtimes.transformers.runtime import TransformersRuntime
 from tieredkv.stream.answer import Answer
 
 TOKENIZER = tokenizer_of("bytes", TEMPLATE)

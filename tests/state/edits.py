@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 from tieredkv.checked import parsed
-from tieredkv.state import files
-from tieredkv.state.arena import Arena
-from tieredkv.state.table import Table
+from tieredkv.memory import files
+from tieredkv.memory.arena import Arena
+from tieredkv.memory.table import Table
 
 
 def contents(path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tieredkv.state.codecs import CODECS, measure_ranges
+from tieredkv.memory.codecs import CODECS, measure_ranges
 
 
 def vectors(width):

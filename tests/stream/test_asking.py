@@ -9,7 +9,7 @@ from tests.hf.test_formats import FIXTURES, fixed_model
 from tests.stream.test_chat import rendered
 from tests.stream.vocabularies import PROSE, TEMPLATE, letters, model_for, record, script, tokenizer_of, whole
 from tieredkv import InputError, Stream, interrupts
-from tieredkv.state.files import read_header
+from tieredkv.memory.files import read_header
 
 SPEC = "adaptive:budget=256"
 FACT, QUESTION = "The lease was signed by Odalys Ferreira.\n\n", "Who signed the lease?"

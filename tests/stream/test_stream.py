@@ -7,10 +7,10 @@ import torch
 import tieredkv
 from tests.stream.vocabularies import PROSE, SMALL, model_for, record, script, tokenizer_of, whole
 from tieredkv import InputError, SpecError, StateError, Stream
-from tieredkv.runtimes.hf import cache_argument
+from tieredkv.memory.files import read_header
+from tieredkv.runtimes.transformers import cache_argument
 from tieredkv.session.sampling import RECENT
 from tieredkv.session.turn import CHUNK
-from tieredkv.state.files import read_header
 
 SPEC = "adaptive:budget=128"
 TEXT = PROSE[:1500]  # several budgets long

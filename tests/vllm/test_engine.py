@@ -11,10 +11,10 @@ import tieredkv
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, tokenizer_of
 from tests.test_vllm_parts import uneven_scorer
 from tieredkv import calibrations
-from tieredkv.engine import trial
 from tieredkv.errors import SpecError
-from tieredkv.runtimes.hf.families import describe
+from tieredkv.runtimes.transformers.families import describe
 from tieredkv.runtimes.vllm.pages import Pager
+from tieredkv.torch import trial
 
 SPEC, CLOSE = "adaptive:budget=128", 0.001  # even heads in place of the uneven ones would give 0.02
 LENGTHS = [1, 7, 30, 64, 90, 110, 111, 112, 128, 200, 255, 256, 257, 400, 700, 1024]

@@ -14,7 +14,7 @@ from in_vllm import LONG, MODEL, POOL, ROOMY, divergence, engine, fitting, gener
 
 from tests.server.harness import until
 from tests.stream.vocabularies import PROSE
-from tieredkv.runtimes.hf.loading import load_model
+from tieredkv.runtimes.transformers.loading import load_model
 
 SPEC = "adaptive:budget=256"
 

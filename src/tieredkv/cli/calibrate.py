@@ -45,15 +45,15 @@ def calibrate(
     texts = read_documents(files, encoding) if files and fit else []
     opening = Opening(files[0], encoding) if files and not fit else None
 
-    from tieredkv import spec
+    from tieredkv.memory import spec
 
     policy = spec.parse(chosen_memory(memory, model_name, revision))
 
     from tieredkv import calibrations
-    from tieredkv.engine.memory import Memory
     from tieredkv.evaluate import head_map
     from tieredkv.evaluate.tokens import first_tokens
     from tieredkv.fit import fit_scorer
+    from tieredkv.memory.memory import Memory
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision)
     model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None

@@ -85,8 +85,8 @@ def compare(
         check_plot(plot)
     opening = Opening(file, encoding)
 
-    from tieredkv.policies.auto import is_auto
-    from tieredkv.spec import parse
+    from tieredkv.memory.policies.auto import is_auto
+    from tieredkv.memory.spec import parse
 
     recorded = None if memories else tuned_memory(model_name, revision)
     specs = list(

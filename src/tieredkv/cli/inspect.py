@@ -32,7 +32,7 @@ def inspect(
         short_spec(memory)
 
     from tieredkv.evaluate import inspection, inspection_report
-    from tieredkv.state.files import read_header
+    from tieredkv.memory.files import read_header
 
     archived = inspection_report.archive_of(state)
     if archived and not plot and not read_header(state).tokens_seen:  # all was skimmed

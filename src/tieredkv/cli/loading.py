@@ -38,7 +38,7 @@ def load_model(
 ) -> tuple[Any, Any]:
     """A transformers model and its tokenizer, for `train`. A CPU's default is float32."""
     require_transformers(name)
-    from tieredkv.runtimes.hf import loading
+    from tieredkv.runtimes.transformers import loading
 
     return loading.load_model(name or DEFAULT_MODEL, device, dtype, trained_length, revision=revision)
 
@@ -57,7 +57,7 @@ def tuned_memory(model: str | None, revision: str | None = None) -> str | None:
 
     folder: str | Path | None = model
     if model and not is_path(model) and not is_gguf(model):
-        from tieredkv.runtimes.hf.loading import folder_of
+        from tieredkv.runtimes.transformers.loading import folder_of
 
         folder = folder_of(model, revision)
     record = tuned.read(folder) if folder else None
@@ -66,7 +66,7 @@ def tuned_memory(model: str | None, revision: str | None = None) -> str | None:
 
 def chosen_memory(memory: str | None, model: str | None, revision: str | None = None) -> str:
     """The spec that `--memory` and `--model` come to, checked and in its short form."""
-    from tieredkv import spec
+    from tieredkv.memory import spec
 
     return str(spec.parse(tuned_memory(model, revision) or spec.DEFAULT)) if memory is None else short_spec(memory)
 

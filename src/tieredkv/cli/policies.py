@@ -12,7 +12,7 @@ _files: dict[str, Path] = {}  # by the name of its policy
 
 def short_spec(memory: str) -> str:
     """Checked, and with a file's policy under its own name. Only the command line can name a file: a state cannot."""
-    from tieredkv import spec
+    from tieredkv.memory import spec
 
     if match := _FILE.fullmatch(memory.strip()):
         memory = _registered(Path(match[1])) + (match[2] or "")
@@ -20,8 +20,8 @@ def short_spec(memory: str) -> str:
 
 
 def _registered(path: Path) -> str:
-    from tieredkv.policies.base import Policy
-    from tieredkv.policies.registry import register_policy
+    from tieredkv.memory.policies.base import Policy
+    from tieredkv.memory.policies.registry import register_policy
 
     try:
         names = runpy.run_path(str(path), run_name=(module := f"tieredkv_policy_{path.stem}"))

@@ -25,7 +25,7 @@ def search(
     startup.check_text("the query", query)
     with container.opened(state) as file:
         if not file:
-            from tieredkv.state.files import read_header
+            from tieredkv.memory.files import read_header
 
             read_header(state)  # names the fault of a file that is no state
             raise StateError(f"{state} has no archive: `run` or `chat` gives it one with --archive SIZE")

@@ -113,11 +113,11 @@ def _begin(chosen: _Chosen) -> Opened:
 
 
 def _resume(path: Path, chosen: _Chosen) -> Opened:
-    from tieredkv import spec
-    from tieredkv.policies.adaptive import Adaptive
-    from tieredkv.policies.auto import is_auto
+    from tieredkv.memory import spec
+    from tieredkv.memory.files import read_header
+    from tieredkv.memory.policies.adaptive import Adaptive
+    from tieredkv.memory.policies.auto import is_auto
     from tieredkv.runtimes.loading import resumed_name
-    from tieredkv.state.files import read_header
 
     model, memory, device, dtype, compile, trained_length, revision = chosen
     header = read_header(path)

@@ -21,8 +21,8 @@ from tieredkv.cli.search import show_passages
 from tieredkv.cli.sources import Sources
 from tieredkv.documents import STANDARD_INPUT
 from tieredkv.errors import InputError, TieredKVError
+from tieredkv.memory.layout import cache_bytes
 from tieredkv.sizes import counted
-from tieredkv.state.layout import cache_bytes
 from tieredkv.stream import Stream
 from tieredkv.stream.conversation import UNDO_DEPTH, Conversation
 from tieredkv.stream.forgetting import NOTE

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from tieredkv.engine.cache import Cache
 from tieredkv.evaluate.subject import Subject, last_places
+from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
 from tieredkv.runtimes.gguf.stock import Stock
 

@@ -3,9 +3,9 @@
 import textwrap
 
 from tieredkv.calibrations import Scores
-from tieredkv.engine.cache import Cache
 from tieredkv.evaluate.report import WIDTH
-from tieredkv.policies.head_budgets import MERGES, Heads
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.policies.head_budgets import MERGES, Heads
 
 COLUMNS = 9  # heads in one block of the map
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from tieredkv.evaluate.subject import Subject, last_places
-from tieredkv.runtimes.hf import TieredCache, attach, cache_argument, input_device, trained_length
-from tieredkv.runtimes.hf.versions import rope_parameters
+from tieredkv.runtimes.transformers import TieredCache, attach, cache_argument, input_device, trained_length
+from tieredkv.runtimes.transformers.versions import rope_parameters
 
 
 class TransformersSubject(Subject):

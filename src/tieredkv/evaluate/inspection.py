@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tieredkv import spec
 from tieredkv.errors import InputError, SpecError, StateError
-from tieredkv.kernels.rules import EPOCH
-from tieredkv.policies.base import Policy
-from tieredkv.policies.budgeted import BudgetedPolicy
-from tieredkv.policies.kmeans import KMeans
-from tieredkv.state import files
-from tieredkv.state.arena import Arena
-from tieredkv.state.slots import FREE
+from tieredkv.memory import files, spec
+from tieredkv.memory.arena import Arena
+from tieredkv.memory.policies.base import Policy
+from tieredkv.memory.policies.budgeted import BudgetedPolicy
+from tieredkv.memory.policies.kmeans import KMeans
+from tieredkv.memory.rules import EPOCH
+from tieredkv.torch.slots import FREE
 
 FATES = ("exact", "folded", "faded")
 ROUNDING = 1e-3  # in the log of a mass

@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import torch
 
-from tieredkv import container, spec
+from tieredkv import container
 from tieredkv.archive import storage
 from tieredkv.archive.archive import UNLIMITED
 from tieredkv.evaluate.inspection import Inspection
-from tieredkv.state.files import FilePath, read_header
+from tieredkv.memory import spec
+from tieredkv.memory.files import FilePath, read_header
 from tieredkv.stream.record import Record
 
 STRETCHES, BAR, MOST_SOURCES = 16, 30, 50

@@ -9,7 +9,7 @@ from tieredkv.calibrations import Scores
 from tieredkv.evaluate.comparison import Comparison
 from tieredkv.evaluate.plot_text import AS_TEXT, set_title
 from tieredkv.evaluate.report import wrap_spec
-from tieredkv.policies.head_budgets import Heads
+from tieredkv.memory.policies.head_budgets import Heads
 
 POINTS = 32  # the loss of single tokens is too noisy to read
 DASH = 8

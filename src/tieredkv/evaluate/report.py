@@ -9,8 +9,8 @@ import torch
 
 from tieredkv.evaluate.comparison import Comparison, Trace
 from tieredkv.evaluate.extras import Extra
-from tieredkv.policies.sink import Sink
-from tieredkv.spec import parse
+from tieredkv.memory.policies.sink import Sink
+from tieredkv.memory.spec import parse
 
 WIDTH = 80
 COUNT_TITLES = {"nerode_merges": "Nerode merges", "refusals": "gate refusals"}

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 from rich.progress import Progress
 
-from tieredkv.engine.architecture import Architecture
 from tieredkv.errors import UnsupportedError
 from tieredkv.fit import seeds
+from tieredkv.memory.architecture import Architecture
 from tieredkv.runtimes.base import Runtime
 
 PASSAGES, DOCUMENTS = 14, 3  # a passage is a few documents, end to end

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tieredkv.errors import StateError
 from tieredkv.fit.teacher import Lesson
-from tieredkv.policies.budgeted import Tokens
-from tieredkv.policies.learned import NOVELTY_WEIGHT
-from tieredkv.policies.novelty import Novelty
-from tieredkv.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
-from tieredkv.state.layout import Layout
+from tieredkv.memory.layout import Layout
+from tieredkv.memory.policies.budgeted import Tokens
+from tieredkv.memory.policies.learned import NOVELTY_WEIGHT
+from tieredkv.memory.policies.novelty import Novelty
+from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
 HIDDEN, RIDGE = 16, 300.0
 STEPS, BATCH, RATE, DECAY = 600, 256, 0.01, 0.3

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tieredkv.engine.cache import Cache
-from tieredkv.engine.watching import Attention
 from tieredkv.fit.corpus import Passage
-from tieredkv.kernels.convention import Projections
+from tieredkv.memory.cache import Cache
+from tieredkv.runtimes.attention import Attention
 from tieredkv.runtimes.base import Runtime
+from tieredkv.torch.convention import Projections
 
 CHUNK = 256
 SINKS = 4  # they are pinned, and unlike any other token

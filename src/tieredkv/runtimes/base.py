@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from tieredkv.calibrations import Scores
-from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import UnsupportedError
-from tieredkv.state.files import Source
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.files import Source
 
 Message = Mapping[str, Any]
 # From a model's text and the tools to each call's name and arguments. There are none if the text is not understood.
@@ -99,7 +99,7 @@ def runtime_of(model: Any, tokenizer: Any) -> Runtime:
     """`model` is a runtime already, or a transformers model."""
     if isinstance(model, Runtime):
         return model
-    from tieredkv.runtimes.hf.runtime import TransformersRuntime
+    from tieredkv.runtimes.transformers.runtime import TransformersRuntime
 
     return TransformersRuntime(model, tokenizer)
 

@@ -26,7 +26,7 @@ def load_runtime(
         from tieredkv.runtimes.gguf import loading as gguf
 
         return gguf.load_runtime(name, device, dtype, trained_length, revision)
-    from tieredkv.runtimes.hf import loading as hf
+    from tieredkv.runtimes.transformers import loading as hf
 
     return hf.load_runtime(name, device, dtype, trained_length, allow_bfloat16, revision)
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tieredkv.calibrations import Scores
-from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.watching import Attention
 from tieredkv.errors import InputError
-from tieredkv.kernels.convention import Projections
-from tieredkv.policies.exact import Exact
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.exact import Exact
 from tieredkv.progress import progress_bar
+from tieredkv.runtimes.attention import Attention
+from tieredkv.torch.convention import Projections
 
 TRIALS = 2
 PASSAGE = 128

@@ -12,16 +12,16 @@ import torch
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
-from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.cache import Cache
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.saving import require_room
 from tieredkv.errors import StateError
-from tieredkv.policies import auto
-from tieredkv.policies.base import Policy
-from tieredkv.policies.head_budgets import Calibration, HeadBudgets
-from tieredkv.policies.pinning import SINKS
-from tieredkv.policies.scorer import opened
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies import auto
+from tieredkv.memory.policies.base import Policy
+from tieredkv.memory.policies.head_budgets import Calibration, HeadBudgets
+from tieredkv.memory.policies.pinning import SINKS
+from tieredkv.memory.policies.scorer import opened
+from tieredkv.memory.snapshot import require_room
 from tieredkv.runtimes import free_memory
 
 Kind = TypeVar("Kind", bound=Cache)

@@ -4,12 +4,12 @@ import logging
 from functools import lru_cache, partial
 from typing import NamedTuple, Self
 
-from tieredkv.engine.cache import Cache
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.layout import UNLIMITED
 from tieredkv.server.prompt import Prompt
 from tieredkv.server.schema import ApiError
 from tieredkv.server.store import Store
 from tieredkv.session.model import pinnable
-from tieredkv.state.layout import UNLIMITED
 
 _COUNTED_PAST = 1 << 16  # tokens. Counting all of a prompt that is far too long would only delay its refusal
 _log = logging.getLogger(__name__)

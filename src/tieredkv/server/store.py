@@ -9,14 +9,14 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from tieredkv import spec
 from tieredkv.atomic import DRAFT
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import StateError
+from tieredkv.memory import spec
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.files import read_header
 from tieredkv.runtimes.base import Runtime
 from tieredkv.server.claims import ANYONE, Claims, Owner
 from tieredkv.server.prompt import Key, Prompt, TokenSequence
-from tieredkv.state.files import read_header
 
 MOST_BYTES = 4 << 30  # of the states in memory, by default
 PRELOADED = 8  # states that are opened at the start, so that a restart costs the latest conversations no wait

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import SpecError, UnsupportedError
+from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.session.calls import ToolOptions
 from tieredkv.session.logprobs import Logprobs

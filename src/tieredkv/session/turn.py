@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple, Self
 
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import InputError
+from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Runtime
 from tieredkv.session.reply import Output, Reply
 from tieredkv.session.sampling import RECENT, Logits

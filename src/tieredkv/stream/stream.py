@@ -15,8 +15,11 @@ from tieredkv.archive.archive import Archive, check_source, parse_size
 from tieredkv.archive.forgetting import Report
 from tieredkv.archive.passage import ASSISTANT, INSTRUCTIONS, UNNAMED, USER, Passage
 from tieredkv.checked import parsed
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import InputError, StateError
+from tieredkv.memory import files
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.spec import DEFAULT
+from tieredkv.memory.spec import parse as parse_spec
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.loading import load_runtime, resumed_name
 from tieredkv.session.model import ChatModel
@@ -25,9 +28,6 @@ from tieredkv.session.retrieval import Question, Retrieval, allowance, from_memo
 from tieredkv.session.sampling import Sampler, is_count
 from tieredkv.session.thinking import Thought, without_thoughts
 from tieredkv.session.turn import Branch, Turn
-from tieredkv.spec import DEFAULT
-from tieredkv.spec import parse as parse_spec
-from tieredkv.state import files
 from tieredkv.stream.answer import Answer
 from tieredkv.stream.forgetting import Instructions, rebuilt
 from tieredkv.stream.record import RECORD_NOTE, WAITING_NOTE, Record, Waiting

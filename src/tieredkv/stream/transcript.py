@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any, Literal, Self
 
-from tieredkv.engine.cache import Cache
 from tieredkv.errors import InputError, SpecError
+from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Message
 from tieredkv.session.model import ChatModel, ChatOptions, pinnable
 from tieredkv.session.reply import Reply

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tieredkv.errors import StateError
 from tieredkv.runtimes import revisions
-from tieredkv.runtimes.hf import TieredCache
-from tieredkv.runtimes.hf.versions import decoder_of, text_part
+from tieredkv.runtimes.transformers import TieredCache
+from tieredkv.runtimes.transformers.versions import decoder_of, text_part
 from tieredkv.train.objective import Objective, without_adapter
 from tieredkv.train.settings import Settings
 

@@ -12,8 +12,8 @@ from accelerate import Accelerator
 from torch import Tensor
 from transformers import DynamicCache
 
-from tieredkv.runtimes.hf import TieredCache, cache_argument
-from tieredkv.runtimes.hf.checkpointing import training_without_dropout
+from tieredkv.runtimes.transformers import TieredCache, cache_argument
+from tieredkv.runtimes.transformers.checkpoints import training_without_dropout
 
 # The weight of distilling the first chunk with ordinary attention too. Without it short contexts get worse.
 ANCHOR = 0.5

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tieredkv.spec import parse
+from tieredkv.memory.spec import parse
 from tieredkv.tuned import Record
 
 MEASURES = {

@@ -6,9 +6,9 @@ from numbers import Real
 from typing import Self
 
 from tieredkv.errors import InputError
-from tieredkv.runtimes.hf import TieredCache
+from tieredkv.memory.layout import UNLIMITED
+from tieredkv.runtimes.transformers import TieredCache
 from tieredkv.session.sampling import is_count
-from tieredkv.state.layout import UNLIMITED
 
 LOSSES = ("distill", "next-token")
 USUAL_LENGTH = 2048

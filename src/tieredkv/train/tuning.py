@@ -12,15 +12,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, broadcast_object_list
 
-from tieredkv import calibrations, spec, tuned
+from tieredkv import calibrations, tuned
 from tieredkv.errors import InputError, StateError, UnsupportedError
-from tieredkv.policies.auto import is_auto
+from tieredkv.memory import spec
+from tieredkv.memory.policies.auto import is_auto
 from tieredkv.progress import progress_bar
-from tieredkv.runtimes import hf
-from tieredkv.runtimes.hf.checkpointing import enable_checkpointing
-from tieredkv.runtimes.hf.families import probed
-from tieredkv.runtimes.hf.mixers import NOT_TRAINED
+from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.sizing import scorer_of
+from tieredkv.runtimes.transformers.checkpoints import enable_checkpointing
+from tieredkv.runtimes.transformers.families import probed
+from tieredkv.runtimes.transformers.mixers import NOT_TRAINED
 from tieredkv.train import folder, report
 from tieredkv.train.corpus import Corpus, tokenise
 from tieredkv.train.learner import Learner

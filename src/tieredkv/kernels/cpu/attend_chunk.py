@@ -7,7 +7,7 @@ from tieredkv.kernels.cpu.job import Job
 from tieredkv.kernels.cpu.lanes import LANES, load, store, where_less
 from tieredkv.kernels.cpu.tiles import PINNED, TILE, capped, load_keys, locate, widen
 from tieredkv.kernels.cpu.workspace import Floats, Workspace, clear, empty, matrix, zeros
-from tieredkv.state.slots import FREE
+from tieredkv.torch.slots import FREE
 
 
 @inner

@@ -6,8 +6,8 @@ from tieredkv.kernels.cpu.job import Job, bank_used, banked
 from tieredkv.kernels.cpu.lanes import LANES, broadcast, fill, load, store, where_less
 from tieredkv.kernels.cpu.tiles import BANK, PINNED, TILE, ask_for, capped, load_keys, locate, widen
 from tieredkv.kernels.cpu.workspace import Floats, Workspace, clear, empty, matrix, zeros
-from tieredkv.state.codecs import INT4, SCALE_BYTES
-from tieredkv.state.slots import FREE
+from tieredkv.memory.codecs import INT4, SCALE_BYTES
+from tieredkv.torch.slots import FREE
 
 TOGETHER = 4  # slots that are summed at once, to hide the time that each sum takes
 

@@ -1,4 +1,4 @@
-"""K-Means Memory and Tiered Memory, held to policies/kmeans.py and tiered.py."""
+"""K-Means Memory and Tiered Memory, held to memory/policies/kmeans.py and tiered.py."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from tieredkv.kernels.cpu.journal import note_slot, note_token
 from tieredkv.kernels.cpu.rotation import rotate_by_ages
 from tieredkv.kernels.cpu.storage import fetch, put
 from tieredkv.kernels.cpu.workspace import Floats, Workspace, empty, integers, matrix, zeros
-from tieredkv.kernels.rules import DISTANCE_RATE, EPOCH
+from tieredkv.memory.rules import DISTANCE_RATE, EPOCH
 
 
 def after_chunk(address: int, workspace: Workspace, queries: int, _: int) -> int:

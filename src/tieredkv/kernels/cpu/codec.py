@@ -1,4 +1,4 @@
-"""Bank vectors, in the formats of state/codecs.py. `ranges` [2, width] are centre and spread."""
+"""Bank vectors, in the formats of memory/codecs.py. `ranges` [2, width] are centre and spread."""
 
 import numpy as np
 from numba import carray
@@ -8,7 +8,7 @@ from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.lanes import LANES
 from tieredkv.kernels.cpu.storage import Vectors, fetch, from_bfloat16, put, to_bfloat16
 from tieredkv.kernels.cpu.workspace import Floats
-from tieredkv.state.codecs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, LEAST_SCALE, SCALE_BYTES
+from tieredkv.memory.codecs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, LEAST_SCALE, SCALE_BYTES
 
 FORMATS = {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4}  # any other runs on the reference
 

@@ -1,8 +1,7 @@
-"""The end of a block under a FoldRule, held to policies/budgeted.py and `select` in kernels/reference.py."""
+"""The end of a block under a FoldRule, held to memory/policies/budgeted.py and `select` in torch/fold.py."""
 
 import numpy as np
 
-from tieredkv.kernels import rules
 from tieredkv.kernels.cpu.algebra import smallest
 from tieredkv.kernels.cpu.codec import decode, encode
 from tieredkv.kernels.cpu.jit import call, inner
@@ -29,8 +28,9 @@ from tieredkv.kernels.cpu.merge import pair_up, pool, weigh
 from tieredkv.kernels.cpu.rotation import rotate, rotate_by_ages
 from tieredkv.kernels.cpu.storage import fetch
 from tieredkv.kernels.cpu.workspace import Floats, Workspace, empty, integers, matrix, zeros
-from tieredkv.state.layout import AGE_ROUNDING
-from tieredkv.state.slots import FREE
+from tieredkv.memory import rules
+from tieredkv.memory.layout import AGE_ROUNDING
+from tieredkv.torch.slots import FREE
 
 
 def after_chunk(address: int, workspace: Workspace, queries: int, _: int) -> int:

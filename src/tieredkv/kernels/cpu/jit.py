@@ -21,8 +21,8 @@ from tieredkv.folders import cache_folder
 
 # Numba checks only the file of the function that it caches, not the files of those that it calls.
 _PACKAGE = Path(__file__).parents[2]
-_CONSTANTS = ["kernels/convention.py", "kernels/rules.py"]
-_CONSTANTS += [f"state/{name}.py" for name in ("codecs", "layout", "slots", "table")]
+_CONSTANTS = ["torch/convention.py", "memory/rules.py"]
+_CONSTANTS += [f"memory/{name}.py" for name in ("codecs", "layout", "table")]
 _SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/*.py"), *(_PACKAGE / name for name in _CONSTANTS)])
 
 

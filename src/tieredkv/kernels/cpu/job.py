@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from tieredkv.kernels.convention import HEAD
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.storage import Vectors
 from tieredkv.kernels.cpu.workspace import Floats, Integers, Workspace, matrix, reserve
-from tieredkv.state.layout import EVENTS, STATS
-from tieredkv.state.slots import FREE
-from tieredkv.state.table import ABSENT, FIELDS
+from tieredkv.memory.layout import EVENTS, STATS
+from tieredkv.memory.table import ABSENT, FIELDS
+from tieredkv.torch.convention import HEAD
+from tieredkv.torch.slots import FREE
 
 
 def _words(*names: str) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.job import AGE, BIAS, Job, exact_slot, stat
-from tieredkv.state.layout import UNLIMITED, Layout
+from tieredkv.memory.layout import UNLIMITED, Layout
 
 _START, _FIRST_VERSION, _COUNT, _HOLDERS = range(4)  # then the item that each slot holds, then the versions
 _FIELDS = 6

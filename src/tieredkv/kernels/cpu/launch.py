@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tieredkv.kernels import rules
-from tieredkv.kernels.convention import CLUSTER, FOLD, Projections, Span
 from tieredkv.kernels.cpu import cluster, codec, fold, pool
 from tieredkv.kernels.cpu.jit import address_of
 from tieredkv.kernels.cpu.rotation import rotary_tables
 from tieredkv.kernels.cpu.splits import LEAST_TILES, MOST_SPLITS, run_split
 from tieredkv.kernels.cpu.step import CHUNK, run_job, step_layer
 from tieredkv.kernels.cpu.tiles import TILE
-from tieredkv.state.codecs import FLOATS
-from tieredkv.state.layout import LayerShape
+from tieredkv.memory import rules
+from tieredkv.memory.codecs import FLOATS
+from tieredkv.memory.layout import LayerShape
+from tieredkv.torch.convention import CLUSTER, FOLD, Projections, Span
 
 
 class Heads:

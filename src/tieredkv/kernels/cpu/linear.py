@@ -14,7 +14,7 @@ from tieredkv.kernels.cpu.jit import address_of, atomic_add, inner, pointer
 from tieredkv.kernels.cpu.lanes import LANES, fill, load, store, store_totals
 from tieredkv.kernels.cpu.storage import Vectors, fetch, put
 from tieredkv.kernels.cpu.workspace import Floats, claim, clear, empty, matrix, reserve, wait_for
-from tieredkv.state.codecs import BFLOAT16, FLOAT32, FLOAT64, FLOATS
+from tieredkv.memory.codecs import BFLOAT16, FLOAT32, FLOAT64, FLOATS
 
 BLOCK = 4  # outputs, and tokens, that are summed together
 STRIPES = 2  # for each thread, so that one that is held up costs less

@@ -1,14 +1,14 @@
-"""Which slots merge and what they become, held to `select` and `pool` in kernels/reference.py."""
+"""Which slots merge and what they become, held to `select` and `pool` in torch/fold.py."""
 
 import numpy as np
 
-from tieredkv.kernels import rules
 from tieredkv.kernels.cpu import lanes
 from tieredkv.kernels.cpu.algebra import add_product, padded, smallest
 from tieredkv.kernels.cpu.jit import inner
 from tieredkv.kernels.cpu.job import AGE, ATTENTION, BIAS, COUNT, SCORE
 from tieredkv.kernels.cpu.lanes import LANES, where_less
 from tieredkv.kernels.cpu.workspace import Floats, Integers, Workspace, empty, integers, zeros
+from tieredkv.memory import rules
 
 
 @inner

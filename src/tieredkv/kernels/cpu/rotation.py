@@ -12,9 +12,9 @@ from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.job import Job, banked
 from tieredkv.kernels.cpu.lanes import LANES, load, store
 from tieredkv.kernels.cpu.workspace import Floats
-from tieredkv.state.codecs import INT8, SCALE_BYTES
-from tieredkv.state.layout import AGE_ROUNDING
-from tieredkv.state.rotary import Rotary
+from tieredkv.memory.codecs import INT8, SCALE_BYTES
+from tieredkv.memory.layout import AGE_ROUNDING
+from tieredkv.torch.rotary import Rotary
 
 FINE_BITS = 6
 FINE = 1 << FINE_BITS  # an age is rotated in two steps, so that the table stays small at any trained length

@@ -1,16 +1,16 @@
-"""Scoring a demoted block without Python, held to policies/novelty.py and policies/learned.py."""
+"""Scoring a demoted block without Python, held to memory/policies/novelty.py and memory/policies/learned.py."""
 
 import math
 
 import numpy as np
 from numba import carray
 
-from tieredkv.kernels import rules
 from tieredkv.kernels.cpu.algebra import add_product, padded
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.job import Job, exact, exact_slot, numbers, open_job
 from tieredkv.kernels.cpu.storage import fetch
 from tieredkv.kernels.cpu.workspace import Floats, Workspace, empty, matrix, zeros
+from tieredkv.memory import rules
 
 _HIDDEN, _NOVELTY_WEIGHT, _REST = 0, 1, 16  # in a packed rule; the rest are gains, biases and weights
 

@@ -13,7 +13,7 @@ from tieredkv.kernels.cpu.job import Job, numbers, open_job
 from tieredkv.kernels.cpu.lanes import LANES
 from tieredkv.kernels.cpu.tiles import BANK, RING, TILE, locate
 from tieredkv.kernels.cpu.workspace import BOARD, USED, Floats, Workspace, header, matrix, reserve, wait_for, zeros
-from tieredkv.state.layout import UNLIMITED
+from tieredkv.memory.layout import UNLIMITED
 
 LEAST_TILES, MOST_SPLITS = 8, 32
 _LEFT, _DONE, _JOB = BOARD, BOARD + 8, BOARD + 16

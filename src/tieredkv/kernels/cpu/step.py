@@ -1,9 +1,8 @@
-"""One layer's step, held to engine/reference.py."""
+"""One layer's step, held to torch/reference.py."""
 
 import numpy as np
 from numba import carray
 
-from tieredkv.kernels.convention import FOLD
 from tieredkv.kernels.cpu.algebra import padded
 from tieredkv.kernels.cpu.jit import atomic_add, atomic_load, call, inner, pointer
 from tieredkv.kernels.cpu.job import (
@@ -38,8 +37,9 @@ from tieredkv.kernels.cpu.workspace import (
     reserve,
     zeros,
 )
-from tieredkv.state.codecs import FLOAT32
-from tieredkv.state.slots import FREE
+from tieredkv.memory.codecs import FLOAT32
+from tieredkv.torch.convention import FOLD
+from tieredkv.torch.slots import FREE
 
 CHUNK = 32  # the most tokens that attend at once
 _TAKEN, _FINISHED = 0, 8  # where a STEP has them

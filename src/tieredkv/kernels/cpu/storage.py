@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from tieredkv.kernels.cpu.halves import narrowed, widened
 from tieredkv.kernels.cpu.jit import inner, pointer
 from tieredkv.kernels.cpu.workspace import Floats
-from tieredkv.state.codecs import BFLOAT16, FLOAT32
+from tieredkv.memory.codecs import BFLOAT16, FLOAT32
 
 
 class Vectors(NamedTuple):

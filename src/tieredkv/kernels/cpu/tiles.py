@@ -11,8 +11,8 @@ from tieredkv.kernels.cpu.lanes import Lanes, where_less
 from tieredkv.kernels.cpu.rotation import decode_and_rotate, rotate_by_ages
 from tieredkv.kernels.cpu.storage import Vectors
 from tieredkv.kernels.cpu.workspace import LINE, Floats
-from tieredkv.kernels.rules import EPOCH
-from tieredkv.state.slots import FREE
+from tieredkv.memory.rules import EPOCH
+from tieredkv.torch.slots import FREE
 
 TILE = 32  # slots widened to float32 at a time, few enough to stay in the first-level cache
 PINNED, RING, FRESH, BANK, END = range(5)

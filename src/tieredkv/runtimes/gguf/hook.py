@@ -17,8 +17,8 @@ from tieredkv.kernels.cpu.jit import address_of, call, inner, pointer
 from tieredkv.kernels.cpu.job import STEP
 from tieredkv.kernels.cpu.step import step_layer
 from tieredkv.kernels.cpu.workspace import Workspaces
+from tieredkv.memory.codecs import FLOAT16, FLOAT32
 from tieredkv.runtimes.gguf.library import Node, op_named
-from tieredkv.state.codecs import FLOAT16, FLOAT32
 
 _OPS = {"flash": "FLASH_ATTN_EXT", "rope": "ROPE", "custom": "CUSTOM", "none": "NONE"}
 _FUNCTIONS = "attend", "step_layer", "in_python"

@@ -12,8 +12,8 @@ import torch
 from tieredkv import calibrations
 from tieredkv.atomic import replace_file
 from tieredkv.checked import parsed
-from tieredkv.engine.architecture import checked_length
 from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.memory.architecture import checked_length
 from tieredkv.runtimes.gguf import compat, library, metadata
 from tieredkv.runtimes.gguf.locating import locate
 from tieredkv.runtimes.gguf.model import Model

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from tieredkv import calibrations, interrupts
-from tieredkv import spec as specs
 from tieredkv.calibrations import Scores
-from tieredkv.engine import saving
-from tieredkv.engine.architecture import TRAINED_LENGTHS, Architecture
-from tieredkv.engine.cache import Cache
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.row import Row
 from tieredkv.errors import InputError
+from tieredkv.memory import files, snapshot
+from tieredkv.memory import spec as specs
+from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.row import Row
 from tieredkv.runtimes import retrieval, sizing
 from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.runtimes.gguf import identity
@@ -26,14 +27,12 @@ from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.modelfile import Modelfile, sampling_defaults
 from tieredkv.runtimes.gguf.probe import Probe
-from tieredkv.runtimes.gguf.stepping import Stepper
+from tieredkv.runtimes.gguf.stepper import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
-from tieredkv.state import files
-from tieredkv.state.layout import UNLIMITED, LayerShape
-from tieredkv.state.rotary import Rotary
-from tieredkv.state.tiers import Tiers
+from tieredkv.torch.rotary import Rotary
+from tieredkv.torch.tiers import Tiers
 
 _CPU = torch.device("cpu")
 
@@ -107,7 +106,7 @@ class GgufRuntime(Runtime):
         if length == self._survey.trained_length and saved in TRAINED_LENGTHS:
             length = saved
         model = architecture or self._described(length)
-        memory = saving.restored(model, source, header, arenas, _CPU)
+        memory = snapshot.restored(model, source, header, arenas, _CPU)
         if header.fingerprint == self._survey.weights != self._fingerprint:
             # It was saved by a release that read this file without the overrides, and so with other frequencies.
             layers = Probe(Model(self.model.parts, {}), self.stepper.threads).layers()

@@ -9,10 +9,10 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
-from tieredkv.engine import trial
-from tieredkv.engine.program import Program, kernels_for
-from tieredkv.kernels.convention import Projections
+from tieredkv.memory.program import Program, kernels_for
 from tieredkv.runtimes.vllm.pages import Pager, Request
+from tieredkv.torch import trial
+from tieredkv.torch.convention import Projections
 
 NULL_PAGE = 0  # vLLM gives it to the made-up requests of a dummy run
 

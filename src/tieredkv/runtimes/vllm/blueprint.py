@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tieredkv import spec as specs
-from tieredkv.engine.architecture import Architecture
-from tieredkv.engine.cache import Cache
-from tieredkv.engine.memory import Memory
 from tieredkv.errors import InputError, SpecError, UnsupportedError
-from tieredkv.policies import auto
-from tieredkv.policies.adaptive import Adaptive
-from tieredkv.policies.budgeted import BudgetedPolicy
-from tieredkv.policies.head_budgets import HeadBudgets
-from tieredkv.policies.pinning import SINKS
+from tieredkv.memory import spec as specs
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.cache import Cache
+from tieredkv.memory.layout import UNLIMITED, cache_bytes, tokens_in
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies import auto
+from tieredkv.memory.policies.adaptive import Adaptive
+from tieredkv.memory.policies.budgeted import BudgetedPolicy
+from tieredkv.memory.policies.head_budgets import HeadBudgets
+from tieredkv.memory.policies.pinning import SINKS
 from tieredkv.runtimes.vllm.config import SOURCE
-from tieredkv.state.layout import UNLIMITED, cache_bytes, tokens_in
 
 MOST_RESERVE = 16_384  # tokens. Every request pays for them, whether it has instructions or not
 
@@ -53,9 +53,9 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
 
     `budget=auto` goes by `pool_bytes`, which all requests share, and by `length`, the most tokens that one may have.
     """
-    from tieredkv.runtimes import hf
-    from tieredkv.runtimes.hf.families import describe, probed, short_length, trained_length
-    from tieredkv.runtimes.hf.loading import load_model
+    from tieredkv.runtimes import transformers as hf
+    from tieredkv.runtimes.transformers.families import describe, probed, short_length, trained_length
+    from tieredkv.runtimes.transformers.loading import load_model
 
     try:
         model, _ = load_model(name, "cpu", dtype, revision=revision)

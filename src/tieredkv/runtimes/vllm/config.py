@@ -4,8 +4,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from tieredkv import spec as specs
 from tieredkv.errors import SpecError, UnsupportedError
+from tieredkv.memory import spec as specs
 from tieredkv.runtimes.vllm.plugin import OPTION
 
 TESTED = "0.36.0"

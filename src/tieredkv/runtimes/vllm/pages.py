@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tieredkv.engine.batch import Batch
-from tieredkv.engine.row import Row, Shard
-from tieredkv.kernels.convention import Projections
+from tieredkv.memory.arena import Arena
+from tieredkv.memory.history import History
+from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.row import Row, Shard
 from tieredkv.runtimes.vllm.parts import Part
-from tieredkv.state.arena import Arena
-from tieredkv.state.history import History
-from tieredkv.state.layout import LayerShape
+from tieredkv.torch.batch import Batch
+from tieredkv.torch.convention import Projections
 
 
 class Request(NamedTuple):

@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from tieredkv.engine.memory import Memory
-from tieredkv.engine.program import Program, program_of
-from tieredkv.engine.row import Row
 from tieredkv.errors import SpecError
-from tieredkv.policies.base import Plan, Plans
-from tieredkv.policies.pinning import SINKS
+from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.base import Plan, Plans
+from tieredkv.memory.policies.pinning import SINKS
+from tieredkv.memory.program import Program, program_of
+from tieredkv.memory.row import Row
 from tieredkv.runtimes.vllm.blueprint import Blueprint
-from tieredkv.state.layout import UNLIMITED, LayerShape
 
 PAGE_ALIGNMENT = 256  # bytes, as the device's allocator would give an arena
 SLACK = 2  # tokens. Banks have whole slots, so a memory's size varies by about this much with its pins

@@ -12,7 +12,8 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.worker.gpu_worker import Worker
 
 from tieredkv.errors import TieredKVError, UnsupportedError
-from tieredkv.policies.adaptive import PACKED_BLOCK
+from tieredkv.memory.layout import UNLIMITED
+from tieredkv.memory.policies.adaptive import PACKED_BLOCK
 from tieredkv.runtimes.vllm.backend import TieredAttention, TieredBackend, page_config
 from tieredkv.runtimes.vllm.blueprint import Blueprint, blueprint_of
 from tieredkv.runtimes.vllm.config import SOURCE
@@ -21,7 +22,6 @@ from tieredkv.runtimes.vllm.pages import Pager
 from tieredkv.runtimes.vllm.parts import Parts, Place
 from tieredkv.runtimes.vllm.plugin import OPTION
 from tieredkv.sizes import readable
-from tieredkv.state.layout import UNLIMITED
 
 KERNEL_SCRATCH = 512 << 20  # bytes, besides what grows with a step's tokens
 STAGED = 8  # bytes that the kernels hold for each number of a step's queries and keys

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
-from tieredkv.engine.architecture import Architecture
+from tieredkv.memory.architecture import Architecture
 from tieredkv.server.protocols.base import Exchange, Json, Protocol, Query
 from tieredkv.server.protocols.ollama.reply import Reply, loaded
 from tieredkv.server.protocols.ollama.request import LATEST, Chat, Generate, Show, served_name

@@ -1,0 +1,131 @@
+"""The default policy."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tieredkv.errors import SpecError
+from tieredkv.memory.layout import LayerShape, Layout
+from tieredkv.memory.policies.base import Plan, Plans
+from tieredkv.memory.policies.budgeted import BudgetedPolicy
+from tieredkv.memory.policies.head_budgets import MERGES, Calibration, HeadBudgets
+from tieredkv.memory.policies.learned import Learned
+from tieredkv.memory.policies.novelty import Novelty
+from tieredkv.memory.policies.options import AUTO, LEAST_BUDGET, choice, formats, tokens_or_size
+from tieredkv.memory.policies.sharing import Sharing, best_heads
+from tieredkv.memory.policies.sink import own_window
+from tieredkv.sizes import Size
+
+EXACT_TOKENS = 4096  # under `budget=auto`, after the pinned ones. It is Ollama's default context
+PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is shorter than in a plain layout
+
+
+@dataclass(frozen=True)
+class Adaptive(BudgetedPolicy):
+    """Gives most of its bytes to the heads that retrieve, which keep what scores highest. Every other head merges the
+    slots that recent queries can least tell apart.
+    """
+
+    name = "adaptive"
+
+    budget: int | Size | str = tokens_or_size(AUTO)
+    bits: str = formats("8/4")
+    heads: str = choice("calibrated", "retrieval", "uniform")
+
+    def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
+        """A cache's policy has a number for `auto`, from `auto.resolve`. Until then it goes by the layers alone."""
+        if self.budget == AUTO:
+            return self.budget_for(shapes, min(EXACT_TOKENS, shapes[0].trained_length))
+        return super().tokens(shapes)
+
+    def budget_for(self, shapes: tuple[LayerShape, ...], exact_tokens: int) -> int:
+        """A budget that holds so many tokens exactly after the pinned ones, whichever rules the heads are given."""
+        slots, budget = max(1, exact_tokens - PACKED_BLOCK), LEAST_BUDGET  # the ring holds at least a block
+        for shape in set(shapes):
+            for rule in self._rules(HeadBudgets(())).values():
+                nbytes = _unquantised(self._packed(shape, rule, slots)).nbytes(shape)
+                budget = max(budget, -(-nbytes // shape.token_bytes))
+        return budget
+
+    def head_budgets(self, shapes: tuple[LayerShape, ...], calibration: Calibration | None) -> HeadBudgets | None:
+        if not (sharing := self.sharing(shapes)):
+            return None
+        if self.heads == "uniform" or not calibration:
+            return sharing.uniform()
+        if self.heads == "retrieval" or calibration.has_two_sizes:
+            return sharing.two_sizes(best_heads(calibration.scores(), sharing.folded))
+        return sharing.by_scorer(calibration.scorer) if calibration.scorer else sharing.by_scores(calibration.scores())
+
+    def shrunk(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets) -> HeadBudgets | None:
+        if not (sharing := self.sharing(shapes)):
+            return None
+        return sharing.shrunk(budgets) if self.heads == "calibrated" else sharing.two_sizes(budgets.retrieval_heads)
+
+    def sharing(self, shapes: tuple[LayerShape, ...]) -> Sharing | None:
+        """None where there is nothing to share: no layer folds, or there is no repack."""
+        tokens = self.tokens(shapes)
+        folded = {shape for shape in shapes if shape.window > tokens}
+        if not folded or (self.bits, self.heads) == ("16", "uniform"):
+            return None
+        even = min(self.filled(self._packed(shape, self, 1), shape, shapes).bank for shape in folded)
+
+        @cache
+        def price(shape: LayerShape, rule: str) -> tuple[int, int]:
+            one, two = (self._packed(shape, rules[rule], slots).nbytes(replace(shape, heads=1)) for slots in (1, 2))
+            return 2 * one - two, two - one
+
+        rules, layers = self._rules(HeadBudgets(())), [at for at, shape in enumerate(shapes) if shape in folded]
+        prices = {(at, name): price(shapes[at], name) for at in layers for name in rules}
+        # To score and also merge takes the most bookkeeping, which must not cut short what stays exact.
+        try:
+            has_room = self._opening(shapes, folded, list(rules.values()))[1] + 1 >= 3 * tokens / 4
+        except SpecError:
+            has_room = False
+        return Sharing(shapes, tokens, even, prices, has_room)
+
+    def plan(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets | None) -> Plans:
+        if budgets is None:
+            return super().plan(shapes, None)
+        tokens, rules = self.tokens(shapes), self._rules(budgets)
+        folded = {shape for shape in shapes if shape.window > tokens}
+        used = {MERGES, *(name for layer in budgets.layers for name, _ in layer)}
+        opening, repack_at = self._opening(shapes, folded, [rules[name] for name in used])
+
+        def group(shape: LayerShape, heads: tuple[int, ...], rule: str, slots: int) -> Plan:
+            packed = Plan(rules[rule], replace(shape, heads=len(heads)), self._packed(shape, rules[rule], slots), heads)
+            layout = replace(_unquantised(packed.layout), bank=opening, packed_bank=packed.layout.bank)
+            return replace(packed, layout=layout, packed=packed, repack_at=repack_at)
+
+        def groups(shape: LayerShape, of_heads: tuple[tuple[str, int], ...]) -> tuple[Plan, ...]:
+            alike = {each: tuple(head for head, its in enumerate(of_heads) if its == each) for each in of_heads}
+            plans = (group(shape, heads, *each) for each, heads in alike.items())
+            return tuple(plans) if shape in folded else (own_window(shape),)
+
+        return tuple(map(groups, shapes, budgets.layers))
+
+    def _opening(
+        self, shapes: tuple[LayerShape, ...], folded: set[LayerShape], rules: list[BudgetedPolicy]
+    ) -> tuple[int, int]:
+        """The slots of each bank at first, and the last token whose block demotes more than they hold."""
+        least = ((_unquantised(self._packed(shape, rule, 1)), shape) for shape in folded for rule in rules)
+        slots = min(self.filled(*each, shapes).bank for each in least)
+        return slots, (slots + self.pins) // PACKED_BLOCK * PACKED_BLOCK + 2 * PACKED_BLOCK - 1
+
+    def _rules(self, budgets: HeadBudgets) -> dict[str, BudgetedPolicy]:
+        scored = [
+            rule
+            for merges in (False, True)
+            for rule in (Novelty(merges=merges), Learned(merges=merges, budgets=budgets))
+        ]
+        rules: dict[str, BudgetedPolicy] = {MERGES: self} | {rule.rule_name: rule for rule in scored}
+        if unknown := {name for layer in budgets.layers for name, _ in layer} - rules.keys():
+            raise SpecError(f"{self.name} has no rule {min(unknown)!r}: upgrade tieredkv")
+        return rules
+
+    def _packed(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
+        keys, values = ("" if name == "16" else name for name in (self.bits.split("/") * 2)[:2])
+        least = rule.least_layout(shape, self.pins, PACKED_BLOCK)
+        return replace(least, bank=min(slots, shape.window), key_codec=keys, value_codec=values, reindex=True)
+
+
+def _unquantised(layout: Layout) -> Layout:
+    return replace(layout, key_codec="", value_codec="")

@@ -1,0 +1,1 @@
+"""The memory under PyTorch: the reference that defines every step, gradients, and the Triton kernels."""
