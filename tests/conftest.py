@@ -40,10 +40,10 @@ def graphs(monkeypatch):
 def command(capsys, monkeypatch, tmp_path):
     """Runs the command in this process and an empty folder, and gives the exit `code`, `out` and `err`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch, "seed", lambda: torch.manual_seed(0))  # chat samples, and a test must not vary
 
     def call(*arguments, stdin=b""):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        torch.manual_seed(0)  # chat samples, and a test must not vary
         capsys.readouterr()
         with pytest.raises(SystemExit) as ending:
             main([str(argument) for argument in arguments])

@@ -1,9 +1,11 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from tieredkv.session.sampling import LLAMA_CPP, Sampler, chat_options
+from tieredkv.session.sampling import LLAMA_CPP, Sampler, chat_options, generator
 
 STOCK = {
     "repetition_penalty": (transformers.RepetitionPenaltyLogitsProcessor, [0.5, 1.3]),
@@ -20,9 +22,9 @@ STOCK = {
 def test_each_option_gives_the_distribution_that_transformers_gives(name, monkeypatch):
     drawn_from, (stock, values) = [], STOCK[name]
     monkeypatch.setattr(torch, "multinomial", lambda probabilities, _: drawn_from.append(probabilities) or 0)
-    generator = torch.Generator().manual_seed(0)
+    chance = torch.Generator().manual_seed(0)
     for length in (0, 1, 2, *[40] * 20):
-        scores, ids = 3 * torch.randn(100, generator=generator), torch.randint(5, (length,), generator=generator)
+        scores, ids = 3 * torch.randn(100, generator=chance), torch.randint(5, (length,), generator=chance)
         scores[[3, 50]], scores[60:63] = -torch.inf, scores[63]  # banned tokens, and a tie
         for value in values:
             sampler = Sampler({}, {"do_sample": True, "top_k": 0} | {name: value})
@@ -61,3 +63,19 @@ def test_a_chat_samples_as_the_user_says_else_as_the_model_says_else_as_llama_cp
 def test_a_chat_is_greedy_at_temperature_0_or_if_the_model_says_so():
     assert chat_options({"top_k": 5, "repetition_penalty": 1.1}, {"temperature": 0}) == {"repetition_penalty": 1.1}
     assert chat_options({"do_sample": False}, {}) == {}
+
+
+def test_without_torch_it_draws_anew_unless_it_is_seeded(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch")
+
+    def drawn(seed):
+        sampler = Sampler({}, {"do_sample": True, "seed": seed})
+        return [sampler.draw(np.zeros(10, np.float32)) for _ in range(30)]
+
+    def chat(seed):
+        shared = generator(seed)
+        return drawn(shared), drawn(shared)
+
+    assert drawn(None) != drawn(None)
+    first, second = chat(-1)
+    assert first != second and chat(-1) == (first, second) != chat(2)

@@ -58,7 +58,7 @@ def chat(
         stream.think, stream.passage_tokens = think, passage_tokens
 
         from tieredkv.cli.terminal import Terminal
-        from tieredkv.session.sampling import chat_options
+        from tieredkv.session.sampling import chat_options, generator
 
         stream.transcript.model.require_chat()
         if system and stream.tokens and system != stream.system:
@@ -67,9 +67,8 @@ def chat(
             startup.instruct(stream, system or stream.system)
         sampling = chat_options(stream.runtime.generation_defaults, given)
         if seed is not None:
-            sampling["seed"] = None  # one from the model's files would take the place of torch's
+            sampling["seed"] = generator(seed)  # with the number itself, every turn would draw the same
         max_new_tokens = max_new_tokens or stream.transcript.model.max_tokens(NEW_TOKENS, stream.transcript.options)
-        startup.seed(seed)
         if compile:
             startup.warm_up(stream)
         terminal = Terminal(stream, notes, state, max_new_tokens, sampling, encoding, exclude or (), quotes)

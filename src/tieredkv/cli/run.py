@@ -62,6 +62,8 @@ def run(
     """
     sampling = startup.sampling(temperature, top_p)
     sampling = {"do_sample": True, **sampling} if sampling and temperature != 0 else {}
+    if seed is not None:
+        sampling["seed"] = seed
     if max_new_tokens is not None and max_new_tokens < 0:
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
     startup.check_text("--prompt", prompt)
@@ -90,7 +92,6 @@ def run(
         from tieredkv.cli.job import Job
 
         job = Job(stream, notes, quotes)
-        startup.seed(seed)
         if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
         with compile_notice():

@@ -92,15 +92,6 @@ def warm_up(stream: "Stream") -> None:
             stream.warm_up()
 
 
-def seed(given: int | None) -> None:
-    import torch
-
-    if given is None:
-        torch.seed()
-    else:
-        torch.manual_seed(given % 2**64)
-
-
 def _begin(chosen: _Chosen) -> Opened:
     model, memory, device, dtype, compile, trained_length, revision = chosen
     memory = chosen_memory(memory, model, revision)

@@ -1,6 +1,7 @@
 """Chooses the next token from the logits. The options have transformers' names and meanings, and OpenAI's penalties."""
 
 import math
+import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +9,6 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -103,6 +103,15 @@ def _are_ids(value: Any) -> bool:
     return is_count(value) or (isinstance(value, list | tuple) and all(map(is_count, value)))
 
 
+def _is_seed(value: Any) -> bool:
+    return isinstance(value, Integral | np.random.Generator)
+
+
+def generator(seed: Any) -> "np.random.Generator":
+    """From any whole number, or None. A generator is returned as it is, so that several replies can share it."""
+    return np.random.default_rng(int(seed) % 2**64 if isinstance(seed, Integral) else seed)
+
+
 class _Option(NamedTuple):
     default: Any
     is_valid: Callable[[Any], bool]
@@ -111,7 +120,7 @@ class _Option(NamedTuple):
 
 _OPTIONS = {
     "do_sample": _Option(False, lambda value: isinstance(value, bool), "True or False"),
-    "seed": _Option(None, lambda value: isinstance(value, Integral), "a whole number"),
+    "seed": _Option(None, _is_seed, "a whole number"),
     "temperature": _Option(1.0, _is_positive, "above 0"),
     "top_k": _Option(50, is_count, "a whole number, 0 or more"),
     "top_p": _Option(1.0, _is_share, "from 0 to 1"),
@@ -147,7 +156,7 @@ def chat_options(recommended: Mapping[str, Any], given: Mapping[str, Any]) -> di
 class Sampler:
     """Samples one reply. An option that is left out comes from `defaults`, except `do_sample`; None turns one off.
 
-    With a `seed` it has random numbers of its own. Without, it takes torch's, as transformers does.
+    Without a `seed`, in a program that has imported torch, it takes torch's random numbers as transformers does.
     """
 
     def __init__(
@@ -155,7 +164,8 @@ class Sampler:
     ) -> None:
         values = self._values = _checked(defaults, options)
         self.end_tokens, self._suppressed = _listed(values["eos_token_id"]), _listed(values["suppress_tokens"])
-        self._random = None if values["seed"] is None else np.random.default_rng(int(values["seed"]) % 2**64)
+        self._torch = sys.modules.get("torch") if values["seed"] is None else None
+        self._random = generator(values["seed"])
         self._bias = logit_bias or {}
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._counts: Counter[int] = Counter()  # of the reply's own tokens
@@ -184,11 +194,11 @@ class Sampler:
             if self._values[name] not in (None, off):
                 kept = keeps(scores, self._values[name])
                 ids, scores = ids[kept], scores[kept]
-        if self._random:
+        if not self._torch:
             return int(ids[(scores + self._random.gumbel(size=len(ids))).argmax()])
         probabilities = np.zeros_like(logits)
         probabilities[ids] = softmax(scores)
-        return int(torch.multinomial(torch.from_numpy(probabilities), 1))
+        return int(self._torch.multinomial(self._torch.from_numpy(probabilities), 1))
 
     def _penalised(self, logits: Logits) -> Logits:
         scores, values = logits.copy(), self._values
