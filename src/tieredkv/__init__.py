@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tieredkv import errors
 from tieredkv.errors import (
     ArchiveFullWarning,
     InputError,
@@ -51,4 +52,5 @@ _HOMES |= dict.fromkeys(["CompiledStep", "TieredCache", "attach", "detach", "loa
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with errors.explaining_imports():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,6 +1,10 @@
 """The errors that a user can cause. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+
+_TRANSFORMERS = ("torch", "transformers")  # what the extra of that name brings
 
 
 class TieredKVError(Exception):
@@ -34,4 +38,23 @@ class UntestedVersionWarning(UserWarning):
 def require_extra(extra: str, *modules: str) -> None:
     """Name what to install, where an import would end in a traceback."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise UnsupportedError(f'{missing[0]} is not installed: in a clone of tieredkv, run pip install ".[{extra}]"')
+        raise missing_extra(extra, f"{missing[0]} is not installed")
+
+
+def missing_extra(extra: str, cause: str) -> UnsupportedError:
+    return UnsupportedError(f'{cause}: in a clone of tieredkv, run pip install ".[{extra}]"')
+
+
+def has_transformers() -> bool:
+    return all(map(find_spec, _TRANSFORMERS))
+
+
+@contextmanager
+def explaining_imports() -> Iterator[None]:
+    """Turns a failed import of torch or transformers, however deep, into the line that says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _TRANSFORMERS:
+            raise
+        raise missing_extra("transformers", f"this needs {package}, which is not installed") from None

@@ -8,10 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tieredkv.errors import InputError, TieredKVError, UnsupportedError, require_extra
+
+require_extra("eval", "lm_eval", "accelerate", "torch", "transformers")
+
+# ruff: noqa: E402
 import torch
+from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
+from tqdm import tqdm
 
 from tieredkv import tuned
-from tieredkv.errors import InputError, TieredKVError, UnsupportedError, require_extra
 from tieredkv.memory import spec
 from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.gguf.locating import is_gguf
@@ -21,12 +28,6 @@ from tieredkv.runtimes.transformers.attachment import lend_calibration
 from tieredkv.runtimes.transformers.families import require_possible
 from tieredkv.runtimes.transformers.loading import folder_of
 from tieredkv.session.turn import CHUNK
-
-require_extra("eval", "lm_eval", "accelerate")
-
-from lm_eval.api.registry import register_model  # noqa: E402
-from lm_eval.models.huggingface import HFLM  # noqa: E402
-from tqdm import tqdm  # noqa: E402
 
 Request = tuple[tuple[str, str] | None, list[int], list[int]]
 

@@ -15,7 +15,7 @@ from tieredkv.cli.run import run
 from tieredkv.cli.search import search
 from tieredkv.cli.serve import serve
 from tieredkv.cli.tune import tune
-from tieredkv.errors import TieredKVError
+from tieredkv.errors import TieredKVError, explaining_imports
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Always ends in SystemExit. typer itself turns Ctrl-C into 130 and a closed pipe into 1."""
     use_utf8()
     try:
-        with telling_warnings():
+        with telling_warnings(), explaining_imports():
             app(arguments, prog_name="tieredkv")
     except TieredKVError as error:
         tell(f"error: {error}")

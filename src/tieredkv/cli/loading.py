@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tieredkv import tuned
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.cli.policies import short_spec
-from tieredkv.errors import UnsupportedError
+from tieredkv.errors import UnsupportedError, has_transformers
 from tieredkv.folders import cache_folder
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def tuned_memory(model: str | None, revision: str | None = None) -> str | None:
     from tieredkv.runtimes.revisions import is_path
 
     folder: str | Path | None = model
-    if model and not is_path(model) and not is_gguf(model):
+    if model and not is_path(model) and not is_gguf(model) and has_transformers():
         from tieredkv.runtimes.transformers.loading import folder_of
 
         folder = folder_of(model, revision)

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tieredkv.errors import InputError
+from tieredkv.errors import InputError, has_transformers, missing_extra
 from tieredkv.runtimes import revisions
 from tieredkv.runtimes.gguf import hub
-from tieredkv.runtimes.gguf.locating import is_gguf
+from tieredkv.runtimes.gguf.locating import CONVERTED, gguf_name, is_gguf
 
 if TYPE_CHECKING:
     from tieredkv.runtimes.base import Runtime
@@ -19,9 +19,21 @@ def load_runtime(
     allow_bfloat16: bool = True,
     revision: str | None = None,
 ) -> "Runtime":
-    """None stands for a default. In transformers a CPU's default is bfloat16 where that is faster and allowed."""
+    """None stands for a default. In transformers a CPU's default is bfloat16 where that is faster and allowed.
+
+    Where transformers is not installed, a name on the hub stands for that model in GGUF.
+    """
     if dtype not in (None, "float32", "bfloat16", "float16"):
         raise InputError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
+    if not is_gguf(name) and not has_transformers():
+        is_on_hub = not revisions.is_path(name) and hub.parse(f"{revisions.split(name)[0]}:{CONVERTED}")
+        if not is_on_hub:
+            raise missing_extra(
+                "transformers", f"{name} is no GGUF model that can be found, and any other needs transformers"
+            )
+        if device not in (None, "cpu", "auto"):
+            raise missing_extra("transformers", f"the device {device} needs transformers")
+        name = gguf_name(name, revision)
     if is_gguf(name):
         from tieredkv.runtimes.gguf import loading as gguf
 
@@ -32,9 +44,18 @@ def load_runtime(
 
 
 def resumed_name(recorded: str, given: str | None) -> str:
-    """The model with which a state goes on. Naming its repository again does not move it off its commit."""
-    if not given:
-        return recorded
+    """The model with which a state goes on. Naming its repository again changes neither its commit nor its runtime."""
+    name = _with_origin(given, recorded) if given else recorded
+    if not is_gguf(name) and not is_gguf(recorded) and not has_transformers():
+        raise missing_extra("transformers", "this state was saved by transformers, which is not installed")
+    return name
+
+
+def _with_origin(given: str, recorded: str) -> str:
     (name, commit), (other, own) = revisions.split(recorded), revisions.split(given)
-    is_same = (hub.parse(name) or [name])[0] == (hub.parse(other) or [other])[0] and not revisions.is_path(other)
-    return revisions.pinned(other, own or commit) if is_same else given
+    if revisions.is_path(other):
+        return given
+    repository = (hub.parse(name) or [name])[0]
+    if hub.parse(name) and not hub.parse(other) and repository in (other, f"{other}-GGUF"):  # it stood in for `other`
+        return revisions.pinned(name, own or commit)
+    return revisions.pinned(other, own or commit) if repository == (hub.parse(other) or [other])[0] else given

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes import revisions
@@ -16,6 +18,10 @@ TIMEOUT = 10  # seconds, for the list of files
 _NAME = re.compile(r"(?P<host>(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.A)
 _PART = re.compile(r"(?P<stem>.+)-(?P<index>[0-9]{5})(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.I)
 _NO_MODEL = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")  # statistics, image encoders and draft heads
+
+
+class NoGgufError(InputError):
+    """The repository exists, and has no GGUF model."""
 
 
 def parse(name: str) -> tuple[str, str | None] | None:
@@ -44,6 +50,19 @@ def fetch(repository: str, tag: str | None, revision: str | None = None) -> tupl
     return revisions.pinned(name, revision and snapshot.name), snapshot / file
 
 
+def download_matching(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    """Downloads the files at the top of a repository that match. Returns their folder, which is named by its commit."""
+    from huggingface_hub import snapshot_download, utils
+
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
+    try:
+        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*", "cache_dir": _cache()}
+        return Path(snapshot_download(repository, revision=revision, **options))
+    except Exception as error:
+        raise _explained(error, repository, f"cannot download {repository}") from None
+
+
 def _fetch(repository: str, tag: str | None, revision: str | None) -> tuple[str, Path, str]:
     for wanted in [tag] if tag else DEFAULTS:
         for snapshot, models in _cached(repository, revision):
@@ -59,7 +78,7 @@ def _fetch(repository: str, tag: str | None, revision: str | None) -> tuple[str,
         return _name_of(repository, models[0], models), snapshot, models[0]
 
     if not models:
-        raise InputError(f"{repository} has no GGUF model on the hub")
+        raise NoGgufError(f"{repository} has no GGUF model on the hub")
     if tag is None:
         file = next(filter(None, (_tagged(models, default) for default in DEFAULTS)), models[0])
         return _name_of(repository, file, models), _download(repository, file, revision), file

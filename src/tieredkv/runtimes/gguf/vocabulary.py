@@ -72,7 +72,7 @@ def tokenizer_of(values: Mapping[str, Any]) -> Tokenizer:
         raise UnsupportedError(f"the merges of the file's {kind} tokenizer do not fit its tokens: {error}") from None
 
     if kind == "gpt2":
-        _spell_in_bytes(tokenizer, PATTERNS[pre])
+        tokenizer.pre_tokenizer, tokenizer.decoder = byte_level_splitter(pre), decoders.ByteLevel()
     else:
         _spell_in_characters(tokenizer, kind == "llama" and own.get("add_space_prefix", True))
     if kind == "gemma4":
@@ -137,11 +137,10 @@ def _retype(own: Mapping[str, Any], ids: Mapping[str, int], types: list[int]) ->
         types[ids[token]] = found[token]
 
 
-def _spell_in_bytes(tokenizer: Tokenizer, patterns: list[str]) -> None:
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
-    tokenizer.decoder = decoders.ByteLevel()
+def byte_level_splitter(name: str) -> pre_tokenizers.PreTokenizer:
+    """Cuts a text into words as llama.cpp's pre-tokenizer `name` does, and spells them in bytes."""
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
+    return pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _spell_in_characters(tokenizer: Tokenizer, space_first: bool) -> None:
