@@ -1,11 +1,11 @@
 """The plots of docs/benchmarks.md."""
 
-from itertools import groupby
+from itertools import accumulate, groupby
 from statistics import fmean
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
-from speed_contender import PEER, RUNTIMES, TITLES
+from matplotlib.ticker import NullFormatter, NullLocator, StrMethodFormatter
+from speed import PEER
 from tables import FULL, rows_of, setting
 
 FAMILIES = {
@@ -14,29 +14,6 @@ FAMILIES = {
     "kvpress": "kvpress, its best press",
     "transformers": "quantised cache",
 }
-STYLES = {
-    "ours": {"color": "tab:blue", "marker": "o", "linewidth": 2.6},
-    "ours-compiled": {"color": "navy", "marker": "D", "linewidth": 2.6},
-    "dynamic": {"color": "tab:red", "marker": "o"},
-    "static": {"color": "tab:orange", "marker": "s"},
-    "static-compiled": {"color": "tab:brown", "marker": "D"},
-    "llama-16": {"color": "tab:green", "marker": "o"},
-    "llama-8": {"color": "tab:olive", "marker": "s"},
-}
-GGUF_STYLES = STYLES | {
-    "gguf": {"color": "tab:purple", "marker": "o", "linewidth": 3},
-    "gguf-1024": {"color": "orchid", "marker": "s"},
-    PEER: STYLES["llama-16"] | {"linewidth": 3},
-    "ours": STYLES["ours"] | {"linewidth": 1.5},
-    "ours-compiled": STYLES["ours-compiled"] | {"linewidth": 1.5},
-}
-MEASURES = {
-    "median ms": "decode, median (ms a token)",
-    "p99 ms": "decode, 99th percentile (ms)",
-    "prefill": "prefill (tokens a second)",
-    "peak MiB": "peak memory (MiB)",
-}
-FLOORS = {"ours": ("floor, ours", ":"), "dynamic": ("floor, full cache", "--")}
 
 
 def per_byte(records):
@@ -67,58 +44,31 @@ def per_byte(records):
 
 
 def speed(records):
-    """Each run has panels of its own: one for every measure that it has at several positions."""
-    wanted = [
-        (record, key)
-        for record in records.values()
-        for key in MEASURES
-        if any(len(_line(record, name, key)) > 1 for name in STYLES)
-    ]
-    rows = -(-len(wanted) // 2)
-    figure = Figure(figsize=(9, 1.1 + 2.9 * rows), dpi=110, layout="constrained")
-    for index, (record, key) in enumerate(wanted):
-        panel = figure.add_subplot(rows, 2, index + 1)
-        for name, style in STYLES.items():
-            if line := _line(record, name, key):
-                panel.plot(line.keys(), line.values(), label=TITLES[name], markersize=4, **style)
-        for name, (label, dashes) in FLOORS.items():
-            if key == "median ms" and (line := _line(record, name, "floor ms")):
-                panel.plot(line.keys(), line.values(), color="gray", linestyle=dashes, label=label)
-        _by_position(panel, record["run"], MEASURES[key])
+    """The time for a token, and the time to read a prompt."""
+    parts, colours = rows_of(records), {PEER: "tab:gray"}
+    figure = Figure(figsize=(9, 3.9), dpi=110, layout="constrained")
+    decode, prefill = figure.subplots(1, 2)
+
+    def plot(panel, name, x, y, **style):
+        colour = colours.setdefault(name, f"C{len(colours) - 1}")
+        label = "stock llama.cpp" if name == PEER else f"tieredkv, {name}"
+        panel.plot(x, y, color=colour, label=label, linewidth=2.2, **style)
+
+    times = parts.get("decode", {}).get("ms", {})
+    for name, own in times.items():
+        plot(decode, name, [int(at) for at in own], list(own.values()), marker="o")
+    for name, seconds in parts.get("prefill", {}).get("seconds", {}).items():
+        plot(prefill, name, [0, *parts["prefill"]["stops"]], [0, *accumulate(seconds)])
+    decode.set(title="Decoding", xscale="log", xlabel="position", ylabel="ms a token")
+    decode.set_xticks(sorted({int(at) for own in times.values() for at in own}))
+    decode.xaxis.set_minor_locator(NullLocator())
+    prefill.set(title="Prefill", xlabel="tokens of the prompt", ylabel="seconds")
+    for panel in (decode, prefill):
+        panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        panel.set_ylim(bottom=0)
+        panel.grid(alpha=0.25)
+    part, record = next(iter(records.items()))
+    figure.suptitle(f"{setting(part)} on {record['run']['processor']}, threads: {record['run']['threads']}", size=10)
     lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
-    figure.suptitle(setting(next(iter(records))))
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
     return figure
-
-
-def gguf_speed(records):
-    ((part, record),) = records.items()
-    figure = Figure(figsize=(9, 5.2), dpi=110, layout="constrained")
-    panel = figure.subplots()
-    for name, title in RUNTIMES.items():
-        if line := _line(record, name, "median ms"):
-            panel.plot(line.keys(), line.values(), label=title, markersize=4, **GGUF_STYLES[name])
-    floor = _line(record, "gguf", "floor ms")
-    panel.plot(floor.keys(), floor.values(), ":", color="gray", label="one read of the file and the memory")
-    _by_position(panel, record["run"], "ms a token")
-    arguments = record["run"]["arguments"]
-    figure.suptitle(setting(part) + f"; transformers in {arguments['dtype']}" * bool(arguments["others"]))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
-    return figure
-
-
-def _by_position(panel, run, label):
-    commit = run.get("commit") or run.get("published in")
-    panel.set_title(f"{run['processor']}, threads: {run['threads']}, {commit}", size=9)
-    panel.set(xscale="log", yscale="log", xlabel="position", ylabel=label)
-    panel.set_xticks(run["arguments"]["positions"], [f"{at:,}" for at in run["arguments"]["positions"]])
-    panel.xaxis.set_minor_locator(NullLocator())
-    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    panel.yaxis.set_minor_formatter(NullFormatter())
-    panel.grid(alpha=0.25)
-
-
-def _line(record, name, key):
-    positions = record["figures"]["contenders"].get(name, {}).get("positions", {})
-    return {int(at): row[key] for at, row in positions.items() if key in row}

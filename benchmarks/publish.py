@@ -12,10 +12,9 @@ import tables
 
 DOCS = Path(__file__).parent.parent / "docs"
 PLACE = re.compile(r"(<!-- (\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
-PLOTS = {  # the setting that each shows, or one part of it
+PLOTS = {  # the setting that each shows
     "per_byte": "SmolLM2-135M, bfloat16, 2048 tokens",
-    "speed": "SmolLM2-135M, bfloat16, adaptive:budget=256,heads=retrieval",
-    "gguf_speed": "135M-Q8_0.gguf, adaptive:budget=256 | decode",
+    "speed": "135M.gguf",
 }
 
 
@@ -37,7 +36,7 @@ def main(arguments=None):
             page.write_text(text, "utf-8")
     for benchmark, setting in PLOTS.items():
         kept = records.load(args.results, benchmark)
-        shown = {part: record for part, record in kept.items() if setting in (part, tables.setting(part))}
+        shown = {part: record for part, record in kept.items() if tables.setting(part) == setting}
         # Pixels differ between versions of matplotlib, so a picture carries a digest of what it shows.
         digest = hashlib.sha256(json.dumps(shown).encode()).hexdigest()
         picture = args.docs / "images" / f"{benchmark.replace('_', '-')}.png"

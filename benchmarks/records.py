@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
-PACKAGES = ("tieredkv", "torch", "transformers", "numba")
+PACKAGES = ("tieredkv", "torch", "transformers")
 MIB = 2**20
 
 

@@ -1,163 +1,211 @@
-"""Decode time, prefill speed and peak memory, for ours, the stock model and llama.cpp, in one run.
+"""Measures start-up, prefill, peak memory and decoding, beside the same runtime with its stock cache (the peer).
 
-    speed.py long.txt                                     all the contenders
-    speed.py long.txt --contenders ours dynamic static    some; the others keep the figures of their last run
-    speed.py long.txt --warm-up                           only fill the caches of Numba and torch.compile
+    speed.py 135M.gguf book.txt                                        everything
+    speed.py 135M.gguf book.txt --measures prefill --tokens 2048       one measure; the others keep their figures
 
-Each contender is a process of its own, with the same number of threads. They take short turns, one at a time, so a busy
-machine slows all alike. Folds are timed; warm-ups and compilation are not. Speeds are judged by the mean time.
-
-Prefill. All read the same --read tokens: ours and the stock model in pieces of 256, the stock model also in one call,
-and llama.cpp in its own batches. Ours goes on alone to --long tokens, and saves its memory at each position. The speed
-of prefill at a position is that of the piece which ends there, read up to three times.
-
-Decode. Ours decodes on from the memory it saved. The stock model and llama.cpp do not read that far: a token's time
-does not depend on what a full cache holds, so theirs are filled by repeating the entries of the text's first
-tokens. They decode among the last 32 tokens before the position and are wound back after each turn. A static cache is
-exactly as long as the position. It is compiled with that length symbolic, and on a processor with eager
-attention, which compiles to faster code than sdpa. Where a target compares ours with the stock model at position 256,
-a second stock process stays there and takes its turns beside ours.
-
-llama.cpp is the build of the extra gguf, and reads files from its own converter. A short trial picks its fastest
-settings for each measure: f16 or bf16 weights, at each position flash attention on or off and f16 or bf16 in the
-cache, and a batch size for prefill. Without flash attention its 8-bit cache has only the keys in 8 bits.
-
-Peak memory is the process's resident peak while it decodes at the position, libraries included; on a GPU it is the peak
-that torch allocated. The floor is the contender's weights and state, read once at the best bandwidth measured.
+docs/benchmarks.md has the method. Every contender's process imports this file, and its imports would count in their
+peak memory, so the heavy ones are inside functions.
 """
 
 import argparse
+import multiprocessing
+import os
+import resource
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
-from importlib.util import find_spec
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
-import tables
-import torch
-from common import SMOLLM, make_parser, read_tokens
-from records import Recorder
-from speed_contender import BURST, LLAMA, OURS, PIECE, STOCK, Setup
-from speed_report import keep, summarise
-from speed_schedule import Schedule
-from speed_targets import GPU_FROM, READ, judge
+import records
+from contenders import BLOCK, Llama, Ours, Transformers, peak_mib
 
-from tieredkv.cli.loading import load_model
-
-POSITIONS = [256, 2048, 8192, 32768]
-CONTENDERS = [*OURS, *STOCK, *LLAMA]
-CONVERTER = Path(__file__).parents[1] / "scripts" / "convert.py"
+MEASURES = ["start", "prefill", "peak", "decode"]
+PEER = "stock"
+STRETCH = 512  # tokens in one turn of prefill: whole batches for every contender
+PAUSE = 0.02  # seconds before a turn, in which the last contender's threads stop spinning
+PROMPT = "Why is the sky blue?"
 
 
-class Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-    pass
+class Process(ProcessPoolExecutor):
+    """A process that holds one contender. It comes from a fork server, so it inherits no peak memory from this one."""
+
+    contender = None  # set in the child
+
+    def __init__(self, kind=None, *arguments):
+        super().__init__(1, multiprocessing.get_context("forkserver"))
+        if kind:
+            self.submit(self._create, kind, *arguments).result()
+
+    def call(self, method, *arguments):
+        time.sleep(PAUSE)
+        return self.submit(self._call, method, *arguments).result()
+
+    @staticmethod
+    def _create(kind, *arguments):
+        Process.contender = kind(*arguments)
+
+    @staticmethod
+    def _call(method, *arguments):
+        return getattr(Process.contender, method)(*arguments)
 
 
-def pieces(text):
-    if int(text) <= 0 or int(text) % PIECE:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive multiple of {PIECE}")
-    return int(text)
+def in_new_process(function, *arguments):
+    with Process() as process:
+        return process.submit(function, *arguments).result()
 
 
-def count(text):
-    if int(text) <= 0:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
+def tokenize(args, count):
+    """Returns the text's first ids. It also does the work of a model's first use, which no contender should count."""
+    from common import read_tokens
+
+    runtime = Ours(args, [], args.memories[0]).runtime
+    return read_tokens(runtime.vocabulary, args.text, args.skip, count).tolist()
+
+
+def first_token(command, environment):
+    """Runs a command. Returns the seconds until its first byte of output, and its peak memory."""
+    environment = os.environ | environment | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has bytecode
+    with tempfile.TemporaryFile() as errors:
+        started = time.perf_counter()
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
+        with subprocess.Popen([sys.executable, *command], env=environment, **pipes) as process:
+            first, seconds = process.stdout.read(1), time.perf_counter() - started
+            process.stdout.read()
+        if process.returncode or not first:
+            errors.seek(0)
+            raise SystemExit(f"a command gave no token: {errors.read().decode(errors='replace').strip()}")
+    return {"seconds": seconds, "MiB": peak_mib(resource.RUSAGE_CHILDREN)}
+
+
+def measure_start(args, peer_kind):
+    ours = ["-m", "tieredkv", "run", "--model", args.model, "--memory", args.memories[0], "--device", "cpu"]
+    ours += ["--prompt", PROMPT, "--max-new-tokens", "1", *(["--dtype", args.dtype] if args.dtype else [])]
+    stock = ["-c", peer_kind.PROGRAM, args.model, PROMPT, str(args.dtype)]
+    in_new_process(first_token, stock, {})  # brings the weights into the page cache
+    runs = {"first": [], "warm": [], PEER: []}
+    for _ in range(args.starts):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, command in {"first": ours, "warm": ours, PEER: stock}.items():
+                runs[name].append(in_new_process(first_token, command, {"TIEREDKV_CACHE": cache}))
+    medians = {name: {key: median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
+    return {"memory": args.memories[0]} | medians
+
+
+def measure_prefill(args, ours, peer):
+    settings = peer.call("prepare_prefill", args.tokens)
+    print(f"The peer reads with {settings}", flush=True)
+    stops = [*range(STRETCH, args.tokens, STRETCH), args.tokens]
+    contenders = ours | {PEER: peer}
+    seconds = {name: [] for name in contenders}
+    for stop in stops:
+        for name, contender in contenders.items():
+            seconds[name].append(contender.call("read_to", stop))
+    return {"stops": stops, "seconds": seconds, "settings": settings}
+
+
+def measure_peak(args, ours, peer_kind, ids, last):
+    figures = {}
+    for name, contender in ours.items():
+        contender.call("read_to", last)
+        peak, nbytes = contender.call("peak")
+        with Process(peer_kind, args, ids) as peer:
+            stock, context = peer.call("peak", nbytes)
+        figures[name] = {"MiB": peak, "stock MiB": stock, "stock tokens": context}
+    return {"tokens": last, "memories": figures}
+
+
+def measure_decode(args, ours, peer):
+    settings = {}
+    for position in args.peer_positions:
+        settings[position] = peer.call("prepare_decode", position)
+        print(f"The peer decodes at {position:,} with {settings[position]}", flush=True)
+    for contender in ours.values():
+        contender.call("read_to", args.positions[-1])
+        for position in args.positions:
+            contender.call("prepare_decode", position)
+    contenders = ours | {PEER: peer}
+    blocks = {name: {at: [] for at in (args.positions if name in ours else args.peer_positions)} for name in contenders}
+    for _ in range(args.rounds):
+        for position in sorted({*args.positions, *args.peer_positions}):
+            for name, contender in contenders.items():
+                if position in blocks[name]:
+                    blocks[name][position].append(1000 * contender.call("decode", position) / BLOCK)
+    medians = {name: {at: median(times) for at, times in own.items()} for name, own in blocks.items()}
+    return {"ms": medians, "blocks": blocks, "settings": settings}
+
+
+def measure(args, peer_kind):
+    """Yields each measure's name and figures. Ours reads the text once, and each measure goes on from the last."""
+    if "start" in args.measures:
+        yield "start", measure_start(args, peer_kind)
+    if set(args.measures) == {"start"}:
+        return
+    reach = {"prefill": args.tokens, "peak": args.tokens, "decode": args.positions[-1]}
+    last = max(reach.get(name, 0) for name in args.measures)
+    ids = in_new_process(tokenize, args, last + (args.rounds + 1) * BLOCK + 1)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ours = {}
+        for number, spec in enumerate(args.memories):
+            states = {at: folder / f"{number}-{at}.tkv" for at in args.positions if "decode" in args.measures}
+            ours[spec] = stack.enter_context(Process(Ours, args, ids, spec, states))
+        peer = stack.enter_context(Process(peer_kind, args, ids))
+        if "prefill" in args.measures:
+            yield "prefill", measure_prefill(args, ours, peer)
+        if "peak" in args.measures:
+            yield "peak", measure_peak(args, ours, peer_kind, ids, last)
+        if "decode" in args.measures:
+            yield "decode", measure_decode(args, ours, peer)
 
 
 def parse(arguments):
-    parser = make_parser(__doc__)
-    parser.formatter_class = Formatter
-    parser.add_argument("text", help="what to read")
-    parser.add_argument("--model", default=SMOLLM, help="a name or a folder")
-    parser.add_argument("--dtype", default="bfloat16", help="of the weights and the memory, except in llama.cpp")
-    parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="to run"
-    )
-    parser.add_argument("--positions", nargs="+", type=pieces, help=f"if None: {POSITIONS}, and {GPU_FROM} on a GPU")
-    parser.add_argument("--read", type=pieces, default=READ, help="tokens that all read")
-    parser.add_argument("--long", type=pieces, help="tokens that ours reads; if None, ten times as many")
-    parser.add_argument("--tokens", type=count, default=256, help="that ours decodes at a position")
-    parser.add_argument("--seconds", type=float, default=6.0, help="that any other may decode for at a position")
-    parser.add_argument("--batch-steps", type=count, default=64, help="for each batch size, at the last position")
-    parser.add_argument("--threads", type=count, default=torch.get_num_threads(), help="of every contender")
-    parser.add_argument("--warm-up", action="store_true", help="compile, and stop before measuring")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def option(name, default, about, **more):
+        parser.add_argument(name, default=default, help=f"{about} (default: %(default)s)", **more)
+
+    parser.add_argument("model", help="a GGUF file, or the name or folder of a transformers model")
+    parser.add_argument("text", help="the file to read")
+    option("--measures", MEASURES, "what to measure", nargs="+", choices=MEASURES)
+    option("--memories", ["adaptive:budget=auto", "adaptive:budget=256"], "ours; start uses the first", nargs="+")
+    option("--tokens", 8192, "the length of the prefill", type=int)
+    option("--positions", [256, 4096, 8192, 32768], "where ours decodes", nargs="+", type=int)
+    option("--peer-positions", [256, 4096, 8192], "where the peer decodes", nargs="+", type=int)
+    option("--rounds", 5, f"blocks of {BLOCK} tokens to decode at each position", type=int)
+    option("--starts", 3, "runs of each command", type=int)
+    option("--threads", os.cpu_count(), "of every contender", type=int)
+    option("--dtype", None, "of a transformers model, which is otherwise float32")
+    option("--skip", 30_000, "characters of front matter to pass over", type=int)
+    records.add_option(parser)
     args = parser.parse_args(arguments)
-    args.positions = sorted(set(args.positions or POSITIONS + [GPU_FROM] * (args.device != "cpu")))
-    args.long = args.long or 10 * args.read
+    args.positions, args.peer_positions = sorted(set(args.positions)), sorted(set(args.peer_positions))
+    args.memories = list(dict.fromkeys(args.memories))
+    if min(args.tokens, *args.positions, *args.peer_positions) < 256:
+        parser.error("--tokens and every position must be at least 256")
+    if min(args.rounds, args.starts, args.threads) < 1:
+        parser.error("--rounds, --starts and --threads must be at least 1")
     return args
-
-
-def convert(model, files):
-    """Each file is named after its type. Returns the converter's last line if it fails."""
-    for file in files:
-        command = [sys.executable, CONVERTER, model, file, "--quant", file.stem]
-        if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-            return done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    return None
-
-
-def possible_contenders(args, files):
-    names = [name for name in CONTENDERS if name in args.contenders]
-    if not set(names) & set(LLAMA):
-        return names
-    if args.device != "cpu":
-        reason = "it is measured only on the processor"
-    elif not find_spec("llama_cpp"):
-        reason = "it is not installed. Run `make setup`"
-    elif error := convert(args.model, files):
-        reason = f"its converter failed ({error})"
-    else:
-        return names
-    print(f"llama.cpp is left out: {reason}.", file=sys.stderr)
-    return [name for name in names if name not in LLAMA]
-
-
-def empty_results(args):
-    task = {"device": args.device, "read": args.read, "long": args.long}
-    parts = ("contenders", "failures", "reading", "reading_settings", "positions", "batches")
-    return {"task": task, "bandwidth": 0} | {key: {} for key in parts}
-
-
-def prepare(args, folder):
-    """The contenders that can run, and what they are given."""
-    _, tokenizer = load_model(args.model, "cpu", args.dtype)
-    decoded = max(args.tokens, args.batch_steps) + BURST
-    needed = max(args.read, args.long, args.positions[-1] + decoded, 3 * PIECE)
-    ids = read_tokens(tokenizer, args.text, args.skip, needed).tolist()
-    files = [folder / "f16.gguf", folder / "bf16.gguf"]
-    setup = Setup(args.model, args.dtype, args.device, args.memory, args.threads, args.positions, ids, folder, files)
-    return possible_contenders(args, files), setup
-
-
-def measure(args):
-    results = empty_results(args)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Schedule(*prepare(args, Path(folder)), results)) as schedule,
-    ):
-        schedule.warm_up()
-        if not args.warm_up:
-            schedule.read(args.read, args.long)
-            for position in args.positions:
-                schedule.measure_at(position, args.tokens, args.seconds)
-            schedule.measure_batches(args.positions[-1], args.batch_steps)
-        schedule.announce("Done")
-    return results
 
 
 def main(arguments=None):
     args = parse(arguments)
-    torch.set_num_threads(args.threads)
-    recorder = Recorder("speed", args)
-    results = measure(args)
-    if args.warm_up:
-        return not results["failures"]
-    if (figures := summarise(results))["contenders"]:
-        print(tables.render("speed", keep(recorder, figures)))
-    return judge(results)
+    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for every process from here on
+    peer_kind = Llama if args.model.endswith(".gguf") else Transformers
+    if peer_kind is Transformers:
+        args.dtype = args.dtype or "float32"
+    recorder, kept = records.Recorder("speed", args, ("tieredkv", *peer_kind.PACKAGES)), {}
+    recorder.run["threads"] = args.threads
+    for name, figures in measure(args, peer_kind):
+        kept |= recorder.save(f"{recorder.part('model')} | {name}", figures)
+
+    import tables
+
+    print(tables.render("speed", kept))
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

@@ -3,10 +3,9 @@
 from decimal import Decimal
 from statistics import fmean, stdev
 
-import gguf_targets
 import ruler_scores
 from records import MIB
-from speed_contender import PEER, RUNTIMES, TITLES
+from speed import PEER
 
 FULL = "full cache"
 
@@ -160,50 +159,51 @@ def long_stream(records):
         yield {"memory": spec} | {stretch: f"{loss:.3f}" for stretch, loss in losses.items()}
 
 
-def peak_memory(records):
+def tuning_memory(records):
     for _, _, peaks in _each(records):
         yield {f"MiB at {int(tokens):,} tokens": f"{peak:,.0f}" for tokens, peak in peaks["MiB"].items()}
 
 
 def speed(records):
-    """Of one run."""
-    ((_, arguments, figures),) = _each(records)
-    rows, last = [], str(arguments["positions"][-1])
-    for name in filter(figures["contenders"].__contains__, TITLES):
-        own = figures["contenders"][name]
-        row = {"contender": TITLES[name]}
-        row |= {f"{int(at):,}": f"{x['median ms']:,.0f}, {x['p99 ms']:,.0f}" for at, x in own["positions"].items()}
-        if last in own["positions"]:
-            row[f"peak MiB at {int(last):,}"] = f"{own['positions'][last]['peak MiB']:,.0f}"
-        if "prefill" in own:
-            row[f"prefill of {arguments['read']:,}, tokens/s"] = f"{own['prefill']:,.0f}"
-        rows.append(row | {f"batch of {size}, tokens/s": f"{x:,.0f}" for size, x in own.get("batch", {}).items()})
-    for label, by_position in figures["ratios"].items():
-        cells = {f"{int(at):,}": f"{digits(ratio)}×" for at, ratio in by_position.items()}
-        rows.append({"contender": "speed of " + " / ".join(TITLES[name] for name in label.split(" / "))} | cells)
-    overall = [{"measure": label, "figure": digits(figure)} for label, figure in figures["overall"].items()]
-    return "\n\n".join(filter(None, [markdown(rows), markdown(overall)]))
+    """A column for each contender, and then the settings that the peer chose. A ratio is ours over the peer's."""
+    parts, rows, settings = rows_of(records), {}, {}
 
+    def beside_peer(figures):
+        return {
+            name: digits(figure) + (f" ({figure / figures[PEER]:.2f} ×)" if name != PEER else "")
+            for name, figure in figures.items()
+        }
 
-def gguf_speed(records):
-    """The measures, a token's time by position, and the settings that the peer chose."""
-    parts, rows = rows_of(records), []
-    for label, figures, target in gguf_targets.measures(parts):
-        wanted = "".join(f"{key.replace('_', ' ')} {figure:g}" for key, figure in target.items())
-        rows.append({"measure": label, "target": wanted} | {RUNTIMES[name]: digits(x) for name, x in figures.items()})
-    positions = {name: own["positions"] for name, own in parts.get("decode", {}).get("contenders", {}).items()}
-    lines = [(RUNTIMES[name], own, "median ms") for name, own in positions.items()]
-    lines += [
-        (f"one read, {RUNTIMES[name]}", positions[name], "floor ms") for name in ("gguf", PEER) if name in positions
-    ]
-    times = [
-        {"ms a token": title} | {f"{int(at):,}": digits(row[key]) for at, row in own.items()}
-        for title, own, key in lines
-    ]
-    chosen = {f"decode at {int(at):,}": row["settings"] for at, row in positions.get(PEER, {}).items()}
-    chosen |= {f"prefill of {int(at):,}": text for at, text in parts.get("prefill", {}).get("settings", {}).items()}
-    settings = [{"the peer": label, "its fastest settings": text} for label, text in chosen.items()]
-    return "\n\n".join(filter(None, map(markdown, (rows, times, settings))))
+    if prefill := parts.get("prefill"):
+        tokens = prefill["stops"][-1]
+        speeds = {name: tokens / sum(seconds) for name, seconds in prefill["seconds"].items()}
+        rows[f"prefill of {tokens:,}, tokens a second"] = beside_peer(speeds)
+        settings[f"prefill of {tokens:,}"] = prefill["settings"]
+    if decode := parts.get("decode"):
+        times = {name: {int(at): ms for at, ms in own.items()} for name, own in decode["ms"].items()}
+        for at in sorted({at for own in times.values() for at in own}):
+            rows[f"ms a token at {at:,}"] = {name: digits(own[at]) for name, own in times.items() if at in own}
+        for at, stock in times[PEER].items():
+            slowest = {name: f"{max(own.values()) / stock:.2f} ×" for name, own in times.items() if name != PEER}
+            rows[f"a token at our slowest position / stock's at {at:,}"] = slowest
+        settings |= {f"decoding at {int(at):,}": text for at, text in decode["settings"].items()}
+    if peak := parts.get("peak"):
+        memories = peak["memories"].items()
+        rows[f"peak MiB after {peak['tokens']:,} tokens"] = {
+            name: f"{own['MiB']:,.0f} ({own['MiB'] / own['stock MiB']:.2f} ×, {own['MiB'] - own['stock MiB']:+,.0f})"
+            for name, own in memories
+        }
+        rows["stock's, with a context of the same bytes"] = {name: f"{own['stock MiB']:,.0f}" for name, own in memories}
+    if start := parts.get("start"):
+        for label, run, key in [
+            ("seconds from the command to one token", "warm", "seconds"),
+            ("the same, the first time ever", "first", "seconds"),
+            ("peak MiB of that command", "warm", "MiB"),
+        ]:
+            rows[label] = beside_peer({start["memory"]: start[run][key], PEER: start[PEER][key]})
+    measures = [{"measure": label} | cells for label, cells in rows.items()]
+    chosen = [{"stock": label, "its fastest settings": text} for label, text in settings.items()]
+    return "\n\n".join(filter(None, [markdown(measures), markdown(chosen)]))
 
 
 def serving(records):
@@ -228,10 +228,10 @@ def tuning(records):
 
 TABLES = {
     table.__name__: table
-    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, peak_memory, speed)
-} | {table.__name__: table for table in (search, gguf_speed, serving, serving_limits, tuning)}
+    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, tuning_memory, speed)
+} | {table.__name__: table for table in (search, serving, serving_limits, tuning)}
 TABLES |= {
-    "tuning_memory": peak_memory,
+    "gguf_kl": fidelity,
     "agent": serving,
     "answers": serving,
     "in_vllm": serving,
@@ -240,9 +240,9 @@ TABLES |= {
 
 
 def render(benchmark, records):
-    """A table for each setting, between its name and its origin. For speed that is one for each run."""
+    """A table for each setting, between its name and its origin."""
     blocks = []
-    for group in grouped(records, (lambda part, _: part) if benchmark == "speed" else setting).values():
+    for group in grouped(records, setting).values():
         table = TABLES[benchmark](group)
         table = table if isinstance(table, str) else markdown(list(table))
         blocks += [f"**{setting(next(iter(group)))}**", table, origin(group)]

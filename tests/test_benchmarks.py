@@ -59,7 +59,6 @@ def test_a_changed_figure_is_noticed_and_published(tmp_path):
     kept, picture = records.load(results, "per_byte"), docs / "images" / "per-byte.png"
     kept[f"{publish.PLOTS['per_byte']} | full cache"]["figures"]["MiB"] = 123.4
     records.write(results, "per_byte", kept)
-    (docs / "images" / "speed.png").unlink()
     arguments, before = ["--results", str(results), "--docs", str(docs)], picture.read_bytes()
     assert not publish.main([*arguments, "--check"]) and picture.read_bytes() == before
     assert publish.main(arguments) and publish.main([*arguments, "--check"])
