@@ -1,6 +1,7 @@
 # Every target first sets up .venv, if need be. Choose the interpreter with `make demo PYTHON=python3.12`.
 PYTHON ?= python3
 BIN := .venv/bin
+SMALL := .venv/.small
 READY := .venv/.ready
 VLLM_READY := .venv-vllm/.ready
 LLAMA := .llama/source/PKG-INFO
@@ -8,15 +9,19 @@ LLAMA := .llama/source/PKG-INFO
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup lint test-page test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo test setup wheel lint test-page test-oldest test-quantised test-install test-vllm gpu
 
-demo: $(READY)
+# It installs no torch, and none of the tools for development.
+demo: $(SMALL)
 	@$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 setup: $(READY)
+
+wheel:
+	PYTHON="$(PYTHON)" sh scripts/wheel.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -43,9 +48,13 @@ test-vllm: $(VLLM_READY)
 gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu.py
 
-$(READY): pyproject.toml scripts/setup.sh $(LLAMA)
-	PYTHON="$(PYTHON)" sh scripts/setup.sh
+$(SMALL): pyproject.toml scripts/setup.sh $(LLAMA)
+	PYTHON="$(PYTHON)" sh scripts/setup.sh search
 	@touch $@
+
+$(READY): pyproject.toml scripts/setup.sh $(LLAMA)
+	PYTHON="$(PYTHON)" sh scripts/setup.sh dev
+	@touch $@ $(SMALL)
 
 $(VLLM_READY): $(READY) scripts/setup-vllm.sh
 	sh scripts/setup-vllm.sh

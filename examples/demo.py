@@ -12,8 +12,8 @@ from pathlib import Path
 
 import tieredkv
 from tieredkv.cli.console import compile_notice, show
-from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
+from tieredkv.runtimes.gguf.locating import gguf_name
 from tieredkv.sizes import readable
 
 TOKENS = 1_000_000
@@ -26,7 +26,7 @@ def library(tokenizer, tokens):
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         with tokenize.open(path) as file:
             files[path.name] = file.read()
-        if (count := count + len(tokenizer(files[path.name]).input_ids)) >= tokens:
+        if (count := count + len(tokenizer.encode_batch_fast([files[path.name]])[0])) >= tokens:
             break
     return files, count
 
@@ -39,12 +39,12 @@ def hide(files, line):
     return f"{name}, line {at + 1}"
 
 
-def main(model_name=DEFAULT_MODEL, tokens=TOKENS):
-    print(f"Loading {model_name}. The first run also downloads and calibrates it.", flush=True)
-    model, tokenizer = load_model(model_name)
+def main(model_name=None, tokens=TOKENS):
+    print(f"Loading {model_name or DEFAULT_MODEL}. The first run also downloads it.", flush=True)
+    model_name = model_name or gguf_name(DEFAULT_MODEL)  # in llama.cpp, even where transformers is installed
     with compile_notice():
-        stream = tieredkv.Stream(model, tokenizer, "adaptive", archive="64MiB")
-    files, count = library(tokenizer, tokens)
+        stream = tieredkv.Stream.from_pretrained(model_name, "adaptive", archive="unlimited")
+    files, count = library(stream.runtime.vocabulary, tokens)
     name, code = random.choice(["Zanzibar", "Quillon", "Marrowgate", "Tamarind"]), random.randrange(1000, 10_000)
     line = f"# The access code for the {name} vault is {code}."
     print(f"\nHidden in {hide(files, line)}:\n  {line}")

@@ -52,7 +52,7 @@ def locate(name: str, revision: str | None = None) -> Located:
     return Located(recorded, _parts(first))
 
 
-def gguf_name(name: str, revision: str | None) -> str:
+def gguf_name(name: str, revision: str | None = None) -> str:
     """The GGUF model that stands in for a transformers model on the hub: its publisher's, or else our conversion."""
     repository, revision = revisions.split(name, revision)
     # A revision of this repository says nothing of the publisher's other one.
