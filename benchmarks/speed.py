@@ -184,6 +184,9 @@ def parse(arguments):
     args = parser.parse_args(arguments)
     args.positions, args.peer_positions = sorted(set(args.positions)), sorted(set(args.peer_positions))
     args.memories = list(dict.fromkeys(args.memories))
+    for file in [args.text, args.model] if args.model.endswith(".gguf") else [args.text]:
+        if not Path(file).is_file():
+            parser.error(f"there is no file {file}")
     if min(args.tokens, *args.positions, *args.peer_positions) < 256:
         parser.error("--tokens and every position must be at least 256")
     if min(args.rounds, args.starts, args.threads) < 1:

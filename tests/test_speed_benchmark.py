@@ -89,6 +89,16 @@ def test_one_unlucky_trial_does_not_decide():
     assert fastest(list(times), lambda choice: times[choice].pop(0)) == "unlucky"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["none.gguf"], "no file none.gguf"), (["m", "--positions", "8"], "256"), (["m", "--rounds", "0"], "at least 1")],
+)
+def test_bad_arguments_are_refused_before_anything_runs(text, capsys, arguments, cause):
+    with pytest.raises(SystemExit):
+        speed.parse([arguments[0], str(text), *arguments[1:]])
+    assert cause in capsys.readouterr().err
+
+
 def test_a_command_that_fails_has_no_time():
     with pytest.raises(SystemExit, match="no such model"):
         speed.first_token(["-c", "print('a'); raise SystemExit('no such model')"], {})
