@@ -1,11 +1,16 @@
 """Progress bars, on standard error."""
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
-def progress_bar(wanted: bool = True) -> Progress:
+def progress_bar(wanted: bool = True) -> "Progress":
     """A rich `Progress` that shows only on a terminal and leaves nothing behind. Descriptions are not markup."""
+    from rich.console import Console  # slow to import, and a short answer shows no bar
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),

@@ -56,7 +56,7 @@ def assert_refused(model, path, header, tensors, cause, by_inspect=True):
         (["notes"], [], "notes"),
         (["dtype"], "int8\n", "dtype"),
         (["spec"], "mine\n:", "no memory 'mine'"),
-        (["budgets", 0, 0, 1], True, "natural number"),
+        (["budgets", 0, 0, 1], True, "Expected `int`, got `bool`"),
         (["tables", 0, 0, "heads"], [1, 1], "each head of each layer once"),
         (["tables", 0, 1, "layer"], 2, "each head of each layer once"),
         (["tables", 0, 0, "layout", "bank"], 2**50, "wrong size"),

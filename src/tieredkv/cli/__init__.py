@@ -1,6 +1,5 @@
-"""The `tieredkv` command. Its modules import torch and transformers only inside functions, so `--help` is quick."""
+"""The `tieredkv` command. Its modules import whatever is slow only where it is needed, so that it starts quickly."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -30,6 +29,8 @@ for _command in (run, chat, search, serve, mcp, inspect, compare, calibrate, tun
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"tieredkv {version('tieredkv')}")
         raise typer.Exit
 

@@ -32,7 +32,8 @@ class Job:
         if instructions or (self.stream.runtime.default_messages and not tokens):
             instruct(self.stream, instructions)
         reader = Reader(self.stream, self._notes, skim=skim, raw=raw)
-        reader.read(inputs)
+        if inputs:
+            reader.read(inputs)
         self._notes = self._notes | reader.sources.notes
         if skim:
             self._record("skimmed", reader.characters, "characters", started)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-
-from rich.progress import Progress
+from typing import TYPE_CHECKING
 
 from tieredkv.archive.passage import Passage
 from tieredkv.cli.console import printable, tell
@@ -14,6 +13,9 @@ from tieredkv.progress import progress_bar
 from tieredkv.session.retrieval import heading
 from tieredkv.sizes import counted
 from tieredkv.stream import Stream
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _STEP = 1024  # characters that the model reads between updates of the progress bar
 
@@ -66,7 +68,7 @@ class Reader:
         if missing:
             self.remarks.append(f"dropped the text of {counted(len(missing), 'file')} now gone or left out")
 
-    def _read(self, document: Document, source: str, apart: bool, replace: bool, bar: Progress) -> None:
+    def _read(self, document: Document, source: str, apart: bool, replace: bool, bar: "Progress") -> None:
         if not self._skim:
             if self._is_headed(document):
                 self._stream.transcript.add(heading(source))

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from tieredkv.atomic import hidden_beside
 from tieredkv.cli.console import compile_notice, tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
@@ -174,6 +172,8 @@ def holding(state: Path | None) -> Iterator[None]:
     if state is None:
         yield
         return
+    from filelock import FileLock, Timeout
+
     path = hidden_beside(state, "tieredkv-lock")
     lock = FileLock(path, blocking=False)
     try:
