@@ -4,21 +4,27 @@ BIN := .venv/bin
 SMALL := .venv/.small
 READY := .venv/.ready
 VLLM_READY := .venv-vllm/.ready
+CORE := src/tieredkv/native/core-portable.so
 LLAMA := .llama/source/PKG-INFO
 
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup wheel lint test-page test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo test setup core wheel lint test-page test-oldest test-quantised test-install test-vllm gpu
 
 # It installs no torch, and none of the tools for development.
-demo: $(SMALL)
+demo: $(SMALL) $(CORE)
 	@$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: $(READY) $(CORE)
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 setup: $(READY)
+
+# The set-up builds the C++ core too. This builds it again after a change, or with BUILDS=avx2 only some of its builds.
+core:
+	PATH="$(abspath $(BIN)):$$PATH" sh -c 'cmake -B build/core -DCMAKE_BUILD_TYPE=Release --log-level=WARNING && \
+		cmake --build build/core --parallel 2 $(addprefix --target core-,$(BUILDS))'
 
 wheel:
 	PYTHON="$(PYTHON)" sh scripts/wheel.sh
@@ -55,6 +61,9 @@ $(SMALL): pyproject.toml scripts/setup.sh $(LLAMA)
 $(READY): pyproject.toml scripts/setup.sh $(LLAMA)
 	PYTHON="$(PYTHON)" sh scripts/setup.sh dev
 	@touch $@ $(SMALL)
+
+$(CORE): CMakeLists.txt $(wildcard csrc/*) | $(SMALL)
+	@[ -f $@ ] && [ -z "$$(find $^ -newer $@)" ] || $(MAKE) core
 
 $(VLLM_READY): $(READY) scripts/setup-vllm.sh
 	sh scripts/setup-vllm.sh
