@@ -9,13 +9,14 @@ import records
 import torch
 
 from tieredkv.memory import program
-from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.layout import LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.head_budgets import Calibration
 from tieredkv.memory.spec import parse
-from tieredkv.torch import batch
-from tieredkv.torch.convention import Projections
-from tieredkv.torch.rotary import Rotary
+from tieredkv.memory.step import Projections
+from tieredkv.torch import kernels
+from tieredkv.torch.arena import numpy_dtype, torch_dtype
+from tieredkv.torch.batch import Batch
 
 PACKAGES = ("torch", "triton", "numpy")
 NO_GPU = "This needs an NVIDIA GPU and a CUDA build of torch, and torch sees no GPU."
@@ -46,7 +47,7 @@ def start(benchmark, args):
     warnings.filterwarnings("error", "tieredkv runs on its slower")  # the reference must not be timed in their place
     torch.manual_seed(0)
     rotary = Rotary(tuple((500_000.0 ** -(torch.arange(0, args.width, 2) / args.width)).tolist()))
-    shape = LayerShape(args.heads, args.group, args.width, torch.bfloat16, rotary, trained_length=131072)
+    shape = LayerShape(args.heads, args.group, args.width, numpy_dtype(torch.bfloat16), rotary, trained_length=131072)
     return records.Recorder(benchmark, args, PACKAGES), shape
 
 
@@ -58,7 +59,7 @@ def use_interpreter():
 
     from tieredkv.torch.triton import launch
 
-    batch.kernels_for = program.kernels_for = lambda device: launch
+    kernels.kernels_for = lambda device: launch
     # It patches the whole language again at each call of a helper, which takes most of its time.
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
     interpreter._patch_lang(tl.sum.fn)
@@ -71,13 +72,15 @@ def use_interpreter():
 
 def drawn(shape, tokens, device):
     sizes = [(tokens, heads, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
-    return Projections(*(torch.randn(size, dtype=shape.dtype, device=device) for size in sizes), shape.width**-0.5)
+    return Projections(
+        *(torch.randn(size, dtype=torch_dtype(shape.dtype), device=device) for size in sizes), shape.width**-0.5
+    )
 
 
 def step(memory, inputs):
     """The rows take equal shares of `inputs`, in every layer. Gives the last layer's output."""
     rows = len(memory.rows) or 1
-    batch = memory.begin(torch.zeros(rows, len(inputs.keys) // rows, dtype=torch.long))
+    batch = Batch.of(memory, torch.zeros(rows, len(inputs.keys) // rows, dtype=torch.long))
     for layer in range(len(memory.shapes)):
         out = batch.attend(layer, inputs)
     batch.finish()
@@ -89,7 +92,7 @@ def filled(spec, shape, tokens, device):
     policy = parse(spec)
     scores = [[float(head < 3 * shape.heads / 8) for head in range(shape.heads)]]
     memory = Memory(policy, (shape,), policy.head_budgets((shape,), Calibration(lambda: scores)))
-    if not program.program_of(0, memory.plans).runs_on(device):
+    if not kernels.runs_on(program.program_of(0, memory.plans), device):
         raise SystemExit(f"{spec} does not run on the Triton kernels here; see docs/gpu.md")
     memory.use_kernels = device == "cuda"  # the interpreter would take minutes
     step(memory, drawn(shape, tokens, device))

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 from statistics import mean
 
 import gpu_common
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.head_budgets import HeadBudgets
 from tieredkv.memory.row import Row
+from tieredkv.torch.arena import TensorArena, torch_dtype
 
 FREE_SHARE = 0.9  # of the device's free memory, for the full caches
 PROFILED = 16  # steps, at most
@@ -25,7 +27,7 @@ def stacked(one, layers, rows, device):
     memory = Memory(one.policy, one.shapes * layers, one.budgets and HeadBudgets(one.budgets.layers * layers))
     for _ in range(min(rows, one.plans[0][0].layout.block)):
         row = Row(memory.plans, source.history, source.columns_seen)
-        row.make_room(row.history.length, torch.device(device))
+        row.make_room(row.history.length, partial(TensorArena.on, torch.device(device)))
         for program, arena in set(row.shards.values()):
             for groups in program.groups.values():
                 for group, target in enumerate(groups):
@@ -90,7 +92,7 @@ def full_caches(shape, args):
         fitting = FREE_SHARE * torch.cuda.mem_get_info()[0] // (args.layers * args.tokens * shape.token_bytes)
         rows = max(1, min(rows, int(fitting)))
     size, inputs = (2, rows, shape.heads, args.tokens, shape.width), gpu_common.drawn(shape, rows, args.device)
-    caches = [torch.randn(size, dtype=shape.dtype, device=args.device) for _ in range(args.layers)]
+    caches = [torch.randn(size, dtype=torch_dtype(shape.dtype), device=args.device) for _ in range(args.layers)]
     queries = inputs.queries.unflatten(1, (shape.heads, shape.group))  # as tokens of their KV head, which is read once
 
     def step():

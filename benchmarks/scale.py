@@ -12,10 +12,10 @@ from tables import digits, markdown
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from tieredkv.errors import SpecError
-from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.spec import parse
-from tieredkv.torch.rotary import Rotary
 
 PAGE = Path(__file__).parent.parent / "docs" / "scale.md"
 PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -110,7 +110,7 @@ def layer_shapes(config):
             raise SystemExit(f"the cache of a model with {option} is not counted")
     heads = getattr(config, "num_key_value_heads", None) or queries
     width = getattr(config, "head_dim", None) or config.hidden_size // queries
-    full = LayerShape(heads, queries // heads, width, torch.bfloat16, Rotary(), config.max_position_embeddings)
+    full = LayerShape(heads, queries // heads, width, DTYPES["bfloat16"], Rotary(), config.max_position_embeddings)
     return tuple(replace(full, window=window) if each == "sliding_attention" else full for each in kinds)
 
 

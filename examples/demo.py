@@ -11,7 +11,7 @@ import tokenize
 from pathlib import Path
 
 import tieredkv
-from tieredkv.cli.console import compile_notice, show
+from tieredkv.cli.console import show
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.runtimes.gguf.locating import gguf_name
 from tieredkv.sizes import readable
@@ -42,8 +42,7 @@ def hide(files, line):
 def main(model_name=None, tokens=TOKENS):
     print(f"Loading {model_name or DEFAULT_MODEL}. The first run also downloads it.", flush=True)
     model_name = model_name or gguf_name(DEFAULT_MODEL)  # in llama.cpp, even where transformers is installed
-    with compile_notice():
-        stream = tieredkv.Stream.from_pretrained(model_name, "adaptive", archive="unlimited")
+    stream = tieredkv.Stream.from_pretrained(model_name, "adaptive", archive="unlimited")
     files, count = library(stream.runtime.vocabulary, tokens)
     name, code = random.choice(["Zanzibar", "Quillon", "Marrowgate", "Tamarind"]), random.randrange(1000, 10_000)
     line = f"# The access code for the {name} vault is {code}."
@@ -56,8 +55,7 @@ def main(model_name=None, tokens=TOKENS):
 
     for question in (each.format(name=name) for each in QUESTIONS):
         print(f"\n> {question}", flush=True)
-        with compile_notice():
-            show(answer := stream.ask(question, max_new_tokens=60))
+        show(answer := stream.ask(question, max_new_tokens=60))
         print("Sources:", "; ".join(passage.place for passage in answer.cited or []) or "none")
 
     with tempfile.TemporaryDirectory() as folder:

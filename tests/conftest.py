@@ -15,7 +15,7 @@ os.environ["TIEREDKV_SEARCH"] = "words"  # the tests of the extra's models turn 
 
 @pytest.fixture(autouse=True, scope="session")
 def _calibrations_apart(tmp_path_factory):
-    """The user's cache folder keeps the compiled kernels, but should not fill with calibrations of tiny models."""
+    """The user's cache folder should not fill with calibrations of tiny models."""
     folder, usual = tmp_path_factory.mktemp("cache"), calibrations.cache_folder
     default = usual()
     with pytest.MonkeyPatch.context() as patch:

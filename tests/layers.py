@@ -2,11 +2,13 @@
 
 import torch
 
-from tieredkv.memory.layout import LayerShape
+from tieredkv.memory.layout import LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.spec import parse
-from tieredkv.torch.convention import Projections
-from tieredkv.torch.rotary import Rotary
+from tieredkv.memory.step import Projections
+from tieredkv.torch.arena import TensorArena, numpy_dtype, torch_dtype
+from tieredkv.torch.batch import Batch
+from tieredkv.torch.rotary import phases, rotate
 from tieredkv.torch.tiers import Tiers
 
 
@@ -15,9 +17,12 @@ def rotary(pairs=8, interleaved=False):
 
 
 class Layer:
-    def __init__(self, spec, use_kernels=True, softcap=0.0, retrieval=(0,), sink_logits=False, **shape):
+    def __init__(
+        self, spec, use_kernels=True, softcap=0.0, retrieval=(0,), sink_logits=False, dtype=torch.float32, **shape
+    ):
         """Where the policy treats heads apart, `retrieval` stands in for a calibration."""
-        defaults = {"heads": 2, "group": 2, "width": 16, "dtype": torch.float32, "trained_length": 4096}
+        defaults = {"heads": 2, "group": 2, "width": 16, "dtype": numpy_dtype(dtype), "trained_length": 4096}
+        self.dtype = dtype
         self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
         policy, shapes = parse(spec), (self.shape,)
         sharing = getattr(policy, "heads", None) == "calibrated" and policy.sharing(shapes)
@@ -29,7 +34,7 @@ class Layer:
     def random(self, tokens, rows=1, seed=0):
         generator, shape = torch.Generator().manual_seed(seed), self.shape
         sizes = [(rows, heads, tokens, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
-        return [torch.randn(size, generator=generator).to(shape.dtype) for size in sizes]
+        return [torch.randn(size, generator=generator).to(self.dtype) for size in sizes]
 
     def feed(self, queries, keys, values, pieces=None, real=None, differentiable=False):
         """The output [rows, tokens, query heads, width]."""
@@ -47,10 +52,10 @@ class Layer:
             batch.finish()
             padded = out.new_zeros(*is_real.shape, *out.shape[1:])
             outputs.append(out.view_as(padded) if part_real.all() else padded.index_put((is_real,), out))
-        return torch.cat(outputs, 1).to(self.shape.precise_dtype)
+        return torch.cat(outputs, 1).to(torch_dtype(self.shape.precise_dtype))
 
     def begin(self, real):
-        return self.memory.begin(real.long(), real)
+        return Batch.of(self.memory, real.long(), real)
 
     @property
     def parts(self):
@@ -76,10 +81,10 @@ def attention(shape, queries, keys, values, visible=None, query_positions=None):
     """Ordinary causal attention with RoPE, in float64. `query_positions` [tokens, tokens] may differ by key."""
     positions = torch.arange(keys.shape[2])
     queries, keys, values = queries.double(), keys.double(), values.double()
-    keys = shape.rotary.rotate(keys, shape.rotary.phases(positions)).repeat_interleave(shape.group, 1)
+    keys = rotate(shape.rotary, keys, phases(shape.rotary, positions)).repeat_interleave(shape.group, 1)
     seen_from = positions[:, None] if query_positions is None else query_positions
-    phases = shape.rotary.phases(seen_from)
-    queries = shape.rotary.rotate(queries[:, :, :, None].expand(-1, -1, -1, seen_from.shape[1], -1), phases)
+    turns = phases(shape.rotary, seen_from)
+    queries = rotate(shape.rotary, queries[:, :, :, None].expand(-1, -1, -1, seen_from.shape[1], -1), turns)
     scores = (queries * keys[:, :, None]).sum(-1) * shape.width**-0.5
     visible = (positions <= positions[:, None]) & (True if visible is None else visible)
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
@@ -88,5 +93,5 @@ def attention(shape, queries, keys, values, visible=None, query_positions=None):
 
 def stored(memory):
     """The fields of every group of heads of every row."""
-    arenas = [arena for row in memory.rows for arena in row.arenas]
+    arenas = [TensorArena.of(arena) for row in memory.rows for arena in row.arenas]
     return [arena.fields(group) for arena in arenas for group in range(len(arena.table.groups))]

@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tieredkv
 from tests.gguf import files
+from tests.models import tiny_model
+from tests.stream.vocabularies import letters
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
@@ -38,6 +41,11 @@ def test_the_memory_knows_nothing_of_transformers():
     assert "runtimes" in users and not users & {"native", "memory", "torch"}
 
 
+def test_the_memory_and_calibration_know_nothing_of_torch():
+    users = {importer for importer, name in imports() if name[0] == "torch"}
+    assert "torch" in users and not users & {"native", "memory", "session", "stream", "fit", "server"}
+
+
 def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface():
     knowing = set()
     for path in (path for package in ("session", "stream", "server", "cli") for path in (ROOT / package).rglob("*.py")):
@@ -51,7 +59,7 @@ def test_the_stream_the_server_and_the_command_know_only_the_runtime_interface()
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["-c", "import tieredkv.server.app, tieredkv.cli.terminal, tieredkv.cli.job"], {"transformers"}),
+        (["-c", "import tieredkv.server.app, tieredkv.cli.terminal, tieredkv.cli.job"], {"torch", "transformers"}),
         (["-m", "tieredkv", "--help"], {"torch", "transformers"}),
         (["-m", "tieredkv", "search", "fixtures/format-3-archive.tkv", "the"], {"torch", "transformers"}),
     ],
@@ -60,19 +68,47 @@ def test_what_needs_no_model_loads_no_library_for_one(arguments, unwanted):
     assert not imported_by(*arguments) & unwanted
 
 
-def test_a_gguf_model_needs_no_transformers(tmp_path):
-    model = ["--model", files.build("llama", tmp_path).path, "--memory", "sink:4,60"]
+def test_a_gguf_model_needs_no_torch(tmp_path, monkeypatch):
+    """Its first use calibrates it, and the text is long enough for a repack."""
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path))
+    model = ["--model", files.build("llama", tmp_path).path, "--memory", "adaptive:budget=96"]
+    state, text, short = tmp_path / "state", tmp_path / "text.txt", ["--max-new-tokens", "2"]
+    text.write_text("The keeper of the lighthouse went down to the sea. " * 100)
     for command in (
-        ["run", "--prompt", "Hello", "--max-new-tokens", "2"],
-        ["compare", __file__, "--length", "16"],
+        ["run", text, *model, "--state", state, "--archive", "1MiB", "--prompt", "Who went down?", *short],
+        ["chat", "--state", state, *short],
+        ["inspect", state],
+        ["search", state, "lighthouse"],
+        ["calibrate", text, *model],
+        ["calibrate", "--fit", text, *model],
     ):
-        imported = imported_by("-m", "tieredkv", *command, *model)
-        assert "tieredkv.runtimes.gguf.runtime" in imported and not imported & {"transformers", "huggingface_hub"}
+        imported = imported_by("-m", "tieredkv", *command)
+        assert not imported & {"torch", "transformers", "huggingface_hub"}, command
+    assert "transformers" not in imported_by("-m", "tieredkv", "compare", text, "--length", "16", *model)
+
+
+def test_a_state_of_transformers_is_searched_and_inspected_without_torch(tmp_path):
+    tokenizer = letters()
+    stream = tieredkv.Stream(tiny_model(dtype=torch.bfloat16, vocab_size=len(tokenizer)), tokenizer, archive="1MiB")
+    stream.feed("The keeper's key is under the third stone.", source="notes.txt")
+    stream.save(state := tmp_path / "state")
+    for command, expected in ((["search", state, "key"], "third stone"), (["inspect", state], "bfloat16")):
+        done = run("-m", "tieredkv", *command)
+        assert expected in done.stdout and "torch" not in modules_of(done)
 
 
 def imported_by(*arguments):
+    return modules_of(run(*arguments))
+
+
+def run(*arguments):
     line = [sys.executable, "-X", "importtime", *arguments]
-    done = subprocess.run(line, capture_output=True, text=True, check=True, cwd=Path(__file__).parent)
+    done = subprocess.run(line, input="Hello\n", capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def modules_of(done):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "tieredkv" in imported
     return imported

@@ -8,18 +8,20 @@ import torch
 
 from tests.layers import rotary
 from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.formats import DTYPES
 from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
 from tieredkv.memory.policies.head_budgets import Calibration
 from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 from tieredkv.memory.spec import parse
+from tieredkv.memory.step import Projections
 from tieredkv.runtimes.vllm.blueprint import MOST_RESERVE, Blueprint, resolve
 from tieredkv.runtimes.vllm.pages import Pager, Request
 from tieredkv.runtimes.vllm.parts import Part, Parts, Place
-from tieredkv.torch.convention import Projections
+from tieredkv.torch.batch import Batch
 
-SHAPES = 4 * (LayerShape(2, 4, 16, torch.float32, rotary(), 1024),)
+SHAPES = 4 * (LayerShape(2, 4, 16, DTYPES["float32"], rotary(), 1024),)
 
 
 def uneven_scorer(heads, width=16):
@@ -27,7 +29,9 @@ def uneven_scorer(heads, width=16):
     generator, means = torch.Generator().manual_seed(0), torch.linspace(-9, 0, heads)[torch.arange(heads) * 3 % heads]
     weights = torch.randn(heads, 2 * width, 2, generator=generator) / 4
     shares = 1 - torch.distributions.Normal(means[:, None], 2).cdf(torch.linspace(LOWEST, HIGHEST, LEVELS))
-    return Scorer(weights, means[:, None].repeat(1, 2), torch.zeros(heads, 1), shares).serialised()
+    return Scorer(
+        *(each.numpy() for each in (weights, means[:, None].repeat(1, 2), torch.zeros(heads, 1), shares))
+    ).serialised()
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def test_the_parts_in_their_pages_give_what_the_whole_memory_gives(policy, stage
     queries, keys, values = (torch.randn(4, 400, heads, 16, generator=generator) for heads in (8, 2, 2))
     expected, got = torch.empty_like(queries), torch.empty_like(queries)
     for span in map(slice, edges, edges[1:]):
-        batch = memory.begin([torch.zeros(span.stop - span.start)])
+        batch = Batch.of(memory, [torch.zeros(span.stop - span.start)])
         for layer in range(4):
             inputs = Projections(queries[layer, span], keys[layer, span], values[layer, span], 0.25)
             expected[layer, span] = batch.attend(layer, inputs)

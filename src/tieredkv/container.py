@@ -101,9 +101,13 @@ class Container:
         recent = self._read(layout.recent_at + middle - layout.settled, end - middle) if middle < end else b""
         return self._read(start, max(middle - start, 0)) + recent
 
-    def memory(self, most: int | None = None) -> bytes:
-        size = self._layout.memory_bytes
-        return self._read(self._layout.memory_at, size if most is None else min(most, size))
+    def memory(self) -> bytes:
+        return self._read(self._layout.memory_at, self._layout.memory_bytes)
+
+    def at_memory(self) -> tuple[BinaryIO, int]:
+        """The file, about to read the memory, and the memory's size."""
+        self._file.seek(_HEADER_BYTES + self._layout.memory_at)
+        return self._file, self._layout.memory_bytes
 
     def _read(self, start: int, count: int) -> bytes:
         self._file.seek(_HEADER_BYTES + start)

@@ -13,7 +13,7 @@ def test_help_and_early_refusals_import_nothing_heavy(arguments):
     done = subprocess.run(line, capture_output=True, text=True)
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numba"}
+    assert not imported & {"torch", "transformers"}
     assert done.returncode == (0 if "--help" in arguments else 1)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import gcd
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 
@@ -11,11 +13,12 @@ from tests.layers import Layer, rotary
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.policies.outside import register_policies
 from tieredkv.evaluate.inspection import inspect
-from tieredkv.memory import codecs
+from tieredkv.memory import formats
+from tieredkv.memory.arena import FIELDS
 from tieredkv.memory.policies import registry
-from tieredkv.memory.table import FIELDS
-from tieredkv.torch import reference
-from tieredkv.torch.convention import Projections
+from tieredkv.memory.step import Projections
+from tieredkv.torch import codecs, reference
+from tieredkv.torch.batch import Batch
 
 
 @pytest.fixture(autouse=True)
@@ -76,11 +79,12 @@ class Float8:
         return packed.view(torch.float8_e4m3fn).to(ranges.dtype)
 
     def scales(self, packed):
-        return packed.view(torch.float8_e4m3fn).float()
+        return packed.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
 def test_a_new_format_is_one_codec_and_runs_on_the_reference_until_the_kernels_have_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(codecs.CODECS, "fp8", Float8())
+    for module in (formats, codecs):
+        monkeypatch.setitem(module.CODECS, "fp8", Float8())
     model, ids = tiny_model(), random_ids(300)
     cache = tieredkv.attach(model, "adaptive:budget=200,bits=8/fp8")
     got = logits_of(model, ids, cache)
@@ -92,7 +96,7 @@ def test_a_new_format_is_one_codec_and_runs_on_the_reference_until_the_kernels_h
 
 def test_a_device_is_given_only_its_own_layers():
     memory = tieredkv.attach(tiny_model(num_hidden_layers=4), "sink:2,30").memory
-    batch, sizes = memory.begin(torch.zeros(1, 1, dtype=torch.long)), []
+    batch, sizes = Batch.of(memory, torch.zeros(1, 1, dtype=torch.long)), []
     batch.device_map = ["first", "first", "second", "second"]
     for layer, device in enumerate(["meta", "meta", "cpu", "cpu"]):
         batch.attend(layer, Projections(*(torch.zeros(1, heads, 16, device=device) for heads in (4, 2, 2)), 1.0))

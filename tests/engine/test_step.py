@@ -6,6 +6,7 @@ import torch
 from tests.layers import Layer, attention, rotary, stored
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.validity import check_numbers
+from tieredkv.torch.rotary import rotate_by
 
 both_paths = pytest.mark.parametrize("use_kernels", [True, False], ids=["kernels", "reference"])
 BOUNDED = ["adaptive:budget=128", "evict:budget=128", "sink:4,60", "kmeans:m=32", "tiered:m=32"]
@@ -65,7 +66,7 @@ def test_a_slot_past_the_cap_is_read_at_the_cap_and_leaks_unless_its_head_retrie
     if not plain:
         held[:4] -= 15  # they are at the cap for the last token of a block
         leak[:2] = 0
-    turned = layer.shape.rotary.rotate_by(keys, -held).repeat_interleave(2, 1)
+    turned = rotate_by(layer.shape.rotary, keys, -held).repeat_interleave(2, 1)
     weights = (queries[:, :, -1:] @ turned.mT / 4 - leak).softmax(-1)
     torch.testing.assert_close(out, (weights @ values.repeat_interleave(2, 1))[:, :, 0], atol=1e-5, rtol=0)
 
@@ -125,7 +126,7 @@ def test_a_million_tokens_leave_reads_as_accurate_as_at_the_start(spec):
     layer = Layer(spec, heads=1, group=1, trained_length=256)
     filler, (queries, keys, values) = layer.random(50_000), layer.random(8, seed=1)
     keys *= 6
-    queries[:, :, -1] = layer.shape.rotary.rotate_by(keys[:, :, -4] + keys[:, :, -5], torch.tensor(-3.5))
+    queries[:, :, -1] = rotate_by(layer.shape.rotary, keys[:, :, -4] + keys[:, :, -5], torch.tensor(-3.5))
     expected = attention(layer.shape, queries, keys, values)[:, -1]
     for _ in range(20):
         layer.feed(*filler)

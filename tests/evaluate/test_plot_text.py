@@ -6,7 +6,7 @@ import pytest
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.cli.plots import save_plot
-from tieredkv.evaluate import inspection_plot, plot
+from tieredkv.evaluate import head_plot, inspection_plot, plot
 from tieredkv.evaluate.comparison import compare
 from tieredkv.evaluate.inspection import inspect
 
@@ -27,7 +27,7 @@ def comparison(*_):
 
 
 def heads(*_):
-    return plot.draw_heads([[0.1, 0.2]], ((1,),), NAME)
+    return head_plot.draw_heads([[0.1, 0.2]], ((1,),), NAME)
 
 
 @pytest.mark.filterwarnings("error")

@@ -15,12 +15,15 @@ from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model
 from tieredkv.fit import corpus, fit_scorer, regression, teacher
+from tieredkv.memory.layout import Layout
+from tieredkv.memory.policies.head_budgets import LEARNED, HeadBudgets
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.sizing import scorer_of
 from tieredkv.runtimes.transformers import calibration
 from tieredkv.runtimes.transformers.runtime import TransformersRuntime
-from tieredkv.torch import reference
+from tieredkv.torch import reference, scores
+from tieredkv.torch.slots import Tokens
 
 SPEC = "adaptive:budget=100"
 
@@ -46,15 +49,19 @@ def test_the_teacher_gives_the_stock_models_greatest_attention():
         attention = runtime.model(torch.tensor([ids]), output_attentions=True).attentions[1][0]
     sizes = values[0][0, 4:120].unflatten(1, (2, -1)).norm(dim=-1).T
     expected = attention[:, 120:, 4:120].unflatten(0, (2, -1)).amax((1, 2)) * sizes / sizes.mean(1, True)
-    torch.testing.assert_close(lesson.targets[2:], expected.log(), atol=0.02, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(lesson.targets[2:]), expected.log(), atol=0.02, rtol=0)
 
 
 def test_the_regression_learns_what_is_not_linear_through_large_constant_dimensions():
     vectors = torch.randn(2, 6000, 16, generator=torch.Generator().manual_seed(0))
     targets = vectors[..., 1] - 2 * vectors[..., 2].abs() - torch.tensor([[3], [6]])
     vectors[..., 0] += 300
-    scorer = regression.regress([teacher.Lesson(vectors[:, :5000], targets[:, :5000])], 0, progress_bar(False))
-    assert (scorer(vectors[:, 5000:]) - targets[:, 5000:]).square().mean() < 0.1 * targets[0].var()
+    scorer = regression.regress(
+        [teacher.Lesson(vectors[:, :5000].numpy(), targets[:, :5000].numpy())], 0, progress_bar(False)
+    )
+    budgets, heads = HeadBudgets((((LEARNED, 1),) * 2,), scorer.serialised()), torch.arange(2)
+    tokens = Tokens(*vectors[:, 5000:].chunk(2, -1), range(1000), 0 * heads, heads, None, None)
+    assert (scores.predicted(budgets, tokens) - targets[:, 5000:]).square().mean() < 0.1 * targets[0].var()
     assert (scorer.shares[0] >= scorer.shares[1]).all() and (scorer.shares[0] - scorer.shares[1]).max() > 0.5
 
 
@@ -200,3 +207,11 @@ def test_an_adapter_is_held_to_what_it_was_tuned_with_when_its_base_is_fitted(co
     (out / tuned.FILE).unlink()  # any other adapter takes its base's
     for dtype in ("float32", "bfloat16"):
         assert scorer_of(tieredkv.attach(load_model(str(out), None, dtype)[0], "exact").architecture) == refitted
+
+
+def test_the_novelty_that_a_fit_goes_by_is_that_of_the_reference():
+    keys, values = torch.randn(2, 3, 40 * 16, 8, generator=torch.Generator().manual_seed(0)) + 1
+    heads, layout = torch.arange(3), Layout(pins=0, ring=16, block=16)
+    expected = scores.novelty(Tokens(keys, values, range(40 * 16), heads, heads, torch.zeros(3, 8 + 4), layout))
+    got = torch.from_numpy(regression.novelty(keys.numpy(), values.numpy())).float()
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)

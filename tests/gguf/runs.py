@@ -11,7 +11,11 @@ def random_ids(count, seed=0):
 
 def logits_of(runtime, cache, ids, pieces):
     steps = [piece.tolist() for piece in torch.tensor(ids).split(pieces)]
-    return torch.cat([runtime.predict([(cache, piece)], range(len(piece))) for piece in steps])
+    return torch.cat([torch.from_numpy(runtime.predict([(cache, piece)], range(len(piece)))) for piece in steps])
+
+
+def step(runtime, rows):
+    return torch.from_numpy(runtime.step(rows))
 
 
 def divergence(expected, got):

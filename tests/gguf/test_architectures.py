@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gguf import files
-from tests.gguf.runs import divergence, logits_of, random_ids
+from tests.gguf.runs import divergence, logits_of, random_ids, step
 from tieredkv import UnsupportedError
 from tieredkv.runtimes.gguf import loading, probe, survey
 from tieredkv.runtimes.gguf.stock import Stock
@@ -18,7 +18,7 @@ SPEC = "adaptive:budget=96,bits=16,heads=uniform"
 @pytest.mark.parametrize("name", files.ROTARY)
 def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_memory_after(opened, tiny, name):
     runtime, ids = opened(name), random_ids(400)
-    stock = Stock(runtime.model, 400, 1).predict(ids, range(400))
+    stock = torch.from_numpy(Stock(runtime.model, 400, 1).predict(ids, range(400)))
     exact = logits_of(runtime, runtime.new_cache("exact"), ids, [150, 1, 1, 248])
     assert (exact - stock).abs().mean() < 0.01 * stock.std()
 
@@ -40,9 +40,9 @@ def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_mem
 @pytest.mark.parametrize("name", ["gemma4", "qwen3-moe"])
 def test_an_architecture_that_only_llama_cpp_runs_for_us_passes_the_check_when_quantised(tiny, opened, name):
     runtime, ids = opened(name), random_ids(200)
-    stock = Stock(runtime.model, 200, 1).predict(ids, range(200))
+    stock = torch.from_numpy(Stock(runtime.model, 200, 1).predict(ids, range(200)))
     assert (logits_of(runtime, runtime.new_cache("exact"), ids, 70) - stock).abs().mean() < 0.02 * stock.std()
-    assert runtime.step([(runtime.new_cache("adaptive:budget=128"), random_ids(600))]).isfinite().all()
+    assert step(runtime, [(runtime.new_cache("adaptive:budget=128"), random_ids(600))]).isfinite().all()
     quantised = load_runtime(str(files.quantised(tiny(name).path, "Q4_0")))
     assert loading.error_of(quantised, quantised._survey.trial) < loading.MOST_ERROR / 2
 

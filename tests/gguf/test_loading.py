@@ -10,6 +10,7 @@ import torch
 
 import tieredkv
 from tests.gguf import files
+from tests.gguf.runs import step
 from tieredkv import calibrations
 from tieredkv.archive import semantic
 from tieredkv.runtimes.gguf import library, loading, metadata, survey
@@ -133,7 +134,7 @@ def test_options(tiny):
     sizes = {}
     for dtype in (None, "bfloat16", "float32"):
         runtime = load_runtime(path, "cpu", dtype, 300)
-        assert runtime.step([(cache := runtime.new_cache("sink:4,28"), [9] * 40)]).isfinite().all()
+        assert step(runtime, [(cache := runtime.new_cache("sink:4,28"), [9] * 40)]).isfinite().all()
         sizes[cache.architecture.dtype], length = cache.nbytes, cache.architecture.shapes[0].trained_length
     assert sizes["float16"] == sizes["bfloat16"] == sizes["float32"] / 2 and length == 300
 

@@ -11,7 +11,7 @@ import torch
 
 import tieredkv
 from tests.gguf import files
-from tests.gguf.runs import divergence, logits_of, random_ids
+from tests.gguf.runs import divergence, logits_of, random_ids, step
 from tests.policies.outside import register_policies
 from tieredkv import calibrations
 from tieredkv.fit import corpus, fit_scorer, regression
@@ -63,7 +63,7 @@ def test_the_memory_stays_one_size_and_threads_change_nothing(runtime, monkeypat
     monkeypatch.setattr(runtime.stepper, "threads", 3)
     assert torch.equal(logits_of(runtime, three, ids[:300], 300), expected)
     monkeypatch.setattr(runtime.stepper, "threads", 1)
-    assert runtime.step([(one, ids)]).isfinite().all() and one.nbytes == size
+    assert step(runtime, [(one, ids)]).isfinite().all() and one.nbytes == size
 
 
 def test_each_row_of_a_batch_gets_what_it_gets_alone(runtime):
@@ -74,8 +74,8 @@ def test_each_row_of_a_batch_gets_what_it_gets_alone(runtime):
         if count:
             runtime.step([(cache, random_ids(count, seed))], logits=False)
     rows = [(cache, random_ids(count, 9 + count)) for cache, count in zip(caches, counts, strict=True)]
-    alone = torch.cat([runtime.step([(cache.fork(), ids)]) for cache, ids in rows])
-    assert divergence(alone, runtime.step(rows)) < 1e-3 < divergence(alone, alone.roll(1, 0))
+    alone = torch.cat([step(runtime, [(cache.fork(), ids)]) for cache, ids in rows])
+    assert divergence(alone, step(runtime, rows)) < 1e-3 < divergence(alone, alone.roll(1, 0))
     assert [cache.tokens_seen for cache in caches] == [*map(sum, zip(seen, counts, strict=True))]
 
 
@@ -109,7 +109,7 @@ def test_a_state_knows_its_file_whatever_the_name_or_the_splitting(runtime, tiny
     runtime.step([(cache, [9])])
     cache.save(tmp_path / "state")
     parts = load_runtime(str(files.split(path, 3)))
-    assert torch.equal(parts.step([(parts.load_cache(tmp_path / "state"), [10])]), runtime.step([(cache, [10])]))
+    assert torch.equal(step(parts, [(parts.load_cache(tmp_path / "state"), [10])]), step(runtime, [(cache, [10])]))
     for other in (load_runtime(str(files.quantised(path, "Q8_0"))), opened("linear")):
         with pytest.raises(tieredkv.StateError, match="another model"):
             other.load_cache(tmp_path / "state")
@@ -121,7 +121,7 @@ def test_a_state_knows_its_file_whatever_the_name_or_the_splitting(runtime, tiny
 def test_ids_that_the_model_lacks_are_refused_and_cost_nothing(runtime, ids):
     with pytest.raises(tieredkv.InputError, match="one or more ids"):
         runtime.step([(cache := runtime.new_cache("sink"), ids)])
-    assert runtime.step([(cache, [9])]).isfinite().all() and cache.tokens_seen == 1
+    assert step(runtime, [(cache, [9])]).isfinite().all() and cache.tokens_seen == 1
 
 
 @pytest.fixture
@@ -170,11 +170,11 @@ def test_an_error_in_a_policy_comes_through_llama_cpp(runtime, monkeypatch):
     monkeypatch.setattr(registry, "_POLICIES", dict(registry._POLICIES))
     register_policies()
     cache = runtime.new_cache("longest:budget=96")
-    assert runtime.step([(cache, random_ids(300))]).isfinite().all() and cache.counts["merges"]
+    assert step(runtime, [(cache, random_ids(300))]).isfinite().all() and cache.counts["merges"]
     monkeypatch.setattr(Batch, "attend", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         runtime.step([(cache, [9])])
-    assert runtime.step([(runtime.new_cache("sink"), [9])]).isfinite().all()
+    assert step(runtime, [(runtime.new_cache("sink"), [9])]).isfinite().all()
 
 
 def test_a_batch_that_ran_in_python_is_not_kept_alive(runtime):
@@ -201,7 +201,7 @@ def test_every_quantisation_finds_the_scorer_of_its_source(tiny, opened, tmp_pat
     assert not runtime.new_cache(SPEC).memory.budgets.scorer
     fit_scorer(load_runtime(str(made.folder)) if fitted_in == "transformers" else opened("llama"))
     assert (cache := runtime.new_cache(SPEC)).memory.budgets.learned
-    assert runtime.step([(cache, random_ids(400))]).isfinite().all()
+    assert step(runtime, [(cache, random_ids(400))]).isfinite().all()
     assert not opened("qwen2").new_cache(SPEC).memory.budgets.scorer
 
     fit_scorer(opened("llama"), seed=1)  # which changes that file's alone

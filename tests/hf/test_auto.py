@@ -21,7 +21,7 @@ def model():
 @pytest.fixture
 def free(monkeypatch):
     """Sets how much memory is free."""
-    return lambda nbytes: monkeypatch.setattr(free_memory, "free_bytes", lambda devices: nbytes)
+    return lambda nbytes: monkeypatch.setattr(free_memory, "free_bytes", lambda: nbytes)
 
 
 def pinned(model, *steps, memory=spec.DEFAULT):
@@ -212,4 +212,4 @@ def test_the_free_memory_is_within_a_cgroups_limit(monkeypatch, tmp_path, own, f
     (tmp_path / "own").write_text(f"7:cpu:/\n{own}\n")
     monkeypatch.setattr(free_memory, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(free_memory, "CGROUPS", tmp_path)
-    assert free_memory.free_bytes([torch.device("cpu")]) == 300
+    assert free_memory.free_bytes() == 300

@@ -15,11 +15,12 @@ from tests.models import logits_of, random_ids, tiny_model
 from tests.server import harness
 from tests.state import edits
 from tests.stream.vocabularies import PROSE, TEMPLATE, letters, tokenizer_of
-from tieredkv.evaluate.hf_subject import TransformersSubject
 from tieredkv.evaluate.inspection import inspect
+from tieredkv.evaluate.transformers_subject import TransformersSubject
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.transformers import CompiledStep, cache_argument
 from tieredkv.torch import recurrent
+from tieredkv.torch.batch import Batch
 
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 DELTA |= {"head_dim": 16}
@@ -121,7 +122,10 @@ def test_the_rows_of_a_ragged_step_equal_each_alone(family):
     for seed, lengths in enumerate([(70, 1, 3, 3), (1, 20, 1, 20), (1, 1, 1, 1)]):
         ids = [random_ids(length, seed=4 * seed + row) for row, length in enumerate(lengths)]
         alone = torch.cat([logits_of(model, row, twin)[:, -1] for row, twin in zip(ids, twins, strict=True)])
-        close(runtime.step([(cache, row[0].tolist()) for cache, row in zip(caches, ids, strict=True)]), alone)
+        close(
+            torch.from_numpy(runtime.step([(cache, row[0].tolist()) for cache, row in zip(caches, ids, strict=True)])),
+            alone,
+        )
 
 
 @each_family
@@ -224,7 +228,7 @@ def test_a_stock_pass_inside_a_step_is_left_alone():
 
 def test_a_state_follows_its_mixer_to_another_device():
     logits_of(model := hybrid("qwen3_5_text"), random_ids(5), cache := tieredkv.attach(model, SMALL))
-    batch, inputs = cache.memory.begin(random_ids(1).unbind()), torch.zeros(1, 64, device="meta")
+    batch, inputs = Batch.of(cache.memory, random_ids(1).unbind()), torch.zeros(1, 64, device="meta")
     recurrent.step(batch, cache.architecture.mixers[1], lambda given, states: (given, states), inputs)
     moved = {name for name, state in cache.memory.rows[0].recurrent.items() if state.is_meta}
     assert moved == {"1.conv.0", "1.recurrent.0"}

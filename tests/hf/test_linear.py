@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tieredkv
 from tests.models import divergence, logits_of, random_ids, tiny_model
-from tieredkv.runtimes.transformers import cache_argument, linear
+from tieredkv.runtimes.transformers import linear
 
 
 class Products(TorchDispatchMode):
@@ -34,26 +34,13 @@ def test_emulated_products_are_widened_in_a_long_pass_of_ours_alone(dtype, monke
     assert divergence(narrow, wide) < 1e-4
 
 
-@pytest.mark.skipif(not linear.is_x86(), reason="other processors keep torch's products")
-def test_a_few_tokens_take_our_kernel_unless_gradients_or_a_callers_forward_need_torch():
-    model, ids = tiny_model("gpt_neox"), random_ids(3)
-    layer = model.gpt_neox.layers[0].attention.dense
+def test_a_layer_that_is_replaced_or_pruned_keeps_its_meaning(monkeypatch):
+    monkeypatch.setattr(linear, "is_emulated", lambda dtype: True)
+    model, ids = tiny_model(), random_ids(40)
+    layer = model.model.layers[0].mlp.down_proj
     layer.forward = own = layer.forward
-
-    def left_to_torch(gradients):
-        cache = cache_argument(model, tieredkv.attach(model, "exact"))
-        with Products() as seen, torch.set_grad_enabled(gradients):
-            return model.gpt_neox(ids, **cache).last_hidden_state, len(seen.dtypes)
-
-    (ours, one), (theirs, every) = left_to_torch(False), left_to_torch(True)
-    assert (one, every) == (1, 2 * 4)
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
-    tieredkv.detach(model)
-    assert [vars(each)["forward"] for each in model.modules() if "forward" in vars(each)] == [own]
-
-
-def test_a_layer_that_is_pruned_after_attaching_keeps_its_meaning():
-    model, ids = tiny_model(), random_ids(3)
     cache = tieredkv.attach(model, "exact")
     prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
     torch.testing.assert_close(logits_of(model, ids, cache), logits_of(model, ids), atol=2e-4, rtol=0)
+    tieredkv.detach(model)
+    assert [vars(each)["forward"] for each in model.modules() if "forward" in vars(each)] == [own]

@@ -33,7 +33,9 @@ def test_one_step_prefills_some_rows_and_decodes_others(model_type):
         ids = [random_ids(length, seed=seed + row) for row, length in enumerate(lengths)]
         alone = torch.cat([logits_of(model, row, twin)[:, -1] for row, twin in zip(ids, twins, strict=True)])
         passes.clear()
-        together = runtime.step([(cache, row[0].tolist()) for cache, row in zip(caches, ids, strict=True)])
+        together = torch.from_numpy(
+            runtime.step([(cache, row[0].tolist()) for cache, row in zip(caches, ids, strict=True)])
+        )
         torch.testing.assert_close(together, alone, atol=5e-4, rtol=0)
         assert passes == [(1, sum(lengths))]
     assert [cache.memory.rows[0].history for cache in caches] == [twin.memory.rows[0].history for twin in twins]

@@ -126,3 +126,12 @@ def test_saving_over_a_file_keeps_its_permissions_and_links(saved):
     cache.save(link, {"note": "kept"})
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
     assert files.read_header(path).notes == {"note": "kept"}
+
+
+def test_a_refused_step_does_not_grow_a_state_past_what_its_file_can_say(tmp_path):
+    model = tiny_model()
+    logits_of(model, random_ids(256), cache := tieredkv.attach(model, "exact"))
+    with pytest.raises(IndexError):
+        logits_of(model, torch.tensor([[999]]), cache)
+    cache.save(tmp_path / "state")
+    assert tieredkv.load(model, tmp_path / "state").tokens_seen == 256

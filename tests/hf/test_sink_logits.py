@@ -110,7 +110,7 @@ def test_calibration_watches_the_stock_models_attention():
 
     def watch(layer, inputs):
         attention.add(layer, inputs)
-        seen.append(attention.of(layer, inputs).flatten(0, 1)[None])
+        seen.append(torch.from_numpy(attention.of(layer, inputs)).flatten(0, 1)[None])
 
     cache.memory.watcher = watch
     logits_of(model, ids, cache)

@@ -1,9 +1,5 @@
 """The kernels are held to the reference."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.layers import Layer, rotary, stored
 from tieredkv.errors import UnsupportedError
+from tieredkv.memory.layout import Rotary
 from tieredkv.torch import reference
-from tieredkv.torch.rotary import Rotary
 
 SPECS = [
     "exact",
@@ -142,21 +138,3 @@ def test_threads_change_no_result():
     finally:
         torch.set_num_threads(usual)
     assert results[0].all() and torch.equal(*results)
-
-
-def test_a_second_process_compiles_nothing_and_keeps_its_threads():
-    script = """
-import torch
-from numba.core import event
-from tests.layers import Layer
-torch.set_num_threads(1)
-layer = Layer("adaptive")
-with event.install_recorder("numba:run_pass") as passes:
-    layer.feed(*layer.random(3))
-print(len(passes.buffer), torch.get_num_threads())
-"""
-    layer = Layer("adaptive")
-    layer.feed(*layer.random(3))
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
-    assert result.stdout.split() == ["0", "1"], result.stderr

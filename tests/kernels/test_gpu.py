@@ -21,9 +21,9 @@ import torch
 
 from tests.layers import Layer, rotary, stored
 from tests.policies.outside import register_policies
-from tieredkv.memory.codecs import CODECS
+from tieredkv.memory.layout import Rotary
 from tieredkv.torch import reference, trial
-from tieredkv.torch.rotary import Rotary
+from tieredkv.torch.codecs import CODECS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -167,7 +167,7 @@ def compare(spec, starts, calls, expect=(), limits=None, **shape):
 
 def compare_from(plain, calls, limits=None, atol=3e-5):
     """Each call starts from the reference's state, so that a choice between near equals cannot compound."""
-    rows, rough = len(plain.memory.rows) or 1, plain.shape.dtype != torch.float32  # then products are in 16 bits
+    rows, rough = len(plain.memory.rows) or 1, plain.dtype != torch.float32  # then products are in 16 bits
     for seed, counts in enumerate(calls, 1):
         counts = torch.tensor(counts).expand(rows)
         real = torch.arange(counts.max()).flip(0) < counts[:, None]

@@ -23,8 +23,10 @@ from tieredkv.memory import program
 from tieredkv.memory.history import History
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.row import Row
-from tieredkv.torch import batch
-from tieredkv.torch.convention import Projections
+from tieredkv.memory.step import Projections
+from tieredkv.torch import kernels
+from tieredkv.torch.arena import torch_dtype
+from tieredkv.torch.batch import Batch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8 or more gives a program
@@ -42,8 +44,8 @@ def start_worker():
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(h100)
-    launch = program.kernels_for("cuda")
-    batch.kernels_for = program.kernels_for = lambda device: launch
+    launch = kernels.kernels_for("cuda")
+    kernels.kernels_for = lambda device: launch
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +69,9 @@ def launches(memory, tokens, sink_logits=None):
     rows, shape, seen = len(memory.rows), memory.shapes[0], []
     sizes = [(rows * tokens, heads, shape.width) for heads in (shape.heads * shape.group, shape.heads, shape.heads)]
     inputs = Projections(
-        *(torch.empty(size, dtype=shape.dtype, device="meta") for size in sizes), 0.1, 0.0, sink_logits
+        *(torch.empty(size, dtype=torch_dtype(shape.dtype), device="meta") for size in sizes), 0.1, 0.0, sink_logits
     )
-    step = memory.begin(torch.zeros(rows, tokens, dtype=torch.long))
+    step = Batch.of(memory, torch.zeros(rows, tokens, dtype=torch.long))
     with patch.object(Launch, "run", lambda self: seen.append(self)), torch.no_grad():
         for index in range(len(memory.shapes)):
             step.attend(index, inputs)
@@ -182,7 +184,7 @@ def test_a_table_of_jobs_is_kept_until_the_rows_change_and_no_longer(run):
 
 
 def served(spec, **shape):
-    return program.Program(0, Layer(spec, **shape).memory.plans).runs_on("cuda")
+    return kernels.runs_on(program.Program(0, Layer(spec, **shape).memory.plans), "cuda")
 
 
 def test_what_is_left_to_the_reference(run):
@@ -193,7 +195,7 @@ def test_what_is_left_to_the_reference(run):
 def fall_back():
     import triton
 
-    launch = program.kernels_for("cuda")
+    launch = kernels.kernels_for("cuda")
 
     def serves_on(capability, hip=None):
         launch._runs_here.cache_clear()

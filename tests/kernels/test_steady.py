@@ -6,13 +6,11 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from numba.core.runtime import _nrt_python, rtsys
 
 from tests.kernels.test_cpu import SHAPES
 from tests.layers import Layer, rotary
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv import attach
-from tieredkv.kernels.cpu import launch, pool
+from tieredkv import attach, native
 
 ONE_TOKEN_SHAPES = SHAPES | {"wide": {"width": 64, "group": 5, "rotary": rotary(32)}}
 
@@ -59,28 +57,16 @@ def test_decoding_follows_every_change_of_rows_strides_and_options():
 
 
 @pytest.mark.parametrize("spec", ["adaptive:budget=80", "tiered:nerode=7"])
-def test_a_steady_step_allocates_nothing_in_the_kernels_and_is_steered_by_no_tensor(spec, monkeypatch):
+def test_a_steady_step_prepares_nothing_anew_and_is_steered_by_no_tensor(spec, monkeypatch):
     model = tiny_model(max_position_embeddings=128)
     cache = attach(model, spec)
-
-    def allocations(tokens):
-        before = rtsys.get_allocation_stats().alloc
-        logits_of(model, random_ids(tokens), cache, 1)
-        return rtsys.get_allocation_stats().alloc - before
-
-    _nrt_python.memsys_enable_stats()
-    try:
-        logits_of(model, random_ids(400), cache)
-        allocations(40)
-        merges, arenas = cache.counts["merges"], cache.memory.rows[0].arenas
-        with monkeypatch.context() as patch:
-            patch.delattr(launch, "Heads")
-            patch.delattr(pool, "Workspaces")
-            for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
-                patch.setattr(torch.Tensor, name, None)
-            assert allocations(40) == 0
-    finally:
-        _nrt_python.memsys_disable_stats()
+    logits_of(model, random_ids(400), cache)
+    merges, arenas = cache.counts["merges"], cache.memory.rows[0].arenas
+    with monkeypatch.context() as patch:
+        patch.delattr(native, "Layer")
+        for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
+            patch.setattr(torch.Tensor, name, None)
+        logits_of(model, random_ids(40), cache, 1)
     assert cache.counts["merges"] > merges
     assert arenas == cache.memory.rows[0].arenas
 

@@ -1,28 +1,33 @@
-"""A step that is laid out beforehand scores its own tokens, and is held to the reference and the policies' scores."""
+"""The core scores and repacks by itself, and is held to the reference."""
 
-import ctypes
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from tests.layers import Layer, rotary, stored
-from tieredkv.kernels.cpu.jit import address_of
-from tieredkv.kernels.cpu.job import STEP
-from tieredkv.kernels.cpu.step import step_layer
-from tieredkv.kernels.cpu.workspace import Workspaces
-from tieredkv.memory.codecs import FLOAT32
+from tieredkv import native
+from tieredkv.memory.formats import FLOAT32
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.head_budgets import LEARNED, MERGING, RETRIEVES, HeadBudgets
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, HeadBudgets
 from tieredkv.memory.policies.scorer import LEVELS, Scorer
-from tieredkv.memory.step import Arrival, whole_step
+from tieredkv.memory.step import Step
+from tieredkv.native.library import core
+from tieredkv.torch import cpu
+from tieredkv.torch.repack import repack_layer
+from tieredkv.torch.tiers import Tiers
 
 RULES = [LEARNED, RETRIEVES, MERGING[LEARNED], MERGING[RETRIEVES]]
 
 
-def scored_layer(spec, width, hidden):
-    layer, generator = Layer(spec, heads=4, width=width, rotary=rotary(width // 2)), torch.Generator().manual_seed(0)
+def scored_layer(spec, width, hidden, dtype=torch.float32):
+    layer, generator = (
+        Layer(spec, dtype=dtype, heads=4, width=width, rotary=rotary(width // 2)),
+        torch.Generator().manual_seed(0),
+    )
     sizes = (2 * width, 1 + hidden), (1 + hidden,), (hidden,), (LEVELS,)
-    scorer = Scorer(*(torch.randn(2, *size, generator=generator) / 4 for size in sizes)).serialised()
+    scorer = Scorer(*(torch.randn(2, *size, generator=generator).numpy() / 4 for size in sizes)).serialised()
     budgets = HeadBudgets((tuple(zip(RULES, (70, 50, 90, 40), strict=True)),), scorer)
     layer.memory = Memory(layer.memory.policy, (layer.shape,), budgets)
     return layer
@@ -33,15 +38,12 @@ def feed(layer, inputs, neighbours=0):
     outputs, left = [], [each[0].transpose(0, 1) for each in inputs]
     while len(left[0]):
         count = min(len(left[0]), layer.memory.only_row().tokens_to_repack)
-        batch, out = layer.memory.begin([torch.zeros(count)]), torch.empty(count, *left[0].shape[1:])
-        step = whole_step(batch, (Arrival(layer.shape.heads, layer.shape.width**-0.5, 0.0, neighbours),))
-        places = [(x.data_ptr(), FLOAT32, 4 * x.stride(0), 4 * x.stride(1)) for x in (*left, out)]
-        step.words[0, STEP.names.index("q") :][:16] = [word for each in places for word in each]
-        spaces = Workspaces(1, step.workspace_bytes)
-        assert not step.is_done
-        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address_of(step_layer))(step.words.ctypes.data, spaces.address, 0, 1)
-        assert step.is_done
-        batch.finish(natively=True)
+        step, out = Step(layer.memory.rows, [np.zeros(count)]), torch.empty(count, *left[0].shape[1:])
+        spans = step.spans_for_core(native.Threads())
+        tensors = [(x.data_ptr(), FLOAT32, 4 * x.stride(0), 4 * x.stride(1)) for x in (*left, out)]
+        record = np.array([(spans.ctypes.data, 1, *tensors, 0, layer.shape.width**-0.5, 0.0, neighbours)], native.STEP)
+        assert core.tkv_attend(record.ctypes.data, *native.Threads())
+        step.finish()
         outputs.append(out)
         left = [each[count:] for each in left]
     return torch.cat(outputs)[None]
@@ -66,3 +68,30 @@ def test_pairs_that_arrive_side_by_side_are_taken_as_halves():
     order = [*(pair + half for pair in range(6) for half in (0, 6)), *range(12, 16)]
     got = feed(side_by_side, [queries[..., order].contiguous(), keys[..., order].contiguous(), values], neighbours=6)
     assert torch.equal(got, halves.feed(queries, keys, values))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bits", ["8/4", "4/16", "16"])
+@pytest.mark.parametrize("budget", [256, 1600])  # the larger one shrinks in several stretches
+def test_the_core_repacks_as_the_reference_does(budget, bits, dtype):
+    layer = scored_layer(f"adaptive:budget={budget},bits={bits}", 32, 4, dtype)
+    (rules,) = layer.memory.budgets.layers  # one head is left with free slots, and one goes by attention
+    budgets = replace(layer.memory.budgets, layers=((rules[0], (RETRIEVES, 2000), rules[2], (MERGES, 45)),))
+    layer.memory = Memory(layer.memory.policy, (layer.shape,), budgets)
+    layer.feed(*layer.random(layer.memory.only_row().tokens_to_repack))
+    parts = []
+    for repacker in (cpu.repack, repack_layer):
+        row = layer.memory.rows[0].copy()
+        row.repack(0, repacker)
+        program, arena = row.shards[0]
+        parts.append([Tiers.unpack(arena, index, plan.shape) for index, plan in program.groups[0].items()])
+
+    for mine, its in zip(*parts, strict=True):
+        assert torch.equal(mine.events, its.events) and torch.equal(mine.bank.occupied, its.bank.occupied)
+        for name in ("keys", "values", "ring_attention", "probes", "registers"):
+            assert torch.equal(getattr(mine, name), getattr(its, name)), name
+        torch.testing.assert_close(mine.ranges, its.ranges, atol=1e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
+        for name, expected in vars(its.bank).items():
+            got, expected = getattr(mine.bank, name)[its.bank.occupied], expected[its.bank.occupied]
+            assert (got - expected).norm() <= 0.02 * expected.norm() + 1e-4, name  # a code may round either way
+    assert [bool(part.bank.occupied.all()) for part in parts[0]] == [True, False, True, True]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import tieredkv
 from tieredkv.memory.policies.base import Plan
-from tieredkv.memory.policies.novelty import Novelty
+from tieredkv.memory.policies.scored import Novelty
 
 
 @dataclass(frozen=True)

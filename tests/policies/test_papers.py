@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from tests.layers import Layer, rotary
+from tieredkv.torch.papers import slot_bias
+from tieredkv.torch.rotary import rotate_by
 
 
 @pytest.fixture(params=[True, False], ids=["kernels", "reference"])
@@ -27,7 +29,7 @@ def along(*coordinates):
 
 def masses(layer):
     position = layer.memory.rows[0].history.length
-    return layer.memory.policy.slot_bias(layer.tiers.bank, position).exp()[0].tolist()
+    return slot_bias(layer.memory.policy, layer.tiers.bank, position).exp()[0].tolist()
 
 
 def test_a_full_bank_merges_into_the_nearest_centroid_by_mass(plain):
@@ -125,7 +127,7 @@ def test_unturned_keys_are_pooled_and_reindex_turns_them_by_their_clamped_age(ro
     keys[:, :, 0] += 4
     out = layer.feed(queries * 0.2, keys, values)[0, -1, 0]
     pooled = [torch.stack([x[0, 0, 0], x[0, 0, 1:30].mean(0), x[0, 0, 30]]) for x in (keys, values)]
-    turned = layer.shape.rotary.rotate_by(pooled[0], -turns * torch.tensor([19, 15, 0]))
+    turned = rotate_by(layer.shape.rotary, pooled[0], -turns * torch.tensor([19, 15, 0]))
     weights = (turned @ queries[0, 0, -1] * 0.2 / 4 + torch.tensor([1, 29, 1]).log()).softmax(0)
     torch.testing.assert_close(out, weights @ pooled[1], atol=1e-5, rtol=0)
 

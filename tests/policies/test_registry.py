@@ -13,9 +13,8 @@ from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.evaluate.comparison import compare
 from tieredkv.memory.policies import registry
 from tieredkv.memory.policies.adaptive import Adaptive
-from tieredkv.memory.policies.evict import Evict
-from tieredkv.memory.rules import ClusterRule, FoldRule, WindowRule
-from tieredkv.torch.convention import is_safe
+from tieredkv.memory.policies.budgeted import Evict
+from tieredkv.memory.rules import ClusterRule, FoldRule, WindowRule, is_safe
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "memories.md").read_text()
 EXAMPLE = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "def choose" in code)

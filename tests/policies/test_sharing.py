@@ -14,7 +14,9 @@ def scorer(means, width=16):
     weights = torch.zeros(len(means), 2 * width, 2)
     weights[:, width, 0], means = 1, torch.tensor(means)[:, None]
     shares = 1 - torch.distributions.Normal(means, 1).cdf(torch.linspace(LOWEST, HIGHEST, LEVELS))
-    return Scorer(weights, means.expand(-1, 2).clone(), torch.zeros(len(means), 1), shares).serialised()
+    return Scorer(
+        *(each.numpy() for each in (weights, means.expand(-1, 2), torch.zeros(len(means), 1), shares))
+    ).serialised()
 
 
 def calibrated(spec, calibration, **shape):

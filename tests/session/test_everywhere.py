@@ -39,7 +39,7 @@ def predicted(monkeypatch):
 
     def step(self, rows, logits=True):
         scores = usual(self, rows, logits)
-        found.extend([(rows[0][0].tokens_seen, scores[0].clone())] * logits)
+        found.extend([(rows[0][0].tokens_seen, torch.tensor(scores[0]))] * logits)
         return scores
 
     monkeypatch.setattr(TransformersRuntime, "step", step)

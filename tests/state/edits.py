@@ -7,8 +7,9 @@ import torch
 
 from tieredkv.checked import parsed
 from tieredkv.memory import files
-from tieredkv.memory.arena import Arena
-from tieredkv.memory.table import Table
+from tieredkv.memory.arena import Table
+from tieredkv.memory.formats import DTYPES
+from tieredkv.torch.arena import TensorArena
 
 
 def contents(path):
@@ -20,7 +21,7 @@ def contents(path):
 def fields(header, tensors):
     """Views of the first row's arena, by layer, first head and name."""
     groups = parsed(files.Header, json.dumps(header)).tables[0]
-    arena = Arena(Table(groups, getattr(torch, header["dtype"])), tensors["arena.0"])
+    arena = TensorArena(Table(groups, DTYPES[header["dtype"]]), tensors["arena.0"])
     found = ((group, *item) for index, group in enumerate(groups) for item in arena.fields(index).items())
     return {(group.layer, group.heads[0], name): view for group, name, view in found if view.numel()}
 
@@ -28,7 +29,8 @@ def fields(header, tensors):
 def forged(header, tensors, version=3):
     text = json.dumps(header)
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    metadata = {"tieredkv": str(version), "header": text, "checksum": files._checksum(text, tensors)}
+    as_bytes = {name: tensor.flatten().view(torch.uint8).numpy() for name, tensor in tensors.items()}
+    metadata = {"tieredkv": str(version), "header": text, "checksum": files._checksum(text, as_bytes)}
     return safetensors.torch.save(tensors, metadata)
 
 

@@ -1,7 +1,10 @@
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 
-from tieredkv.memory.codecs import CODECS, measure_ranges
+from tieredkv.memory import formats
+from tieredkv.torch.codecs import CODECS, measure_ranges
 
 
 def vectors(width):
@@ -18,7 +21,7 @@ def test_large_dimensions_do_not_drown_the_others(bits, error, width):
     original = vectors(width)
     ranges = measure_ranges(original[:, :100])
     packed = CODECS[bits].encode(original, ranges)
-    assert (packed.dtype, packed.shape[-1]) == (torch.uint8, CODECS[bits].nbytes(width))
+    assert (packed.dtype, packed.shape[-1]) == (torch.uint8, formats.CODECS[bits].nbytes(width))
     assert (CODECS[bits].decode(packed, ranges) - original)[..., 3:].square().mean().sqrt() < error
 
 
@@ -40,3 +43,13 @@ def test_a_bad_number_shows_in_the_scale():
     ranges = measure_ranges(original)
     original[0, 3, 5] = torch.nan
     assert CODECS["4"].scales(CODECS["4"].encode(original, ranges)).isnan().nonzero().tolist() == [[0, 3, 0]]
+
+
+@pytest.mark.parametrize("dtype", formats.FLOATS)
+@pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf])
+def test_only_finite_numbers_are_taken_as_finite(dtype, odd):
+    most = ml_dtypes.finfo(dtype).max
+    numbers = np.array([0, -0.0, 1, -1, most, -most], dtype)
+    assert formats.is_finite(numbers) and formats.is_finite(numbers[:0])
+    numbers[2] = odd
+    assert not formats.is_finite(numbers)

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -6,7 +5,6 @@ import pytest
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv.folders import cache_folder
 
 SCRIPT = """
 import re, torch, tieredkv
@@ -28,7 +26,6 @@ for characters in (6_000, 60_000):
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch):
     """The ordinary cache of this model would grow by 80 MB, over a tenth of the process."""
     logits_of(model := tiny_model(), random_ids(1), tieredkv.attach(model))  # compiling would raise the first peak
-    monkeypatch.setenv("NUMBA_CACHE_DIR", os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder() / "kernels"))
     monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path))
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """The runtime interface: its transformers form, and a stream on one that has no transformers model."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,7 +20,7 @@ def test_a_row_of_a_step_gets_what_it_gets_alone(lengths):
     prompts = [(cache, range(10, 10 + count)) for cache, count in zip(caches, (200, 3, 40), strict=True)]
     assert runtime.step(prompts, logits=False).shape == (3, 0)
     rows = [(cache, range(7, 7 + length)) for cache, length in zip(caches, lengths, strict=True)]
-    alone = torch.cat([runtime.step([(cache.fork(), ids)]) for cache, ids in rows])
+    alone = np.concatenate([runtime.step([(cache.fork(), ids)]) for cache, ids in rows])
     torch.testing.assert_close(runtime.step(rows), alone, atol=1e-4, rtol=0)
     assert [cache.tokens_seen for cache in caches] == [200 + lengths[0], 3 + lengths[1], 40 + lengths[2]]
 

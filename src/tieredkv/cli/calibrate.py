@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.console import compile_notice, printable, tell
+from tieredkv.cli.console import printable, tell
 from tieredkv.cli.inputs import Encoding, Opening, read_documents
 from tieredkv.cli.loading import chosen_memory, load_runtime
 from tieredkv.cli.plots import check_plot, save_plot
@@ -51,20 +51,19 @@ def calibrate(
 
     from tieredkv import calibrations
     from tieredkv.evaluate import head_map
-    from tieredkv.evaluate.tokens import first_tokens
     from tieredkv.fit import fit_scorer
     from tieredkv.memory.memory import Memory
+    from tieredkv.session.tokenizer import first_ids
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision)
     model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None
     Memory(policy, model.shapes)  # refuses a bad budget while nothing is replaced
-    with compile_notice():
-        if fit:
-            fit_scorer(runtime, texts)
-        else:
-            scores = runtime.calibrate(
-                (lambda count: first_tokens(tokenizer, opening.text(tokenizer, count), count)) if opening else None
-            )
+    if fit:
+        fit_scorer(runtime, texts)
+    else:
+        scores = runtime.calibrate(
+            (lambda count: first_ids(tokenizer, opening.text(tokenizer, count), count)) if opening else None
+        )
     cache = runtime.new_cache(str(policy))
     tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
@@ -75,7 +74,7 @@ def calibrate(
     if not has_scorer and cache.memory.budgets and getattr(policy, "heads", None) == "calibrated":  # it would use one
         tell(calibrations.HINT)
     if plot is not None:
-        from tieredkv.evaluate.plot import draw_heads
+        from tieredkv.evaluate.head_plot import draw_heads
 
         figures, label = (scores, "retrieval score") if scores else (head_map.slots(cache), "slots")
         save_plot(draw_heads(figures, head_map.retrieval_heads(cache), title, label), plot)

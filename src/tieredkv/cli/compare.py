@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.console import compile_notice, printable, tell
+from tieredkv.cli.console import printable, tell
 from tieredkv.cli.inputs import Encoding, Opening
 from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.policies import short_spec
 from tieredkv.documents import name_of
-from tieredkv.errors import InputError
+from tieredkv.errors import InputError, require_extra
 from tieredkv.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -83,6 +83,7 @@ def compare(
     """
     if plot is not None:
         check_plot(plot)
+    require_extra("transformers", "torch")  # the measures are written in PyTorch, for a GGUF model too
     opening = Opening(file, encoding)
 
     from tieredkv.memory.policies.auto import is_auto
@@ -106,8 +107,7 @@ def compare(
     wanted_length = DEFAULT_LENGTH
     for index, spec in enumerate(specs):
         if is_auto(parse(spec)):  # the tables name its number, and by default the half that is scored is past it
-            with compile_notice():
-                cache = runtime.new_cache(spec)
+            cache = runtime.new_cache(spec)
             specs[index], wanted_length = cache.spec, max(wanted_length, 2 * cache.memory.exact_tokens)
     specs, count = list(dict.fromkeys(specs)), length or min(wanted_length, trained)
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)
@@ -119,9 +119,8 @@ def compare(
         for extra, wanted in asked.items()
         if wanted
     ]
-    with compile_notice():
-        for spec in specs:  # a first use calibrates, with a progress bar of its own
-            runtime.new_cache(spec)
+    for spec in specs:  # a first use calibrates, with a progress bar of its own
+        runtime.new_cache(spec)
     with progress_bar() as bar:
         task = bar.add_task(f"Reading {len(ids):,} tokens", total=len(ids))
         result = comparison.compare(runtime, ids, specs, not no_full, lambda done, _: bar.update(task, completed=done))

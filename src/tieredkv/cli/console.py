@@ -87,23 +87,3 @@ def telling_warnings() -> Iterator[None]:
         yield
     finally:
         warnings.showwarning = usual
-
-
-@contextmanager
-def compile_notice() -> Iterator[None]:
-    """Explains the pause if Numba has to compile, which it does only when its cache lacks a kernel."""
-    from numba.core import event
-
-    class Notice(event.Listener):
-        told = False
-
-        def on_start(self, _: event.Event) -> None:
-            if not self.told:
-                self.told = True
-                tell("compiling the CPU kernels; later runs reuse them")
-
-        def on_end(self, _: event.Event) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Notice()):
-        yield

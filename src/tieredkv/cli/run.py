@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options, startup
-from tieredkv.cli.console import compile_notice, tell
+from tieredkv.cli.console import tell
 from tieredkv.cli.inputs import Encoding, Input, is_input_begun, open_input, piped_input
 from tieredkv.documents import STANDARD_INPUT, check_encoding, check_patterns
 from tieredkv.errors import InputError
@@ -94,9 +94,8 @@ def run(
         job = Job(stream, notes, quotes)
         if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
-        with compile_notice():
-            job.read(pin, inputs, skim, raw)
-            job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
+        job.read(pin, inputs, skim, raw)
+        job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
         if state:
             job.save(state)
     tell(job.summary() + (f"; saved to {state}" if state else ""))

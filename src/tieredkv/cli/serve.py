@@ -16,7 +16,7 @@ from typing import Annotated
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.console import compile_notice, tell
+from tieredkv.cli.console import tell
 from tieredkv.cli.inputs import Encoding
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.errors import InputError, StateError
@@ -142,17 +142,16 @@ def serve(
         if collection:
             collection.refresh()
         threading.stack_size(grammar_check.STACK_BYTES)
-        with compile_notice():
-            store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
-            current = collection.current if collection else None
-            name = model or options.DEFAULT_MODEL
-            service = Service(name, runtime, store, archive_size, aliases or (), current, passage_tokens)
-            runner = Runner(runtime, store, max_batch)
-            if compile:
-                runtime.compile()
-            if runtime.compiles:
-                tell("compiling the step; the first time for a model this takes minutes")
-            runner.start()
+        store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
+        current = collection.current if collection else None
+        name = model or options.DEFAULT_MODEL
+        service = Service(name, runtime, store, archive_size, aliases or (), current, passage_tokens)
+        runner = Runner(runtime, store, max_batch)
+        if compile:
+            runtime.compile()
+        if runtime.compiles:
+            tell("compiling the step; the first time for a model this takes minutes")
+        runner.start()
 
         limits = app.Limits(max_queue, max_request * MIB, api_key)
         application = app.create(service, runner, limits, origins, hosts)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tieredkv.atomic import hidden_beside
-from tieredkv.cli.console import compile_notice, tell
+from tieredkv.cli.console import tell
 from tieredkv.cli.loading import chosen_memory, keep_compiled_code, load_runtime
 from tieredkv.cli.policies import short_spec
 from tieredkv.errors import InputError, SpecError, StateError
@@ -86,8 +86,7 @@ def instruct(stream: "Stream", system: str | None) -> None:
 def warm_up(stream: "Stream") -> None:
     if stream.compiles:  # a GGUF model has nothing to compile
         tell("compiling the step; the first time for a model this takes minutes")
-        with compile_notice():
-            stream.warm_up()
+        stream.warm_up()
 
 
 def _begin(chosen: _Chosen) -> Opened:
@@ -97,8 +96,7 @@ def _begin(chosen: _Chosen) -> Opened:
 
     from tieredkv.stream import Stream
 
-    with compile_notice():  # a first use calibrates
-        return Stream(runtime, spec=memory, compile=compile), {_MEMORY_NOTE: memory}
+    return Stream(runtime, spec=memory, compile=compile), {_MEMORY_NOTE: memory}
 
 
 def _resume(path: Path, chosen: _Chosen) -> Opened:

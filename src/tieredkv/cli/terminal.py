@@ -13,7 +13,7 @@ from typing import Any
 from tieredkv import interrupts
 from tieredkv.archive.forgetting import Wanted
 from tieredkv.archive.passage import CONVERSATION, INSTRUCTIONS, Passage
-from tieredkv.cli.console import compile_notice, show, tell, tell_sources
+from tieredkv.cli.console import show, tell, tell_sources
 from tieredkv.cli.inputs import open_input
 from tieredkv.cli.keyboard import HISTORY_NOTE, History, Message, history_notes, read_message, set_up_input
 from tieredkv.cli.reader import Reader, shown_reading
@@ -84,8 +84,7 @@ class Terminal:
                 if message.text.strip() in ("/exit", "/quit"):
                     break
                 if message.text.strip():
-                    with compile_notice():
-                        self._take(message)
+                    self._take(message)
             except EOFError:
                 print(end="\n" if sys.stdin.isatty() else "", file=sys.stderr)
                 break

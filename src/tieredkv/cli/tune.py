@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from tieredkv.cli import options
-from tieredkv.cli.console import compile_notice, tell
+from tieredkv.cli.console import tell
 from tieredkv.cli.inputs import Encoding, read_documents
 from tieredkv.cli.loading import chosen_memory, load_model, require_transformers
 
@@ -82,10 +82,7 @@ def tune(
     loaded = load_model(
         model, device or _own_device(), dtype or ("float32" if all_weights else None), revision=revision
     )
-    with compile_notice():
-        result = train.tune(
-            *loaded, texts, out, memory, gradient_checkpointing=gradient_checkpointing, **vars(settings)
-        )
+    result = train.tune(*loaded, texts, out, memory, gradient_checkpointing=gradient_checkpointing, **vars(settings))
     if result.is_main_process:
         print(result)
         measure = "kl" if settings.distils else "cross_entropy"

@@ -10,6 +10,7 @@ from tieredkv.evaluate.subject import Subject, last_places
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
 from tieredkv.runtimes.gguf.stock import Stock
+from tieredkv.torch.arena import torch_dtype
 
 _Row = TypeVar("_Row")
 
@@ -39,7 +40,7 @@ class GgufSubject(Subject):
     device = torch.device("cpu")
 
     def __init__(self, runtime: GgufRuntime) -> None:
-        self._runtime, self.dtype, self.trained_length = runtime, runtime.dtype, runtime.trained_length
+        self._runtime, self.dtype, self.trained_length = runtime, torch_dtype(runtime.dtype), runtime.trained_length
         self._shapes = runtime.new_cache("exact").architecture.shapes
 
     def new_cache(self, spec: str | None, room: int) -> Any:
@@ -72,7 +73,7 @@ class GgufSubject(Subject):
 
     def _predict(self, caches: list[Any], rows: list[list[int]], scored: list[int]) -> Tensor:
         if isinstance(caches[0], Cache):
-            return self._runtime.predict([*zip(caches, rows, strict=True)], last_places(rows, scored))
+            return torch.from_numpy(self._runtime.predict([*zip(caches, rows, strict=True)], last_places(rows, scored)))
         each = zip(caches, rows, scored, strict=True)
-        logits = [stock.predict(row, last_places([row], [count])) for stock, row, count in each]
+        logits = [torch.from_numpy(stock.predict(row, last_places([row], [count]))) for stock, row, count in each]
         return torch.cat(logits) if logits[1:] else logits[0]  # a copy would be timed against llama.cpp

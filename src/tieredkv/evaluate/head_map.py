@@ -3,7 +3,7 @@
 import textwrap
 
 from tieredkv.calibrations import Scores
-from tieredkv.evaluate.report import WIDTH
+from tieredkv.evaluate import WIDTH
 from tieredkv.memory.cache import Cache
 from tieredkv.memory.policies.head_budgets import MERGES, Heads
 

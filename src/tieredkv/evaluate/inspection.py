@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tieredkv.errors import InputError, SpecError, StateError
 from tieredkv.memory import files, spec
 from tieredkv.memory.arena import Arena
+from tieredkv.memory.layout import FREE
 from tieredkv.memory.policies.base import Policy
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
-from tieredkv.memory.policies.kmeans import KMeans
+from tieredkv.memory.policies.papers import KMeans
 from tieredkv.memory.rules import EPOCH
-from tieredkv.torch.slots import FREE
 
 FATES = ("exact", "folded", "faded")
+MOST_BIAS = 80.0  # an edited file could hold one whose weight would overflow
 ROUNDING = 1e-3  # in the log of a mass
 
 
@@ -30,26 +30,26 @@ class Head:
     recent: int
     capacity: int  # of the bank
     bits: str
-    ages: Tensor  # of each occupied slot
-    weights: Tensor  # what its attention is multiplied by: about as many tokens as it stands for, less the leak
-    is_single: Tensor  # it holds one token
+    ages: np.ndarray  # of each occupied slot
+    weights: np.ndarray  # what its attention is multiplied by: about as many tokens as it stands for, less the leak
+    is_single: np.ndarray  # it holds one token
     horizon: float  # the age past which pooled text has faded; 0 if nothing is pooled
 
-    def fates(self, edges: Tensor, cap: float) -> Tensor:
+    def fates(self, edges: np.ndarray, cap: float) -> np.ndarray:
         """[stretches, FATES]: the share of each in the text between two `edges`, the last of which is its end."""
-        length = int(edges[-1])
+        length, sizes = int(edges[-1]), np.diff(edges)
 
-        def within(start: float, stop: float) -> Tensor:
-            return edges.clamp(start, max(start, stop)).diff()
+        def within(start: float, stop: float) -> np.ndarray:
+            return np.diff(edges.clip(start, max(start, stop)))
 
-        single = self.ages[self.is_single].double()
+        single = self.ages[self.is_single].astype(np.float64)
         exact = within(0, self.pinned) + within(length - self.recent, length)
-        exact += torch.histogram((length - single[single < cap]).clamp(0, length), edges).hist
+        exact += np.histogram((length - single[single < cap]).clip(0, length), edges)[0]
         # A slot that is held at the age cap no longer knows its place.
         older = within(self.pinned, length - cap)
-        exact = torch.minimum(exact + older * (single >= cap).sum() / older.sum().clamp(min=1), edges.diff())
-        folded = torch.minimum(edges.diff() - exact, within(length - self.horizon, length))
-        return torch.stack([exact, folded, edges.diff() - exact - folded], 1) / edges.diff()[:, None]
+        exact = np.minimum(exact + older * (single >= cap).sum() / max(1, older.sum()), sizes)
+        folded = np.minimum(sizes - exact, within(length - self.horizon, length))
+        return np.stack([exact, folded, sizes - exact - folded], 1) / sizes[:, None]
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Inspection:
     heads: list[Head]
     recurrent_bytes: int = 0  # of a hybrid's other layers
 
-    def edges(self, stretches: int) -> Tensor:
-        return torch.linspace(0, self.length, 1 + min(stretches, self.length), dtype=torch.float64).round()
+    def edges(self, stretches: int) -> np.ndarray:
+        return np.linspace(0, self.length, 1 + min(stretches, self.length)).round()
 
-    def fates(self, stretches: int) -> Tensor:
+    def fates(self, stretches: int) -> np.ndarray:
         """[heads, stretches, FATES]."""
-        return torch.stack([head.fates(self.edges(stretches), self.age_cap) for head in self.heads])
+        return np.stack([head.fates(self.edges(stretches), self.age_cap) for head in self.heads])
 
 
 def inspect(path: files.FilePath, row: int = 0) -> Inspection:
@@ -96,11 +96,11 @@ def _heads(arena: Arena, index: int, policy: Policy, length: int, cap: float) ->
     kind, bits = (kind, bits) if layout.bank else ("window", "")
     for rank, number in enumerate(group.heads):
         occupied = stored["bias"][rank] > FREE / 2
-        bias, ages = stored["bias"][rank, occupied].float(), stored["age"][rank, occupied].float()
-        is_single, horizon = (bias.abs() < 1e-9) | (not merges), cap
+        bias, ages = stored["bias"][rank, occupied].astype(np.float64), stored["age"][rank, occupied].astype(np.float64)
+        is_single, horizon = (abs(bias) < 1e-9) | (not merges), cap
         if isinstance(policy, KMeans):
             bias = bias - policy.leak_rate * (length % EPOCH)
-            is_single = (bias + policy.leak_rate * (ages - layout.ring - 1)).abs() < ROUNDING
+            is_single = abs(bias + policy.leak_rate * (ages - layout.ring - 1)) < ROUNDING
             horizon = layout.ring + math.log(2) / policy.leak_rate if policy.leak else math.inf
         sizes = sum(each[rank].nbytes for each in stored.values()), pinned, min(recent, length - pinned), layout.bank
         ages = ages + length % layout.block  # they are counted from the end of the last whole block
@@ -111,7 +111,7 @@ def _heads(arena: Arena, index: int, policy: Policy, length: int, cap: float) ->
             *sizes,
             bits,
             ages,
-            bias.exp(),
+            np.exp(bias.clip(max=MOST_BIAS)),
             is_single,
             horizon if layout.bank and merges else 0,
         )

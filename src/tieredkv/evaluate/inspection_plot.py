@@ -1,6 +1,6 @@
 """An inspection as a picture. It needs matplotlib, from the `plot` extra."""
 
-import torch
+import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -21,9 +21,9 @@ def draw(inspection: Inspection) -> Figure:
     slots, text = figure.subplots(1, 2, width_ratios=(2, 3))
     for kind, colour in KINDS.items():
         if heads := [head for head in inspection.heads if head.kind == kind and len(head.ages)]:
-            points = torch.cat([torch.stack([head.ages, head.weights]) for head in heads], 1)
+            points = np.concatenate([np.stack([head.ages, head.weights]) for head in heads], 1)
             points = points[:, :: 1 + points.shape[1] // MOST_POINTS]
-            slots.scatter(*points.numpy(), s=5, alpha=0.3, linewidths=0, color=colour, label=f"a head that {kind}")
+            slots.scatter(*points, s=5, alpha=0.3, linewidths=0, color=colour, label=f"a head that {kind}")
     if slots.collections:
         slots.set(xscale="log", yscale="log")
         slots.legend(markerscale=3, frameon=False)
@@ -33,9 +33,9 @@ def draw(inspection: Inspection) -> Figure:
     slots.set(xlabel="age, in tokens", ylabel="weight", title="Slots" if slots.collections else "No slots")
 
     layers = 1 + inspection.heads[-1].layer
-    image = inspection.fates(STRETCHES).float() @ torch.tensor([to_rgb(colour) for colour in COLOURS])
+    image = inspection.fates(STRETCHES) @ np.array([to_rgb(colour) for colour in COLOURS])
     extent = (0, inspection.length, layers - 0.5, -0.5)
-    text.imshow(image.clamp(0, 1).numpy(), aspect="auto", interpolation="nearest", extent=extent)
+    text.imshow(image.clip(0, 1), aspect="auto", interpolation="nearest", extent=extent)
     text.set(xlabel="position in the text", ylabel="layer, with a row for each head", title="What each head remembers")
     text.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     text.yaxis.set_major_locator(MaxNLocator(integer=True))

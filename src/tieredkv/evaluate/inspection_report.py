@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 
-import torch
+import numpy as np
 
 from tieredkv import container
 from tieredkv.archive import storage
@@ -54,18 +54,18 @@ def _heads(inspection: Inspection) -> str:
 
 
 def _weights(inspection: Inspection) -> str:
-    ages, weights = (torch.cat([getattr(head, name) for head in inspection.heads]) for name in ("ages", "weights"))
-    octaves, rows = ages.clamp(min=1).log2().long(), []
-    for octave in octaves.unique().tolist():
+    ages, weights = (np.concatenate([getattr(head, name) for head in inspection.heads]) for name in ("ages", "weights"))
+    octaves, rows = np.log2(ages.clip(1)).astype(int), []
+    for octave in np.unique(octaves).tolist():
         own = weights[octaves == octave]
         rows.append([f"{2**octave:,} to {2 ** (octave + 1) - 1:,}", len(own), f"{own.mean():.2f}", f"{own.max():.2f}"])
     return _table(["age", "slots", "mean weight", "most"], rows) if rows else ""
 
 
 def _stretches(inspection: Inspection) -> str:
-    edges, rows = inspection.edges(STRETCHES).long().tolist(), []
+    edges, rows = inspection.edges(STRETCHES).astype(int).tolist(), []
     for start, stop, shares in zip(edges, edges[1:], inspection.fates(STRETCHES).mean(0), strict=False):
-        widths = (BAR * shares.cumsum(0)).round().long().diff(prepend=torch.zeros(1, dtype=torch.long)).tolist()
+        widths = np.diff((BAR * shares.cumsum()).round().astype(int), prepend=0).tolist()
         bar = "".join(mark * width for mark, width in zip(MARKS, widths, strict=True))
         rows.append([f"{start + 1:,} to {stop:,}", *(f"{abs(share):.0%}" for share in shares.tolist()), bar])
     table = _table(["tokens", "# exact", "+ folded", ". faded", "over all heads"], rows)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from numba.core.event import install_timer
 
 from tieredkv.evaluate.subject import Subject
 from tieredkv.runtimes.base import Runtime
@@ -21,7 +20,7 @@ def subject_of(model: Model) -> Subject:
         from tieredkv.evaluate.gguf_subject import GgufSubject
 
         return GgufSubject(cast(Any, model))
-    from tieredkv.evaluate.hf_subject import TransformersSubject
+    from tieredkv.evaluate.transformers_subject import TransformersSubject
 
     return TransformersSubject(model.model if isinstance(model, Runtime) else model)
 
@@ -60,7 +59,7 @@ class Reader:
 
 @dataclass
 class Stopwatch:
-    """Adds up tokens and the time they took, less any time that Numba spent compiling or loading kernels."""
+    """Adds up tokens and the time they took."""
 
     device: torch.device
     tokens: int = 0
@@ -72,12 +71,9 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, tokens: int) -> Iterator[None]:
-        # A fold's kernel is first needed when the memory fills, which no short warm-up reaches.
-        compiling: list[float] = []
         start = self._now()
-        with install_timer("numba:compiler_lock", compiling.append):
-            yield
-        self.seconds += self._now() - start - sum(compiling)
+        yield
+        self.seconds += self._now() - start
         self.tokens += tokens
 
     def _now(self) -> float:

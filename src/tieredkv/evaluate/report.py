@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from tieredkv.evaluate import WIDTH
 from tieredkv.evaluate.comparison import Comparison, Trace
 from tieredkv.evaluate.extras import Extra
-from tieredkv.memory.policies.sink import Sink
+from tieredkv.memory.policies.window import Sink
 from tieredkv.memory.spec import parse
 
-WIDTH = 80
 COUNT_TITLES = {"nerode_merges": "Nerode merges", "refusals": "gate refusals"}
 LOSSES = ("merges", "nerode_merges", "deaths", "refusals")
 

@@ -5,18 +5,12 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from tieredkv.session.tokenizer import Encoder
+from tieredkv.session.tokenizer import Encoder, first_ids
 
 
 def first_tokens(tokenizer: Any, text: str, count: int) -> torch.Tensor:
-    """The first `count` ids that a Stream would read, or all if there are fewer. The rest is never tokenised."""
-    encoder = Encoder(tokenizer)
-    ids = list(encoder.first_tokens)
-    for settled in encoder.push(text):
-        ids += settled
-        if len(ids) >= count:
-            break
-    return torch.tensor((ids + encoder.finish())[:count], dtype=torch.long)
+    """`first_ids`, as the measures take them."""
+    return torch.tensor(first_ids(tokenizer, text, count), dtype=torch.long)
 
 
 def plain_tokens(tokenizer: Any, text: str) -> list[int]:

@@ -12,7 +12,7 @@ from itertools import chain
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from rich.progress import Progress
 
 from tieredkv.errors import UnsupportedError
@@ -86,14 +86,16 @@ def _chat(runtime: Runtime, request: str) -> str:
 
 def _written(runtime: Runtime, openings: list[list[int]], length: int, seed: int, bar: Progress) -> list[list[int]]:
     """Each opening, continued by sampling."""
-    start, generator = runtime.vocabulary.encode("").ids[:1], torch.Generator().manual_seed(seed)
+    start, generator = runtime.vocabulary.encode("").ids[:1], np.random.default_rng(seed)
     empty, banned = runtime.new_cache(f"sink:4,{length}"), [*runtime.special_tokens, *runtime.end_tokens]
     caches, unread = [empty.emptied() for _ in openings], [start + each for each in openings]
     for _ in bar.track(range(length - min(map(len, openings), default=length)), description="Writing sample texts"):
-        logits = runtime.step(list(zip(caches, unread, strict=True))).float().cpu()
-        logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
-        best, ids = logits.topk(min(TOP_K, logits.shape[1]))
-        unread = ids.gather(1, torch.multinomial(best.softmax(-1), 1, generator=generator)).tolist()
+        logits = runtime.step(list(zip(caches, unread, strict=True)))
+        logits[:, [token for token in banned if token < logits.shape[1]]] = -np.inf
+        likeliest = np.argpartition(-logits, min(TOP_K, logits.shape[1]) - 1)[:, :TOP_K]
+        # With Gumbel noise added, the greatest logit is a sample of their softmax.
+        noisy = np.take_along_axis(logits, likeliest, 1) + generator.gumbel(size=likeliest.shape)
+        unread = np.take_along_axis(likeliest, noisy.argmax(1, keepdims=True), 1).tolist()
         openings = [each + token for each, token in zip(openings, unread, strict=True)]
     return [each[:length] for each in openings]
 

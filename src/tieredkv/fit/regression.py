@@ -1,70 +1,109 @@
 """From the teacher's lessons to a scorer: a ridge regression, and then a hidden layer on what it leaves."""
 
-import torch
-import torch.nn.functional as F
+import math
+
+import numpy as np
 from rich.progress import Progress
-from torch import Tensor
 
 from tieredkv.errors import StateError
 from tieredkv.fit.teacher import Lesson
-from tieredkv.memory.layout import Layout
-from tieredkv.memory.policies.budgeted import Tokens
-from tieredkv.memory.policies.learned import NOVELTY_WEIGHT
-from tieredkv.memory.policies.novelty import Novelty
+from tieredkv.memory import rules
+from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.policies.adaptive import PACKED_BLOCK
 from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
 HIDDEN, RIDGE = 16, 300.0
 STEPS, BATCH, RATE, DECAY = 600, 256, 0.01, 0.3
+WARM_UP = 0.3  # of the steps
 HEADS = 32  # that are fitted together, which bounds the memory
-_LAYOUT = Layout(pins=0, ring=16, block=16)
 
 
-@torch.no_grad()
 def regress(lessons: list[Lesson], seed: int, bar: Progress) -> Scorer:
-    generator, parts = torch.Generator().manual_seed(seed), []
+    generator, parts = np.random.default_rng(seed), []
     for first in bar.track(range(0, len(lessons[0].targets), HEADS), description="Fitting the scorer"):
         vectors, targets = (
-            torch.cat([each[first : first + HEADS] for each in field], 1).float()
+            np.concatenate([each[first : first + HEADS] for each in field], 1).astype(np.float32)
             for field in zip(*lessons, strict=True)
         )
-        if not (vectors.isfinite().all() and targets.isfinite().all()):
+        if not (np.isfinite(vectors).all() and np.isfinite(targets).all()):
             raise StateError("the model's attention was not finite, so no scorer can be fitted; try a wider dtype")
         parts.append(_fitted(vectors, targets, generator))
-    return Scorer(**{name: torch.cat([getattr(part, name) for part in parts]) for name in vars(parts[0])})
+    return Scorer(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _fitted(vectors: Tensor, targets: Tensor, generator: torch.Generator) -> Scorer:
-    spread, centre = torch.std_mean(vectors, 1, keepdim=True)
-    spread = spread + 1e-3 * spread.mean(-1, True) + 1e-12
-    inputs, mean, (heads, tokens, width) = (vectors - centre) / spread, targets.mean(1, True), vectors.shape
-    linear = torch.linalg.solve(inputs.mT @ inputs + RIDGE * torch.eye(width), inputs.mT @ (targets - mean)[..., None])
-    rest = targets - mean - (inputs @ linear)[..., 0]
-
-    weights = torch.randn(heads, width, HIDDEN, generator=generator) / (2 * width) ** 0.5
-    biases, gains, offset = torch.zeros(heads, 1, HIDDEN), torch.zeros(heads, HIDDEN, 1), torch.zeros(heads, 1)
-    optimiser = torch.optim.AdamW(
-        [each.requires_grad_() for each in (weights, biases, gains, offset)], weight_decay=DECAY
-    )
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, RATE, total_steps=STEPS)
-    for batch in torch.randint(tokens, (STEPS, BATCH), generator=generator):
-        with torch.enable_grad():
-            predicted = (F.gelu(inputs[:, batch] @ weights + biases) @ gains)[..., 0] + offset
-            (predicted - rest[:, batch]).square().mean(1).sum().backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        schedule.step()
+def _fitted(vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """The fields of a Scorer, from `vectors` [heads, tokens, 2 * width] and `targets` [heads, tokens]."""
+    centre, spread = vectors.mean(1, keepdims=True), vectors.std(1, keepdims=True)
+    spread = spread + 1e-3 * spread.mean(-1, keepdims=True) + 1e-12
+    inputs, mean = (vectors - centre) / spread, targets.mean(1, keepdims=True)
+    ridge = RIDGE * np.eye(inputs.shape[2], dtype=np.float32)
+    linear = np.linalg.solve(inputs.mT @ inputs + ridge, inputs.mT @ (targets - mean)[..., None])
+    weights, biases, gains, offset = _hidden_layer(inputs, (targets - mean)[..., None] - inputs @ linear, generator)
 
     # The centre is taken away after the weights are rounded, since a key's constant parts are large.
-    folded = (torch.cat([linear, weights], -1) / spread.mT).bfloat16().float()
-    shifts = torch.cat([mean + offset, biases[:, 0]], -1) - (centre @ folded)[:, 0]
-    scorer = Scorer(folded, shifts, gains[..., 0].detach(), torch.zeros(heads, 0))
-    return Scorer(**vars(scorer) | {"shares": _shares(scorer, vectors)})
+    weights = (np.concatenate([linear, weights], -1) / spread.mT).astype(DTYPES["bfloat16"]).astype(np.float32)
+    biases = np.concatenate([mean[..., None] + offset, biases], -1) - centre @ weights
+
+    sums = vectors @ weights + biases
+    predicted = (sums[..., :1] + _gelu(sums[..., 1:])[0] @ gains)[..., 0].clip(rules.LOWEST_SCORE, rules.HIGHEST_SCORE)
+    novel = novelty(*np.split(vectors, 2, -1))
+    scores = predicted[:, : novel.shape[1]] + rules.NOVELTY_WEIGHT * novel
+    shares = np.stack([(scores > level).mean(1) for level in np.linspace(LOWEST, HIGHEST, LEVELS)], 1)
+    return weights, biases[:, 0], gains[..., 0], shares
 
 
-def _shares(scorer: Scorer, vectors: Tensor) -> Tensor:
-    vectors, novelty = vectors[:, : vectors.shape[1] // _LAYOUT.block * _LAYOUT.block], Novelty()
-    (keys, values), heads = vectors.chunk(2, -1), torch.arange(len(vectors))
-    registers = torch.zeros(len(keys), novelty.register_count(keys.shape[2]))
-    tokens = Tokens(keys, values, range(keys.shape[1]), heads, heads, registers, _LAYOUT)
-    scores = scorer(vectors) + NOVELTY_WEIGHT * novelty.score_tokens(tokens)
-    return torch.stack([(scores > level).float().mean(1) for level in torch.linspace(LOWEST, HIGHEST, LEVELS)], 1)
+def _hidden_layer(inputs: np.ndarray, targets: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+    """Fits `gelu(inputs @ weights + biases) @ gains + offset` by AdamW, and gives those four."""
+    heads, tokens, width = inputs.shape
+    weights = generator.standard_normal((heads, width, HIDDEN), np.float32) / math.sqrt(2 * width)
+    biases, gains, offset = (np.zeros((heads, *size), np.float32) for size in ((1, HIDDEN), (HIDDEN, 1), (1, 1)))
+    parameters = [weights, biases, gains, offset]
+    means, squares = ([np.zeros_like(each) for each in parameters] for _ in range(2))
+    for step, batch in enumerate(generator.integers(tokens, size=(STEPS, BATCH)), 1):
+        given = inputs[:, batch]
+        hidden, slopes = _gelu(given @ weights + biases)
+        by_output = 2 / BATCH * (hidden @ gains + offset - targets[:, batch])
+        by_sum = by_output * gains.mT * slopes
+        gradients = given.mT @ by_sum, by_sum.sum(1)[:, None], hidden.mT @ by_output, by_output.sum(1)[:, None]
+
+        done = step / STEPS
+        rate = RATE * math.sin(math.pi / 2 * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))) ** 2
+        for parameter, gradient, mean, square in zip(parameters, gradients, means, squares, strict=True):
+            mean += 0.1 * (gradient - mean)
+            square += 0.001 * (gradient**2 - square)
+            direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+            parameter -= rate * (direction + DECAY * parameter)
+    return parameters
+
+
+def _gelu(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its values and its slopes. NumPy has no erf, and this form is within 0.0005 of the exact one."""
+    below = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return x * below, below + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def novelty(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """[heads, tokens] of a text's whole blocks. It is held to `novelty` in torch/scores.py."""
+    heads, blocks = len(keys), keys.shape[1] // PACKED_BLOCK
+    keys, values = (x[:, : blocks * PACKED_BLOCK].reshape(heads, blocks, PACKED_BLOCK, -1) for x in (keys, values))
+    angles = np.square(_unit(keys) - _unit(_running_mean(keys))).sum(-1, keepdims=True) / 2
+    near = abs(np.arange(PACKED_BLOCK) - np.arange(PACKED_BLOCK)[:, None]) <= rules.NOVELTY_REACH
+    lengths = np.linalg.norm(values, axis=-1, keepdims=True)
+    signs = np.concatenate([near @ angles / near.sum(1, keepdims=True), lengths], -1)
+    mean = _running_mean(signs)
+    spread = np.sqrt(_running_mean(np.square(signs - mean))) + rules.LEAST_SPREAD * mean + 1e-12
+    deviations = ((signs - mean) / spread).clip(-rules.DEVIATIONS, rules.DEVIATIONS)
+    return (deviations[..., 0] + rules.NOVELTY_VALUE_WEIGHT * deviations[..., 1]).reshape(heads, -1)
+
+
+def _running_mean(samples: np.ndarray) -> np.ndarray:
+    """[heads, blocks, block, n] -> [heads, blocks, 1, n]: the mean once each block has joined it."""
+    means = samples.mean(2, keepdims=True)
+    for block in range(1, means.shape[1]):
+        share = max(1 / (block + 1), PACKED_BLOCK / rules.NOVELTY_MEMORY)
+        means[:, block] = (1 - share) * means[:, block - 1] + share * means[:, block]
+    return means
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)

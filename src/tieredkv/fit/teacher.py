@@ -6,14 +6,14 @@ so each must be found from a few words. And attention is weighed by the length o
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tieredkv.fit.corpus import Passage
 from tieredkv.memory.cache import Cache
+from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.step import Projections
 from tieredkv.runtimes.attention import Attention
 from tieredkv.runtimes.base import Runtime
-from tieredkv.torch.convention import Projections
 
 CHUNK = 256
 SINKS = 4  # they are pinned, and unlike any other token
@@ -23,30 +23,29 @@ LEAST = 1e-6
 class Lesson(NamedTuple):
     """The heads are those of all layers, in order."""
 
-    vectors: Tensor  # [heads, tokens, 2 * width]: unrotated keys, and their values
-    targets: Tensor  # [heads, tokens]
+    vectors: np.ndarray  # [heads, tokens, 2 * width]: unrotated keys, and their values
+    targets: np.ndarray  # [heads, tokens]
 
 
 def teach(runtime: Runtime, empty: Cache, passage: Passage) -> Lesson:
     cache, shapes, length = empty.emptied(), empty.architecture.shapes, len(passage.text)
-    attention, vectors = (
-        Attention(shapes),
-        [torch.zeros(each.heads, length, 2 * each.width).bfloat16() for each in shapes],
-    )
-    most = [torch.zeros(shape.heads, length) for shape in shapes]
+    attention = Attention(shapes)
+    vectors = [np.zeros((shape.heads, length, 2 * shape.width), DTYPES["bfloat16"]) for shape in shapes]
+    most = [np.zeros((shape.heads, length), np.float32) for shape in shapes]
 
     def watch(layer: int, inputs: Projections) -> None:
         start = cache.tokens_seen
         attention.add(layer, inputs)
         if start < length:
-            vectors[layer][:, start : start + len(inputs.keys)] = torch.cat(inputs[1:3], -1).transpose(0, 1)
+            vectors[layer][:, start : start + len(inputs.keys)] = np.concatenate(inputs[1:3], -1).swapaxes(0, 1)
         else:
-            most[layer] = torch.maximum(most[layer], attention.of(layer, inputs)[..., :length].amax((1, 2)).cpu())
+            most[layer] = np.maximum(most[layer], attention.of(layer, inputs)[..., :length].max((1, 2)))
 
     cache.memory.watcher = watch
     for ids in passage:
         for start in range(0, len(ids), CHUNK):
             runtime.step([(cache, ids[start : start + CHUNK])], logits=False)
-    found = torch.cat(vectors)[:, SINKS:]
-    sizes = found.chunk(2, -1)[1].float().norm(dim=-1).clamp(min=LEAST)
-    return Lesson(found, (torch.cat(most)[:, SINKS:] * sizes / sizes.mean(1, True)).clamp(min=LEAST).log())
+    found = np.concatenate(vectors)[:, SINKS:]
+    sizes = np.linalg.norm(np.split(found, 2, -1)[1].astype(np.float32), axis=-1).clip(LEAST)
+    worth = np.concatenate(most)[:, SINKS:] * sizes / sizes.mean(1, keepdims=True)
+    return Lesson(found, np.log(worth.clip(LEAST)))

@@ -1,4 +1,4 @@
-"""A model, as far as the engine knows it."""
+"""A model, as far as the memory knows it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Architecture:
 
     @property
     def dtype(self) -> str:
-        return str(self.shapes[0].dtype).removeprefix("torch.")
+        return self.shapes[0].dtype.name
 
 
 def checked_length(given: Any) -> int | None:

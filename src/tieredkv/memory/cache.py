@@ -12,7 +12,7 @@ from tieredkv.memory.layout import UNLIMITED
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.adaptive import EXACT_TOKENS
 from tieredkv.memory.policies.auto import pinned_on_top
-from tieredkv.memory.policies.pinning import SINKS, all_slide, keeping
+from tieredkv.memory.policies.window import SINKS, all_slide, keeping
 from tieredkv.sizes import readable
 
 

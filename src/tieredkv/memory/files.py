@@ -7,14 +7,12 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
-import safetensors.torch
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import numpy as np
 
 from tieredkv import container
 from tieredkv.atomic import PRIVATE, replacing
@@ -22,8 +20,9 @@ from tieredkv.checked import Count, parsed
 from tieredkv.container import Block, Container
 from tieredkv.errors import StateError
 from tieredkv.memory import migrations, recurrent, validity
-from tieredkv.memory.arena import Arena
-from tieredkv.memory.table import HeadGroup, Table
+from tieredkv.memory.arena import Arena, HeadGroup, Table
+from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.tensors import TensorFile, bytes_of, tensor_blocks
 
 _MEMORY_VERSION, _AUTO_VERSION = 3, 4  # a release that reads only 3 would take an arena that grows for damage
 FORMAT_VERSION = max(container.SECTIONS_VERSION, _AUTO_VERSION)
@@ -57,26 +56,15 @@ class Header:
 
 
 def serialised(header: Header, arenas: list[Arena]) -> list[Block]:
-    """The file, in blocks. The arenas' blocks are their own memory, which safetensors would copy twice."""
-    large = {f"arena.{row}": arena.data.cpu() for row, arena in enumerate(arenas)}
-    tensors: dict[str, Tensor] = {}
+    """The file, in blocks."""
     described = vars(replace(header, tables=[arena.table.groups for arena in arenas]))
+    tensors = recurrent.stored(described.pop("recurrent"))
     if scorer := described.pop("scorer"):
-        tensors["scorer"] = torch.frombuffer(bytearray(scorer), dtype=torch.uint8)
-    tensors |= recurrent.stored(described.pop("recurrent"))
+        tensors["scorer"] = np.frombuffer(scorer, np.uint8)
+    tensors |= {f"arena.{row}": arena.in_numpy().data for row, arena in enumerate(arenas)}
     text = json.dumps(described, default=vars)
     version = _AUTO_VERSION if header.auto else _MEMORY_VERSION
-    metadata = {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors | large)}
-    small = safetensors.torch.save(tensors, metadata)
-    start = 8 + int.from_bytes(small[:8], "little")
-    contents, end = json.loads(small[8:start]), len(small) - start
-    for name, data in large.items():
-        contents[name] = {"dtype": "U8", "shape": [len(data)], "data_offsets": [end, end + len(data)]}
-        end += len(data)
-    listing = json.dumps(contents, separators=(",", ":")).encode()
-    listing += b" " * (-len(listing) % 8)
-    views = [data.numpy().data for data in large.values()]
-    return [len(listing).to_bytes(8, "little") + listing, memoryview(small)[start:], *views]
+    return tensor_blocks(tensors, {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors)})
 
 
 def write(path: FilePath, header: Header, arenas: list[Arena]) -> None:
@@ -87,39 +75,34 @@ def write(path: FilePath, header: Header, arenas: list[Arena]) -> None:
 
 def read_header(path: Source) -> Header:
     with _opened(path) as source:
-        return _header(path, _metadata(source))
+        return _header(path, source.metadata)
 
 
 def read(path: Source) -> tuple[Header, dict[int, Arena]]:
     """The arenas are by row. One that has read only padding may have none."""
     with _opened(path) as source:
-        metadata = _metadata(source)
-        header = _header(path, metadata)
-        if isinstance(source, Container):
-            tensors = safetensors.torch.load(source.memory())
-        else:
-            tensors = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118 (not a dict)
+        metadata = source.metadata
+        header, tensors = _header(path, metadata), source.read()
     if metadata.get("checksum") != _checksum(metadata["header"], tensors):
         raise StateError(f"{path} is damaged: its checksum does not match its contents")
     try:
-        scorer = tensors.pop("scorer").numpy().tobytes() if "scorer" in tensors else b""
+        scorer = tensors.pop("scorer").tobytes() if "scorer" in tensors else b""
         states = recurrent.taken_from(tensors, len(header.rows))
         return replace(header, scorer=scorer, recurrent=states), _arenas(header, tensors)
     except (IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise StateError(f"{path} is damaged: its tensors do not match its header ({error})") from None
 
 
-def _arenas(header: Header, tensors: dict[str, Tensor]) -> dict[int, Arena]:
-    dtype = validity.DTYPES[header.dtype]
+def _arenas(header: Header, tensors: dict[str, np.ndarray]) -> dict[int, Arena]:
+    dtype = DTYPES[header.dtype]
     arenas = migrations.arenas(header, tensors, dtype) if header.tables is None else {}
     for groups in header.tables or [arena.table.groups for arena in arenas.values()]:
         validity.check_groups(groups)
     if header.tables is not None:
         arenas = {row: Arena(Table(each, dtype), tensors[f"arena.{row}"]) for row, each in enumerate(header.tables)}
-        sizes = {f"arena.{row}": ((arena.table.nbytes,), torch.uint8) for row, arena in arenas.items()}
+        sizes = {f"arena.{row}": ((arena.table.nbytes,), np.dtype(np.uint8)) for row, arena in arenas.items()}
         if sizes != {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}:
             raise ValueError("an arena has the wrong size or type")
-        arenas = {row: arena.copy() for row, arena in arenas.items()}  # a file's bytes are mapped, and not aligned
     lengths = [row["length"] for row in header.rows]
     if not {row for row, length in enumerate(lengths) if length} <= arenas.keys() <= set(range(len(lengths))):
         raise ValueError("they are not those of its rows")
@@ -129,35 +112,18 @@ def _arenas(header: Header, tensors: dict[str, Tensor]) -> dict[int, Arena]:
 
 
 @contextmanager
-def _opened(path: Source) -> Iterator[Any]:
-    """A container, or safetensors' own handle."""
-    try:
-        if isinstance(path, Container):
-            yield path
-            return
-        with container.opened(path) as found:  # it also says why a file cannot be opened, as safetensors does not
-            if found:
-                yield found
-                return
-            with safe_open(path, "pt") as file:
-                yield file
-    except SafetensorError as error:
-        raise StateError(f"{path} is truncated, damaged or not a state file ({error})") from error
-
-
-def _metadata(source: Any) -> dict[str, str]:
-    if not isinstance(source, Container):
-        return source.metadata() or {}
-    try:  # safetensors reads metadata only from a file of its own
-        length = int.from_bytes(source.memory(8), "little")
-        return parsed(_Contents, source.memory(8 + length)[8:]).__metadata__
-    except ValueError:
-        raise StateError(f"{source} is damaged: its header cannot be read") from None
-
-
-@dataclass
-class _Contents:
-    __metadata__: dict[str, str]
+def _opened(path: Source) -> Iterator[TensorFile]:
+    with ExitStack() as stack:
+        # Opening it as a container also says why a file cannot be opened.
+        if found := path if isinstance(path, Container) else stack.enter_context(container.opened(path)):
+            file, size = found.at_memory()
+        else:
+            file = stack.enter_context(Path(cast(FilePath, path)).open("rb"))
+            size = os.fstat(file.fileno()).st_size
+        try:
+            yield TensorFile(file, size)
+        except ValueError as error:
+            raise StateError(f"{path} is truncated, damaged or not a state file ({error})") from error
 
 
 def _header(path: Source, metadata: dict[str, str]) -> Header:
@@ -181,13 +147,13 @@ def _header(path: Source, metadata: dict[str, str]) -> Header:
 def _check(header: Header, version: int) -> None:
     if version < 1:
         raise ValueError(f"there is no format {version}")
-    if header.dtype not in validity.DTYPES:
-        raise ValueError(f"dtype: it must be {' or '.join(validity.DTYPES)}")
+    if header.dtype not in DTYPES:
+        raise ValueError(f"dtype: it must be {' or '.join(DTYPES)}")
     validity.check_rows(header.rows, header.tokens_seen)
 
 
-def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(header: str, tensors: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(header.encode(errors="surrogatepass"))
     for name in sorted(tensors):
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensors[name]))
     return digest.hexdigest()

@@ -4,12 +4,11 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import ArrayLike
 
 OPENING = 32  # tokens by which a history is recognised even if its later part differs
 LOOSE_END = 8  # tokens at the end of a text that may be cut differently once more text follows
 EMBEDDING = -1  # stands for the id of a column that was read as an embedding
-Ids = Tensor | np.ndarray  # on the CPU
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class History:
     embedded: int = 0  # the columns up to the last embedding, if there was one...
     since: int = 0  # ...and the checksum of those after it
 
-    def extended(self, ids: Ids, real: Tensor | None, columns_before: int = 0) -> "History":
+    def extended(self, ids: ArrayLike, real: ArrayLike | None, columns_before: int = 0) -> "History":
         """`real` is false where `ids` [columns] are padding."""
         columns = np.asarray(ids, "<i8")
-        data = columns if real is None else columns[real.numpy()]
+        data = columns if real is None else columns[np.asarray(real)]
         opened = data[: max(0, OPENING - self.length)]
         first = (*self.first, *opened.tolist()) if len(self.first) == self.length else self.first
         embedded, since = self.embedded, zlib.crc32(columns.tobytes(), self.since) if self.embedded else 0
@@ -37,11 +36,11 @@ class History:
         padded = zlib.crc32(columns.tobytes(), self.padded)
         return History(self.length + len(data), *checksums, padded, first, embedded, since)
 
-    def is_given(self, ids: Tensor, given: "History") -> bool:
+    def is_given(self, ids: ArrayLike, given: "History") -> bool:
         """Whether `ids`, whose history is `given`, are those that were read. Any id can stand for an embedding."""
         if self.embedded:
             agree = all(mine in (theirs, EMBEDDING) for mine, theirs in zip(self.first, given.first, strict=False))
-            return agree and zlib.crc32(ids[self.embedded :].numpy().astype("<i8").tobytes()) == self.since
+            return agree and zlib.crc32(np.asarray(ids, "<i8")[self.embedded :].tobytes()) == self.since
         # The padding of a row that ended early was read as tokens, whatever a later mask says of it.
         return self.padded == given.padded or (self.length, self.checksum) == (given.length, given.checksum)
 

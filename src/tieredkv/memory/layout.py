@@ -5,18 +5,38 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-import torch
+import numpy as np
 
 from tieredkv.checked import Count
-from tieredkv.memory.codecs import CODECS
-from tieredkv.torch.rotary import Rotary
+from tieredkv.memory.formats import CODECS, precise
 
 UNLIMITED = 1 << 40
 AGE_ROUNDING = 0.49  # not a half, at which the mean of two whole ages would be a tie
+FREE = -1e30  # the bias of a free slot. It is finite so that sums and softmaxes over free slots give no NaN
 STATS = ("bias", "age", "attention", "count", "score")  # of a bank's slot
 EVENTS = ("births", "merges", "nerode_merges", "deaths", "refusals")
 
-Fields = dict[str, tuple[tuple[int, ...], torch.dtype]]
+Fields = dict[str, tuple[tuple[int, ...], np.dtype]]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """A layer's rotary position embedding. With no frequencies it rotates nothing; with few, the first dimensions."""
+
+    frequencies: tuple[float, ...] = ()
+    interleaved: bool = False
+
+    def rotated(self, vectors: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """A copy of `vectors` [..., width] in float32, rotated forward by `positions` [...]."""
+        pairs, result = len(self.frequencies), vectors.astype(np.float32)
+        if self.interleaved:
+            x, y = result[..., 0 : 2 * pairs : 2], result[..., 1 : 2 * pairs : 2]
+        else:
+            x, y = result[..., :pairs], result[..., pairs : 2 * pairs]
+        angles = positions[..., None] * np.array(self.frequencies)
+        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        x[...], y[...] = x * cos - y * sin, y * cos + x * sin
+        return result
 
 
 @dataclass(frozen=True)
@@ -26,7 +46,7 @@ class LayerShape:
     heads: int  # KV heads
     group: int  # queries for each KV head
     width: int
-    dtype: torch.dtype
+    dtype: np.dtype
     rotary: Rotary
     trained_length: int
     window: int = UNLIMITED  # the model's own sliding window
@@ -37,9 +57,9 @@ class LayerShape:
         return 2 * self.heads * self.width * self.dtype.itemsize
 
     @property
-    def precise_dtype(self) -> torch.dtype:
+    def precise_dtype(self) -> np.dtype:
         """The type of logits, biases and statistics."""
-        return torch.promote_types(self.dtype, torch.float32)
+        return precise(self.dtype)
 
 
 def cache_bytes(shapes: tuple[LayerShape, ...], tokens: int) -> int:
@@ -50,10 +70,6 @@ def cache_bytes(shapes: tuple[LayerShape, ...], tokens: int) -> int:
 def tokens_in(shapes: tuple[LayerShape, ...], nbytes: float, most: int) -> int:
     """How many tokens the ordinary cache holds in `nbytes`, up to `most`."""
     return bisect_right(range(1, most + 1), nbytes, key=lambda tokens: cache_bytes(shapes, tokens))
-
-
-def whole_age(age: torch.Tensor) -> torch.Tensor:
-    return (age + AGE_ROUNDING).floor()
 
 
 @dataclass(frozen=True)
@@ -101,26 +117,23 @@ class Layout:
         """How many bank slots can be occupied when the token at `position` attends."""
         return min(self.bank, len(self.demoted(0, position)))
 
-    def exact_slots(self, positions: torch.Tensor) -> torch.Tensor:
-        return torch.where(positions < self.pins, positions, self.pins + (positions - self.pins) % self.recent)
-
-    def fields(self, width: int, dtype: torch.dtype) -> Fields:
+    def fields(self, width: int, dtype: np.dtype) -> Fields:
         """The size and type of all that one head stores. What it lacks has no elements."""
-        precise = torch.promote_types(dtype, torch.float32)
+        wide, byte = precise(dtype), np.dtype(np.uint8)
 
-        def bank(codec: str) -> tuple[tuple[int, ...], torch.dtype]:
-            return ((self.bank, CODECS[codec].nbytes(width)), torch.uint8) if codec else ((self.bank, width), dtype)
+        def bank(codec: str) -> tuple[tuple[int, ...], np.dtype]:
+            return ((self.bank, CODECS[codec].nbytes(width)), byte) if codec else ((self.bank, width), dtype)
 
         return {
             "keys": ((self.pins + self.recent, width), dtype),  # the pinned tokens, then the circular buffer
             "values": ((self.pins + self.recent, width), dtype),
-            "ring_attention": ((self.recent * ("attention" in self.stats),), precise),  # within this block
+            "ring_attention": ((self.recent * ("attention" in self.stats),), wide),  # within this block
             "bank_keys": bank(self.key_codec),
             "bank_values": bank(self.value_codec),
-            **{name: ((self.bank * (name in ("bias", "age", *self.stats)),), precise) for name in STATS},
-            "probes": ((self.probes, width), precise),
-            "registers": ((self.registers,), precise),
-            "events": ((len(EVENTS) if self.bank else 0,), torch.int64),
+            **{name: ((self.bank * (name in ("bias", "age", *self.stats)),), wide) for name in STATS},
+            "probes": ((self.probes, width), wide),
+            "registers": ((self.registers,), wide),
+            "events": ((len(EVENTS) if self.bank else 0,), np.dtype(np.int64)),
             "ranges": ((4 * self.quantised, width), dtype),  # the centre and spread of keys, then of values
         }
 

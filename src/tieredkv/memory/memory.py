@@ -1,20 +1,15 @@
 """The memory of a whole model: a policy's plans, and the independent rows that follow them."""
 
-from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
 
-from torch import Tensor
-
 from tieredkv.errors import InputError
-from tieredkv.memory.history import Ids
 from tieredkv.memory.layout import EVENTS, UNLIMITED, LayerShape
 from tieredkv.memory.policies.base import Policy, in_stages
 from tieredkv.memory.policies.head_budgets import HeadBudgets
-from tieredkv.memory.policies.pinning import keeping
+from tieredkv.memory.policies.window import keeping
 from tieredkv.memory.row import Row
-from tieredkv.torch.batch import Batch
-from tieredkv.torch.convention import Projections
+from tieredkv.memory.step import Watcher
 
 
 class Memory:
@@ -38,7 +33,7 @@ class Memory:
             self.plans = in_stages(self.plans, self.pins)
         self.rows: list[Row] = []
         self.use_kernels = True
-        self.watcher: Callable[[int, Projections], None] | None = None  # is shown each layer's inputs
+        self.watcher: Watcher | None = None
 
     @property
     def pins(self) -> int:
@@ -74,21 +69,21 @@ class Memory:
     def counts(self) -> dict[str, int]:
         arenas = [arena for row in self.rows for arena in row.arenas]
         fields = (arena.field(group, "events") for arena in arenas for group in range(len(arena.table.groups)))
-        events = [each.sum(0).tolist() for each in fields if each.numel()]
+        events = [each.sum(0).tolist() for each in fields if each.shape[1]]
         return {name: sum(each[index] for each in events) for index, name in enumerate(EVENTS)}
 
     def require_whole(self) -> None:
         for row in self.rows:
             row.require_whole()
 
-    def begin(self, ids: Sequence[Ids], real: Sequence[Tensor] | None = None) -> Batch:
-        """A step in which each row takes its `ids` [columns]. `real` is false at padding."""
+    def rows_for_step(self, count: int) -> list[Row]:
+        """Its rows, of which there must be `count` once it has read anything."""
         self.require_whole()
-        if len(ids) != len(self.rows):
+        if count != len(self.rows):
             if self.columns_seen:
-                raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {len(ids)}")
-            self.rows = [Row(self.plans) for _ in ids]
-        return Batch(self.shapes, self.rows, ids, real, self.use_kernels, self.watcher)
+                raise InputError(f"this cache holds a batch of {len(self.rows)}, and was given a batch of {count}")
+            self.rows = [Row(self.plans) for _ in range(count)]
+        return self.rows
 
     def with_rows(self, rows: list[Row]) -> "Memory":
         """They may be the rows of other memories of this model, which then advance with it."""

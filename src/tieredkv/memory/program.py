@@ -1,18 +1,20 @@
 """What is worked out once for all the rows that are laid out alike."""
 
-import warnings
 from collections import defaultdict
-from functools import cache, lru_cache
-from importlib import import_module
-from importlib.util import find_spec
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from tieredkv import native
+from tieredkv.memory.arena import HeadGroup, Table
+from tieredkv.memory.formats import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8
+from tieredkv.memory.layout import LayerShape
 from tieredkv.memory.policies.base import Plan, Plans, runs_on_kernels
-from tieredkv.memory.table import HeadGroup, Table
-from tieredkv.torch.convention import head_records, is_safe
-from tieredkv.torch.scores import ScoredHeads
+from tieredkv.memory.policies.scored import Novelty
+from tieredkv.memory.rules import head_records, is_safe
+
+_CORE_FORMATS = {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4}
 
 
 class Program:
@@ -31,19 +33,11 @@ class Program:
         self.repack_at = min(plan.repack_at for _, plan in placed)
         self.room = min(plan.room for _, plan in placed)
         self.grows = any(plan.grows for _, plan in placed)
-        self.scored = ScoredHeads.all_of(self.table, [plan for _, plan in placed])
-        self._prepared: dict[tuple[int, str], Any] = {}
+        self.prepared: dict[tuple[int, str], Any] = {}  # by layer and device: what other kernels than the core's keep
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What the kernels have prepared holds addresses."""
         return program_of, self._made_from
-
-    def to_score(self, start: int, end: int) -> range:
-        """The positions that need a score in a step from `start` to `end`."""
-        return self.scored[0].layout.demoted(start, end) if self.scored else range(0)
-
-    def runs_on(self, device: str) -> bool:
-        return all(self.prepared(layer, device) for layer in self.layers)
 
     def records(self, layer: int) -> np.ndarray | None:
         """A HEAD for each of the layer's heads, the largest banks first, unless only the reference can run them."""
@@ -55,14 +49,37 @@ class Program:
             records.append(head_records(self.table.entries[index], plan.shape, plan.layout, rule))
         return np.concatenate(records)
 
-    def prepared(self, layer: int, device: str) -> Any:
-        """The layer's heads as a device's kernels take them, or None if they cannot."""
-        if (layer, device) not in self._prepared:
-            kernels, records, (plan, *_) = kernels_for(device), self.records(layer), self.groups[layer].values()
-            self._prepared[layer, device] = (
-                None if records is None else kernels and kernels.prepare(plan.shape, records)
-            )
-        return self._prepared[layer, device]
+    @cached_property
+    def core_layers(self) -> dict[int, native.Layer | None]:
+        """Each layer as the C++ core takes it, or None if the core cannot serve it."""
+        return {layer: self._core_layer(layer) for layer in self.layers}
+
+    @cached_property
+    def core_handles(self) -> np.ndarray:
+        """Of `core_layers`, with 0 for None."""
+        return np.array([each.handle if each else 0 for each in self.core_layers.values()], np.int64)
+
+    @cached_property
+    def is_served_by_core(self) -> bool:
+        """Whether the core can do all that the rules ask, scoring included."""
+        scored = (plan for layer in self.layers for plan in self._scored(layer))
+        return all(self.core_layers.values()) and all(isinstance(plan.policy, Novelty) for plan in scored)
+
+    def _scored(self, layer: int) -> list[Plan]:
+        return [plan for plan in self.groups[layer].values() if "score" in plan.layout.stats]
+
+    def _core_layer(self, layer: int) -> native.Layer | None:
+        records, (first, *_) = self.records(layer), self.groups[layer].values()
+        if records is None or not (result := core_layer(first.shape, records)):
+            return None
+        for plan in self._scored(layer):
+            if isinstance(plan.policy, Novelty):
+                first_layer, first_head = plan.origin
+                for head in plan.heads:
+                    result.score(
+                        head, *plan.policy.score_rule(first_layer + layer, first_head + head, plan.shape.width)
+                    )
+        return result
 
 
 @lru_cache(maxsize=256)
@@ -70,12 +87,8 @@ def program_of(first_layer: int, plans: Plans) -> Program:
     return Program(first_layer, plans)
 
 
-@cache
-def kernels_for(device: str) -> Any:
-    """A device's module, if it has one. Numba and Triton are slow to import."""
-    if device == "cuda" and find_spec("triton"):
-        try:
-            return import_module("tieredkv.torch.triton.launch")
-        except (AttributeError, ImportError, OSError, RuntimeError) as error:
-            warnings.warn(f"Triton cannot be loaded, so the memory runs in PyTorch: {error}", stacklevel=1)
-    return import_module("tieredkv.kernels.cpu.launch") if device == "cpu" else None
+def core_layer(shape: LayerShape, records: np.ndarray) -> native.Layer | None:
+    """None if the core cannot serve these HEAD records."""
+    formats = {*records["dtype"], *records["key_codec"], *records["value_codec"]}
+    is_served = formats <= _CORE_FORMATS and records["block"].max() <= native.LONGEST_BLOCK
+    return native.Layer(records, shape.rotary.frequencies) if is_served else None

@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from tieredkv.memory.codecs import FLOATS
+from tieredkv.memory.formats import FLOATS, is_finite
 
-Recurrent = dict[str, Tensor]  # one row's, by part. A step replaces a tensor and never writes to it, so forks share it
+# One row's, by part. A step replaces a part and never writes to it, so forks share it. The functions here take NumPy
+# arrays, but a runtime may keep its own tensors in a row between steps.
+Recurrent = dict[str, Any]
 
 _STORED = re.compile(r"recurrent\.(0|[1-9][0-9]{0,8})\.([0-9]+\.[a-z]+\.[0-9]+)")
 
@@ -22,7 +23,7 @@ class Part(NamedTuple):
     kind: str  # "conv": a convolution's last inputs, or "recurrent"
     number: int  # among the mixer's parts of this kind
     size: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: np.dtype
 
     @property
     def name(self) -> str:
@@ -33,20 +34,16 @@ class Part(NamedTuple):
         return math.prod(self.size) * self.dtype.itemsize
 
 
-def stored(rows: Sequence[Recurrent]) -> dict[str, Tensor]:
-    """As a file holds them. Each is a copy, since safetensors refuses tensors that share memory."""
-    return {
-        f"recurrent.{number}.{name}": tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for number, row in enumerate(rows)
-        for name, tensor in row.items()
-    }
+def stored(rows: Sequence[Recurrent]) -> dict[str, np.ndarray]:
+    """As a file holds them."""
+    return {f"recurrent.{number}.{name}": array for number, row in enumerate(rows) for name, array in row.items()}
 
 
-def taken_from(tensors: dict[str, Tensor], rows: int) -> tuple[Recurrent, ...]:
+def taken_from(tensors: dict[str, np.ndarray], rows: int) -> tuple[Recurrent, ...]:
     """Removes what `stored` made from a file's `tensors`. Raises ValueError unless its rows are alike and finite."""
     found: dict[int, Recurrent] = {}
     for match in filter(None, map(_STORED.fullmatch, list(tensors))):
-        found.setdefault(int(match[1]), {})[match[2]] = tensors.pop(match[0]).clone()  # a file's bytes are mapped
+        found.setdefault(int(match[1]), {})[match[2]] = tensors.pop(match[0])
     if found and (found.keys() != set(range(rows)) or any(_form(row) != _form(found[0]) for row in found.values())):
         raise ValueError("its rows do not all have the same recurrent state")
     for row in found.values():
@@ -56,7 +53,7 @@ def taken_from(tensors: dict[str, Tensor], rows: int) -> tuple[Recurrent, ...]:
 
 def check_numbers(row: Recurrent) -> None:
     for name, tensor in row.items():
-        if tensor.dtype not in FLOATS or not tensor.isfinite().all():
+        if tensor.dtype not in FLOATS or not is_finite(tensor):
             raise ValueError(f"the recurrent state {name} holds a number that it cannot")
 
 
@@ -65,5 +62,5 @@ def check_parts(row: Recurrent, parts: Sequence[Part]) -> None:
         raise ValueError("a recurrent state is missing or surplus, or has the wrong size or type")
 
 
-def _form(row: Recurrent) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _form(row: Recurrent) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in row.items()}

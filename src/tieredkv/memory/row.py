@@ -1,20 +1,17 @@
 """One sequence: its history, its arena, and the state of a hybrid's mixers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
+from tieredkv import native
 from tieredkv.errors import StateError
-from tieredkv.memory.arena import Arena
+from tieredkv.memory.arena import Allocator, Arena
 from tieredkv.memory.history import History
 from tieredkv.memory.layout import UNLIMITED
 from tieredkv.memory.policies.base import Plan, Plans
 from tieredkv.memory.program import Program, program_of
 from tieredkv.memory.recurrent import Recurrent
-from tieredkv.torch.repack import kept_slots
-from tieredkv.torch.tiers import Tiers
 
 
 class Shard(NamedTuple):
@@ -24,9 +21,17 @@ class Shard(NamedTuple):
     arena: Arena
 
     @classmethod
-    def empty(cls, first_layer: int, plans: Plans, device: torch.device) -> "Shard":
-        program = program_of(first_layer, plans)
-        return cls(program, Arena.empty(program.table, device))
+    def empty(cls, program: Program, allocate: Allocator) -> "Shard":
+        return cls(program, allocate(program.table))
+
+
+Repacker = Callable[[Shard, Shard, int], None]  # fills a layer of the second shard from the first
+
+
+def repack_in_core(threads: native.Threads, source: Shard, target: Shard, layer: int) -> None:
+    old, new = source.program.core_layers[layer], target.program.core_layers[layer]
+    assert old and new
+    native.repack(old, source.arena.address, new, target.arena.address, source.program.repack_at, threads)
 
 
 @dataclass(eq=False)
@@ -66,59 +71,55 @@ class Row:
         return tuple(tuple(plan.after(tokens) for plan in layer) for layer in self.plans)
 
     def copy(self) -> "Row":
-        copies = {arena: arena.copy() for arena in self.arenas}
-        shards = {at: Shard(each.program, copies[each.arena]) for at, each in self.shards.items()}
-        return replace(self, shards=shards, recurrent=dict(self.recurrent))
+        return replace(self, shards=self.shards_with(lambda arena: arena.copy()), recurrent=dict(self.recurrent))
+
+    def shards_with(self, change: Callable[[Arena], Arena]) -> dict[int, Shard]:
+        """Its shards, with `change(arena)` in place of each arena."""
+        changed = {arena: change(arena) for arena in self.arenas}
+        return {layer: Shard(program, changed[arena]) for layer, (program, arena) in self.shards.items()}
 
     def layer_alone(self, layer: int) -> "Row":
         """A copy that can take this layer's step, and no other."""
-        device = self.shards[layer].arena.data.device
-        return replace(self, shards={layer: self.gathered(range(layer, layer + 1), device)})
+        return replace(self, shards={layer: self.gathered(range(layer, layer + 1), self.shards[layer].arena.like)})
 
-    def make_room(self, tokens: int, device: torch.device) -> None:
-        """Before a step after which it will have this many tokens."""
+    def make_room(self, tokens: int, allocate: Allocator = Arena.empty) -> None:
+        """Before a step after which it will have this many tokens. `allocate` makes its first arena."""
         if not self.shards:
-            self.hold(Shard.empty(0, self.plans_after(self.history.length), device))
+            self.hold(Shard.empty(program_of(0, self.plans_after(self.history.length)), allocate))
         for layer in self.shards:
             program, arena = self.shards[layer]
             if program.room < tokens:
                 runs = [range(each, each + 1) for each in program.layers] if program.grows else [program.layers]
                 for layers in runs:
-                    self.hold(self.gathered(layers, arena.data.device, tokens))
+                    self.hold(self.gathered(layers, arena.like, tokens))
 
-    def move(self, layer: int, device: torch.device, device_map: Sequence[Any]) -> None:
-        """Take a layer to its device. Those that follow go along, unless `device_map` labels them otherwise."""
-        program, arena = self.shards[layer]
-        first, last = program.layers.start, program.layers.stop
-        stop = next(
-            (at for at in range(layer, min(last, len(device_map))) if device_map[at] != device_map[layer]), last
-        )
-        for layers in filter(None, (range(first, layer), range(layer, stop), range(stop, last))):
-            self.hold(self.gathered(layers, device if layers.start == layer else arena.data.device))
+    def repacked(self, program: Program) -> Program:
+        """What takes over from `program` at its repack."""
+        plans = self.plans_after(program.repack_at + 1)
+        return program_of(program.layers.start, plans[program.layers.start : program.layers.stop])
 
-    def repack(self, layer: int) -> None:
+    def is_served_by_core(self, program: Program, tokens: int) -> bool:
+        """Whether the C++ core alone can take the layers of `program` on, until the row has this many tokens."""
+        return program.is_served_by_core and (tokens <= program.repack_at or self.repacked(program).is_served_by_core)
+
+    def repack(self, layer: int, repacker: Repacker) -> None:
         """Take a layer from the opening to the arena that the row keeps. Layers must come in order."""
-        program, arena = self.shards[layer]
-        if layer > program.layers.start:
-            new = self.shards[layer - 1]
-        else:
-            plans = self.plans_after(program.repack_at + 1)[layer : program.layers.stop]
-            new = Shard.empty(layer, plans, arena.data.device)
-        for (index, plan), target in zip(program.groups[layer].items(), new.program.groups[layer], strict=True):
-            tiers = Tiers.unpack(arena, index, plan.shape)
-            (kept_slots(plan, tiers) if plan.packed else tiers).pack(new.arena, target)
+        old = self.shards[layer]
+        is_first = layer == old.program.layers.start
+        new = Shard.empty(self.repacked(old.program), old.arena.like) if is_first else self.shards[layer - 1]
+        repacker(old, new, layer)
         self.shards[layer] = new
 
-    def gathered(self, layers: range, device: torch.device, tokens: int = 0) -> Shard:
+    def gathered(self, layers: range, allocate: Allocator, tokens: int = 0) -> Shard:
         """A copy of these layers in one arena. If they grow, it has room for `tokens`."""
-        groups = [self.shards[layer].program.groups[layer] for layer in layers]
         plans = tuple(self._with_room(layer, tokens) for layer in layers)
-        new = Shard.empty(layers.start, plans, device)
-        for layer, old in zip(layers, groups, strict=True):
-            for source, target in zip(old, new.program.groups[layer], strict=True):
-                for name, tensor in self.shards[layer].arena.fields(source).items():
-                    if tensor.numel():
-                        new.arena.field(target, name)[:, : tensor.shape[1]] = tensor
+        new = Shard.empty(program_of(layers.start, plans), allocate)
+        for layer in layers:
+            program, arena = self.shards[layer]
+            for source, target in zip(program.groups[layer], new.program.groups[layer], strict=True):
+                for name, old in arena.fields(source).items():
+                    if old.shape[1]:
+                        new.arena.field(target, name)[:, : old.shape[1]] = old
         return new
 
     def _with_room(self, layer: int, tokens: int) -> tuple[Plan, ...]:

@@ -1,6 +1,11 @@
-"""How a full bank makes room, and how the default policy scores a token, as numbers."""
+"""How a full bank makes room and how a token is scored, as numbers, and the record that gives them to the kernels."""
 
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from tieredkv.memory.arena import ENTRY
+from tieredkv.memory.layout import LayerShape, Layout
 
 # docs/how-it-works.md explains each.
 ATTENTION_DECAY = 0.5
@@ -38,14 +43,7 @@ LEAST_SPREAD = 1e-3  # of the mean
 LOWEST_SCORE, HIGHEST_SCORE = -16.0, 1.0  # of a scorer. No teacher gives more, so an odd token cannot stay for ever
 
 
-class ScoreRule(NamedTuple):
-    """One head's score: its novelty, and what its scorer predicts if it has one. See memory/policies/scorer.py."""
-
-    novelty_weight: float
-    weights: Any = None  # NumPy arrays
-    biases: Any = None
-    gains: Any = None
-
+NOVELTY_WEIGHT = 0.4  # beside a scorer, which alone keeps what is quoted and loses planted facts
 
 # The papers' policies. A slot stores its log mass as it stood when the current epoch began.
 EPOCH = 1024
@@ -64,3 +62,32 @@ class ClusterRule(NamedTuple):
 
 
 Rule = WindowRule | FoldRule | ClusterRule
+
+_KINDS = (WindowRule, FoldRule, ClusterRule)
+WINDOW, FOLD, CLUSTER = range(len(_KINDS))
+_NUMBERS = {name: kind for rule in _KINDS for name, kind in rule.__annotations__.items()}
+_OTHERS = ("group", "window", "max_age", "pairs", "interleaved", "kind", "journal")
+# A head's entry in its arena's table, its layer's geometry and its rule. Every field has 8 bytes.
+HEAD = np.dtype(
+    ENTRY.descr
+    + [(name, "i8") for name in _OTHERS]
+    + [(name, "f8" if kind is float else "i8") for name, kind in _NUMBERS.items()]
+)
+
+
+def head_records(entries: np.ndarray, shape: LayerShape, layout: Layout, rule: Rule) -> np.ndarray:
+    rotary, numbers = shape.rotary, {"beta": 1} | rule._asdict()
+    geometry = shape.group, shape.window, layout.max_age(shape), len(rotary.frequencies), rotary.interleaved
+    rest = *geometry, _KINDS.index(type(rule)), 0, *(numbers.get(name, 0) for name in _NUMBERS)
+    return np.array([entry + rest for entry in entries.tolist()], HEAD)
+
+
+def is_safe(rule: Any, layout: Layout) -> bool:
+    """The kernels check no bounds, so a layout must hold all that its rule reaches for."""
+    if type(rule) is FoldRule:
+        pools = {"attention", "count"} <= set(layout.stats) and layout.probes == 2
+        return layout.bank > 0 and (pools if rule.merges else bool(layout.stats))
+    if type(rule) is ClusterRule:
+        fits = layout.registers > 0 and (layout.probes > 0 or not rule.nerode)
+        return fits and layout.bank > 0 and layout.block == 1 and not (layout.quantised or layout.stats)
+    return type(rule) is WindowRule and not (layout.bank or layout.reindex or layout.stats)

@@ -3,8 +3,6 @@
 import os
 from dataclasses import replace
 
-import torch
-
 from tieredkv.errors import SpecError, StateError
 from tieredkv.memory import files, recurrent, spec, validity
 from tieredkv.memory.architecture import Architecture
@@ -13,21 +11,20 @@ from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.adaptive import Adaptive
 from tieredkv.memory.policies.auto import is_auto
 from tieredkv.memory.policies.head_budgets import HeadBudgets
-from tieredkv.memory.policies.pinning import all_slide
 from tieredkv.memory.policies.scorer import opened
+from tieredkv.memory.policies.window import all_slide
 from tieredkv.memory.program import program_of
 from tieredkv.memory.row import Row, Shard
 
 _MOST_SLOTS = 1 << 30
 _BUDGET_SLACK = 1.5  # an even share can fall short of a small budget, by a slot in each head
-_CPU = torch.device("cpu")
 
 
 def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tuple[files.Header, list[Arena]]:
     memory.require_whole()
     rows, arenas = memory.rows if memory.columns_seen else [], []
     for number, row in enumerate(rows):
-        arenas.append(row.arenas[0] if len(row.arenas) == 1 else row.gathered(range(len(row.plans)), _CPU).arena)
+        arenas.append(_in_one_arena(row))
         try:
             validity.check_numbers(arenas[-1], row.history.length)
             recurrent.check_numbers(row.recurrent)
@@ -45,8 +42,13 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     return header, arenas
 
 
+def _in_one_arena(row: Row) -> Arena:
+    row = replace(row, shards=row.shards_with(lambda arena: arena.in_numpy()))
+    return row.arenas[0] if len(row.arenas) == 1 else row.gathered(range(len(row.plans)), Arena.empty).arena
+
+
 def restored(
-    model: Architecture, path: files.Source, header: files.Header, arenas: dict[int, Arena], device: torch.device
+    model: Architecture, path: files.Source, header: files.Header, arenas: dict[int, Arena], on_cpu: bool = True
 ) -> Memory:
     """The plans are made again from the spec and the budgets, since the kernels trust their sizes."""
     _require_own(model, path, header)
@@ -58,7 +60,8 @@ def restored(
             raise ValueError(f"no cache has the memory {policy}")
         budgets = _budgets(model, header)
         memory = Memory(policy, shapes, budgets, header.kept, header.auto)
-        require_room(device, memory)
+        if on_cpu:
+            require_room(memory)
         if budgets:  # until the repack no arena bears them out
             even = Memory(policy, shapes, kept=header.kept)
             if not even.budgets or memory.row_bytes > _BUDGET_SLACK * even.row_bytes:
@@ -75,9 +78,9 @@ def restored(
     return memory
 
 
-def require_room(device: torch.device, memory: Memory) -> None:
-    """A GPU reports a failed allocation, but the system kills a process that outgrows main memory."""
-    if device.type == "cpu" and hasattr(os, "sysconf"):
+def require_room(memory: Memory) -> None:
+    """For a CPU. A GPU reports a failed allocation, but the system kills a process that outgrows main memory."""
+    if hasattr(os, "sysconf"):
         needed, present = memory.row_bytes, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > present:
             sizes = f"{needed / 2**30:.0f} GiB, and this machine has {present / 2**30:.0f}"
@@ -101,7 +104,7 @@ def _budgets(model: Architecture, header: files.Header) -> HeadBudgets | None:
 
 def _fill(row: Row, saved: Arena | None) -> None:
     if saved is None:
-        row.make_room(0, _CPU)
+        row.make_room(0)
         return
     program = program_of(0, row.plans_after(row.history.length))
     theirs, mine = ([(each.layer, each.heads) for each in table.groups] for table in (saved.table, program.table))

@@ -1,106 +1,74 @@
-"""A step of every layer, laid out beforehand, for a runtime that runs the whole model without Python."""
+"""One step of some rows. Each has its own layout, position and number of tokens, so prefill and decoding mix."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from tieredkv.kernels.cpu import score
-from tieredkv.kernels.cpu.jit import address_of
-from tieredkv.kernels.cpu.job import SPAN, STEP
-from tieredkv.kernels.cpu.launch import step_words
-from tieredkv.memory.policies.learned import Learned
-from tieredkv.memory.policies.novelty import Novelty
-from tieredkv.memory.program import Program
-from tieredkv.torch.batch import Batch
+from tieredkv import native
+from tieredkv.memory.row import Row, repack_in_core
 
-_CPU = torch.device("cpu")
-_OF_STEP, _OF_SPAN = STEP.names or (), SPAN.names or ()  # every field is one word
-_STEP, _SPAN = len(_OF_STEP), len(_OF_SPAN)
-_ARENA, _RULES = map(_OF_SPAN.index, ("arena", "score_rules"))
-_ROWS, _FINISHED, _FAILED, _HEADS = map(_OF_STEP.index, ("rows", "finished", "failed", "layer_heads"))
+Array = Any  # NumPy's or PyTorch's
 
 
-class Arrival(NamedTuple):
-    """How a layer's inputs come."""
+class Projections(NamedTuple):
+    """What a layer hands over: queries, keys and values [tokens, heads, width], none of them rotated."""
 
-    heads: int
+    queries: Array
+    keys: Array
+    values: Array
     scale: float
-    softcap: float
-    neighbours: int  # see STEP
+    softcap: float = 0.0
+    sink_logits: Array | None = None  # [query heads]: one more term in each softmax's denominator, as in gpt-oss
 
 
-class WholeStep:
-    """`words` [layers, words] hold each layer's STEP and SPANs. The runtime fills in the tensors, and runs them."""
+Watcher = Callable[[int, Projections], None]  # is shown each layer's number and inputs, in NumPy
 
-    def __init__(self, batch: Batch, arrivals: tuple[Arrival, ...]) -> None:
-        self.words = words = np.empty((len(arrivals), _STEP + len(batch.rows) * _SPAN), np.int64)
-        words[:, :_STEP], words[:, _ROWS] = _steps(arrivals), len(batch.rows)
-        self._kept: list[_Spans] = []
-        for number, (row, place) in enumerate(zip(batch.rows, batch.places, strict=True)):
+
+class Step:
+    """The rows' real tokens lie end to end. Call `finish` once every layer has taken them."""
+
+    def __init__(self, rows: list[Row], ids: Sequence[Array], real: Sequence[Array] | None = None) -> None:
+        """Each row has its `ids` [columns] on the CPU, and may have a mask that is false at padding."""
+        self.rows, self._ids, self._real = rows, ids, [None] * len(rows) if real is None else real
+        counts = [len(each) for each in ids] if real is None else [int(each.sum()) for each in real]
+        *firsts, self.tokens = accumulate(counts, initial=0)
+        # Each row's position, its first token among those of all rows, and its count.
+        self.places = list(zip([row.history.length for row in rows], firsts, counts, strict=True))
+
+    def spans_for_core(self, threads: native.Threads) -> np.ndarray | None:
+        """Makes the rows ready for the C++ core to run every layer, and gives its SPANs [layers, rows].
+
+        Returns None if some rule needs PyTorch. No row may take more than its `tokens_to_repack`.
+        """
+        for row, (start, _, count) in zip(self.rows, self.places, strict=True):
+            row.make_room(start)
+            if not all(row.is_served_by_core(program, start + count) for program, _ in set(row.shards.values())):
+                return None
+        spans = np.zeros((len(self.rows[0].plans), len(self.rows)), native.SPAN)
+        for number, (row, (start, first, count)) in enumerate(zip(self.rows, self.places, strict=True)):
+            row.is_stepping = True
+            row.make_room(start + count)
+            if start == row.shards[0].program.repack_at:
+                _repack(row, threads)
             for program, arena in set(row.shards.values()):
-                self._kept.append(spans := _spans(program))
-                mine = words[program.layers.start : program.layers.stop, _STEP + number * _SPAN :]
-                mine[:, :_SPAN], mine[:, _ARENA : _ARENA + 4] = spans.words, (arena.data.data_ptr(), *place)
-        self.workspace_bytes = max(spans.workspace_bytes for spans in self._kept)
+                own = spans[program.layers.start : program.layers.stop, number]
+                own[:] = 0, arena.address, start, first, count, 0, 0
+                own["layer"] = program.core_handles
+        return spans
 
-    @property
-    def is_done(self) -> bool:
-        """Layers run in order, so the last one tells."""
-        last = self.words[-1, :_STEP].tolist()
-        return last[_FINISHED] == last[_ROWS] * last[_HEADS] and not any(self.words[:, _FAILED].tolist())
-
-
-def whole_step(batch: Batch, arrivals: tuple[Arrival, ...]) -> WholeStep | None:
-    """None if the batch must `attend` instead. No row may take more than its `tokens_to_repack`."""
-    if batch.watcher or not batch.use_kernels:
-        return None
-    for row, (start, _, count) in zip(batch.rows, batch.places, strict=True):
-        row.is_stepping = True
-        row.make_room(start + count, _CPU)
-        if start == row.shards[0].program.repack_at:
-            for layer in row.shards:
-                row.repack(layer)
-    programs = {shard.program for row in batch.rows for shard in row.shards.values()}
-    return WholeStep(batch, arrivals) if all(map(_is_served, programs)) else None
+    def finish(self) -> None:
+        for row, ids, real in zip(self.rows, self._ids, self._real, strict=True):
+            row.history = row.history.extended(ids, real, row.columns_seen)
+            row.columns_seen += len(ids)
+            row.is_stepping = False
 
 
-@lru_cache(maxsize=256)
-def _is_served(program: Program) -> bool:
-    """Whether the CPU's kernels do all that its rules ask, scoring included."""
-    kinds = {type(plan.policy) for layer in program.layers for plan in _scoring(program, layer)}
-    return program.runs_on("cpu") and kinds <= {Novelty, Learned}  # a user's own scores in PyTorch alone
-
-
-class _Spans:
-    """What the SPANs of a program's layers have in common, from step to step."""
-
-    def __init__(self, program: Program) -> None:
-        self.words, self._kept = np.zeros((len(program.layers), _SPAN), np.int64), []
-        for words, layer in zip(self.words, program.layers, strict=True):
-            heads = program.prepared(layer, "cpu")
-            packed = {
-                head: score.packed(plan.policy.score_rule(layer, head, plan.shape.width))
-                for plan in _scoring(program, layer)
-                for head in plan.heads
-            }
-            addresses = np.zeros(1 + max(packed, default=0), np.int64)
-            addresses[list(packed)] = [each.ctypes.data for each in packed.values()]
-            words[: len(heads.addresses)] = heads.addresses
-            words[_RULES : _RULES + 2] = addresses.ctypes.data, address_of(score.score_block) if packed else 0
-            self._kept.append((heads, packed, addresses))
-        self.workspace_bytes = max(heads.workspace_bytes for heads, *_ in self._kept)
-
-
-_spans = lru_cache(maxsize=256)(_Spans)
-
-
-@lru_cache(maxsize=16)
-def _steps(arrivals: tuple[Arrival, ...]) -> np.ndarray:
-    return np.array([step_words(0, each.heads, [0] * 16, *each[1:]) for each in arrivals], np.int64)
-
-
-def _scoring(program: Program, layer: int) -> list[Any]:
-    """The layer's plans that select by a score."""
-    return [plan for plan in program.groups[layer].values() if "score" in plan.layout.stats]
+def _repack(row: Row, threads: native.Threads) -> None:
+    """The old arena is given up layer by layer, so that the row never takes the memory of both."""
+    for layer, (program, arena) in list(row.shards.items()):
+        row.repack(layer, partial(repack_in_core, threads))
+        for group in program.groups[layer]:
+            arena.discard(group)

@@ -3,21 +3,19 @@
 Each function raises ValueError, in one line.
 """
 
+from collections.abc import Iterator
 from dataclasses import fields
 from itertools import groupby
 from typing import Any
 
-import torch
+import numpy as np
 
-from tieredkv.memory.arena import Arena
-from tieredkv.memory.codecs import CODECS, FLOATS
+from tieredkv.memory.arena import Arena, HeadGroup
+from tieredkv.memory.formats import CODECS, FLOATS, is_finite
 from tieredkv.memory.history import EMBEDDING, OPENING, History
-from tieredkv.memory.layout import UNLIMITED
-from tieredkv.memory.table import HeadGroup
-from tieredkv.torch.slots import FREE
+from tieredkv.memory.layout import FREE, UNLIMITED
 
 MOST_TOKENS = UNLIMITED // 2  # a row must never read as far as the position that stands for never
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 
 
 def history_of(saved: dict[str, Any], tokens_seen: int) -> History:
@@ -58,15 +56,22 @@ def check_groups(groups: tuple[HeadGroup, ...]) -> None:
 
 def check_numbers(arena: Arena, length: int) -> None:
     """`length` is that of the arena's row."""
+    arena = arena.in_numpy()
     for index, group in enumerate(arena.table.groups):
         stored, layout = arena.fields(index), group.layout
         for name, codec in (("bank_keys", layout.key_codec), ("bank_values", layout.value_codec)):
             stored[name] = CODECS[codec].scales(stored[name]) if codec else stored[name]
-        age = stored["age"][stored["bias"] > FREE / 2]
-        # NaN or infinity shows in the extremes, which are far quicker to find than a mask of every number.
-        wrong = [(name, ~torch.stack(each.aminmax()).isfinite()) for name, each in stored.items() if each.numel()]
-        # An age is a rounded mean, so it may pass the length by a little. A spread is divided by.
-        wrong += [("age", (age < 0) | (age > 2 * length)), ("ranges", stored["ranges"][:, 1::2] <= 0)]
-        for name, places in [*wrong, ("events", stored["events"] < 0)]:
-            if places.any():
-                raise ValueError(f"{name} in layer {group.layer} holds a number that it cannot")
+        if wrong := next(_impossible(stored, length), None):
+            raise ValueError(f"{wrong} in layer {group.layer} holds a number that it cannot")
+
+
+def _impossible(stored: dict[str, np.ndarray], length: int) -> Iterator[str]:
+    """The names of the fields that are wrong."""
+    yield from (name for name, each in stored.items() if each.dtype in FLOATS and not is_finite(each))
+    age = stored["age"][stored["bias"] > FREE / 2]
+    if ((age < 0) | (age > 2 * length)).any():  # an age is a rounded mean, so it may pass the length by a little
+        yield "age"
+    if (stored["ranges"][:, 1::2] <= 0).any():  # a spread is divided by
+        yield "ranges"
+    if (stored["events"] < 0).any():
+        yield "events"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from tieredkv.calibrations import Scores
 from tieredkv.errors import UnsupportedError
@@ -79,8 +79,8 @@ class Runtime(ABC):
         """Raises StateError unless the state is this model's. An `architecture` saves describing the model again."""
 
     @abstractmethod
-    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
-        """Append each row's ids to its cache -> the logits after each row's last id, [rows, vocab_size].
+    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> np.ndarray:
+        """Append each row's ids to its cache -> the logits after each row's last id, float32 [rows, vocab_size].
 
         Without `logits` the head is skipped, and the result is [rows, 0]. If a step of several rows fails, their
         caches must be dropped.
@@ -91,7 +91,7 @@ class Runtime(ABC):
         """Decode with a compiled step from now on, which is compiled when it is first needed."""
 
     @abstractmethod
-    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+    def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
         """Measure and keep the model's calibration, on random tokens or on as many as it asks `first_tokens` for."""
 
 

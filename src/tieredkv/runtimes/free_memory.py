@@ -1,11 +1,10 @@
-"""How much more memory this process can take, on the host or on an accelerator."""
+"""How much more of the host's memory this process can take."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
-import torch
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For each version of cgroups: the files of a group's limit and its use, and the counts of its page cache.
@@ -13,16 +12,7 @@ _VERSION_2 = "memory.max", "memory.current", ("active_file", "inactive_file")
 _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 
 
-def free_bytes(devices: Iterable[torch.device]) -> int:
-    """The room for a cache whose layers are spread evenly over `devices`."""
-    free = [_free_on(device) for device in set(devices)]
-    return min(free) * len(free)
-
-
-def _free_on(device: torch.device) -> int:
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # held by torch's allocator
-        return torch.cuda.mem_get_info(device)[0] + unused
+def free_bytes() -> int:
     return min([psutil.virtual_memory().available, *_free_in_cgroups()])
 
 

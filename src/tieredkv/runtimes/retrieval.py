@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tieredkv.calibrations import Scores
 from tieredkv.errors import InputError
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.exact import Exact
+from tieredkv.memory.policies.window import Exact
+from tieredkv.memory.step import Projections
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes.attention import Attention
-from tieredkv.torch.convention import Projections
 
 TRIALS = 2
 PASSAGE = 128
@@ -27,7 +26,11 @@ def tokens_wanted(trained_length: int) -> int:
 
 
 def measure(
-    read: Callable[[Memory, Tensor], None], architecture: Architecture, size: int, bos: int | None, ids: Tensor | None
+    read: Callable[[Memory, list[int]], None],
+    architecture: Architecture,
+    size: int,
+    bos: int | None,
+    ids: list[int] | None,
 ) -> Scores:
     """`read` takes ids through the model, whose vocabulary has this `size`. Without `ids` the text is random."""
     shapes = architecture.shapes
@@ -35,23 +38,26 @@ def measure(
     passage, wanted = _passage(length), tokens_wanted(length)
     if ids is None:
         # Special tokens lie at either end of a vocabulary.
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(size // 50, size * 9 // 10 + 1, (wanted,), generator=generator, device="cpu")
+        lowest, highest = size // 50, size * 9 // 10
+        ids = (
+            lowest + np.random.RandomState(0).randint(1 << 32, size=wanted, dtype=np.int64) % (highest + 1 - lowest)
+        ).tolist()
     if len(ids) < wanted // TRIALS:
         raise InputError(f"calibration needs a text of at least {wanted // TRIALS} tokens, and this has {len(ids)}")
-    trials = ids.unfold(0, wanted // TRIALS, wanted // TRIALS)[:TRIALS]
+    share = wanted // TRIALS
+    trials = [ids[start : start + share] for start in range(0, len(ids) - share + 1, share)][:TRIALS]
 
-    totals = [torch.zeros(shape.heads, device="cpu") for shape in shapes]
+    totals = [np.zeros(shape.heads, np.float32) for shape in shapes]
     with progress_bar() as bar:
         task = bar.add_task("Finding the model's retrieval heads, once", total=len(trials) * PIECES)
         for trial in trials:
             memory = Memory(Exact(), shapes)
             memory.watcher = partial(_watch, totals, Attention(shapes), memory, len(trial))
-            tokens = torch.cat([trial, trial[:passage]])
+            tokens = trial + trial[:passage]
             if isinstance(bos, int) and bos < size:  # some models go astray without it
                 tokens[0] = bos
-            for piece in tokens.split(passage):
-                read(memory, piece)
+            for start in range(0, len(tokens), passage):
+                read(memory, tokens[start : start + passage])
                 bar.advance(task)
     return [(total / len(trials)).tolist() for total in totals]
 
@@ -61,11 +67,11 @@ def _passage(trained_length: int) -> int:
 
 
 def _watch(
-    totals: list[Tensor], attention: Attention, memory: Memory, again: int, layer: int, inputs: Projections
+    totals: list[np.ndarray], attention: Attention, memory: Memory, again: int, layer: int, inputs: Projections
 ) -> None:
     """Add to `totals` each head's score for the step that begins at position `again`."""
     attention.add(layer, inputs)
     if memory.columns_seen == again and memory.shapes[layer].window >= again + len(inputs.keys):
         on_copy = attention.of(layer, inputs)[..., :-1, 1 : len(inputs.keys)]  # most heads rest on the first token
-        score = on_copy.diagonal(dim1=-2, dim2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
-        totals[layer] += score.sum(1).cpu()
+        score = on_copy.diagonal(axis1=-2, axis2=-1).mean(-1) + NEARBY * on_copy.sum(-1).mean(-1)
+        totals[layer] += score.sum(1)

@@ -2,13 +2,11 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
-
-import torch
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
@@ -19,8 +17,8 @@ from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies import auto
 from tieredkv.memory.policies.base import Policy
 from tieredkv.memory.policies.head_budgets import Calibration, HeadBudgets
-from tieredkv.memory.policies.pinning import SINKS
 from tieredkv.memory.policies.scorer import opened
+from tieredkv.memory.policies.window import SINKS
 from tieredkv.memory.snapshot import require_room
 from tieredkv.runtimes import free_memory
 
@@ -34,13 +32,16 @@ def new_cache(
     scores: Callable[[], Scores],
     scorer: bytes | None,
     weight_bytes: int,
-    devices: Sequence[torch.device],
+    free_on_accelerators: Callable[[], int] | None = None,
 ) -> Kind:
-    """`devices` hold the model's layers. A bad budget is refused before `scores` is called, which may calibrate."""
+    """A bad budget is refused before `scores` is called, which may calibrate.
+
+    Without `free_on_accelerators` the cache goes in the host's memory.
+    """
     shapes, pins = model.shapes, getattr(policy, "pins", 0)
     is_auto, free = False, None
     if auto.is_auto(policy):  # a spec's pins go on top, as those of `pin` do
-        is_auto, free = True, free_memory.free_bytes(devices)
+        is_auto, free = True, (free_on_accelerators or free_memory.free_bytes)()
         policy = auto.resolve(replace(policy, pins=min(pins, SINKS)), shapes, weight_bytes, free)
 
     def made(budgets: HeadBudgets | None) -> Kind:
@@ -50,7 +51,9 @@ def new_cache(
             cache.pin(pins)
         return cache
 
-    require_room(devices[0], made(None).memory)
+    even = made(None).memory
+    if not free_on_accelerators:
+        require_room(even)
     offered = Calibration(scores, scorer, calibrations.has_two_sizes(model.fingerprint))
     return made(policy.head_budgets(shapes, offered))
 

@@ -186,3 +186,14 @@ class Decoder:
 
     def _held_text(self) -> str:
         return self._backend.decode(self._lead + self.held, skip_special_tokens=True)[self._lead_length :]
+
+
+def first_ids(tokenizer: Any, text: str, count: int) -> list[int]:
+    """The first `count` ids that a Stream would read, or all if there are fewer. The rest is never tokenised."""
+    encoder = Encoder(tokenizer)
+    ids = list(encoder.first_tokens)
+    for settled in encoder.push(text):
+        ids += settled
+        if len(ids) >= count:
+            break
+    return (ids + encoder.finish())[:count]

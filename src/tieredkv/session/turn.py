@@ -43,7 +43,7 @@ def step(contexts: Sequence[Context], count: int, logits: bool) -> Sequence[Logi
         raise InputError(f"the tokenizer is not this model's: it gave id {highest} of {runtime.vocab_size}")
     before = [context.cache.tokens_seen for context in contexts]
     try:
-        return list(runtime.step(rows, logits).float().numpy(force=True))
+        return list(runtime.step(rows, logits))
     finally:
         # Go by the cache: Ctrl-C can come after the last layer has taken some or all of the tokens.
         for context, seen in zip(contexts, before, strict=True):

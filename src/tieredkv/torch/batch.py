@@ -1,51 +1,53 @@
-"""One step of some rows. Each has its own layout, position and number of tokens, so prefill and decoding mix."""
+"""A step on tensors, a layer at a time: on a device's kernels where they serve, and else on the reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tieredkv.errors import UnsupportedError
-from tieredkv.memory.history import Ids
 from tieredkv.memory.layout import LayerShape
-from tieredkv.memory.program import kernels_for
+from tieredkv.memory.memory import Memory
 from tieredkv.memory.row import Row
-from tieredkv.torch import reference, trial
-from tieredkv.torch.convention import Projections, Span
+from tieredkv.memory.step import Array, Projections, Step, Watcher
+from tieredkv.torch import cpu, kernels, reference, trial
+from tieredkv.torch.arena import TensorArena, torch_dtype
 from tieredkv.torch.gradients import Refused, Replayed, replay, without_autocast
+from tieredkv.torch.kernels import Span
+from tieredkv.torch.repack import repack_layer
+from tieredkv.torch.scores import scored_heads
 from tieredkv.torch.tiers import Tiers
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 
-class Batch:
-    """Call `attend` for each layer in order, and then `finish`. The rows' real tokens lie end to end."""
+class Batch(Step):
+    """Call `attend` for each layer in order, and then `finish`."""
 
     def __init__(
         self,
         shapes: tuple[LayerShape, ...],
         rows: list[Row],
-        ids: Sequence[Ids],
-        real: Sequence[Tensor] | None = None,
+        ids: Sequence[Array],
+        real: Sequence[Array] | None = None,
         use_kernels: bool = True,
-        watcher: Callable[[int, Projections], None] | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
-        """Each row has its `ids` [columns] on the CPU, and may have a mask that is false at padding."""
-        self.shapes, self.rows, self.use_kernels, self.watcher = shapes, rows, use_kernels, watcher
+        super().__init__(rows, ids, real)
+        self.shapes, self.use_kernels, self.watcher = shapes, use_kernels, watcher
         self.differentiable = self.repeats = False  # `repeats`: gradient checkpointing will run each layer again
         self.device_map: Sequence[Any] = ()  # a label for each layer's device, so that none is given the others' share
-        self._ids, self._real = ids, [None] * len(rows) if real is None else real
-        counts = [len(each) for each in ids] if real is None else [int(each.sum()) for each in real]
-        *firsts, self.tokens = accumulate(counts, initial=0)
-        # Each row's position, its first token among those of all rows, and its count.
-        self.places = list(zip([row.history.length for row in rows], firsts, counts, strict=True))
         self._scores: list[dict[int, Any]] = [{} for _ in rows]  # [row][layer]
         self._found: dict[int, list[Row]] = {}  # the rows as each layer found them
         self._shared: dict[Any, Any] = {}
         self._layers_done = 0
+
+    @staticmethod
+    def of(memory: Memory, ids: Sequence[Array], real: Sequence[Array] | None = None) -> "Batch":
+        """A step in which each of the memory's rows takes its `ids` [columns]. `real` is false at padding."""
+        return Batch(memory.shapes, memory.rows_for_step(len(ids)), ids, real, memory.use_kernels, memory.watcher)
 
     def attend(self, layer: int, inputs: Projections, out: Tensor | None = None) -> Tensor:
         """The layer's output [tokens, query heads, width]. An `out` to hold it must be contiguous."""
@@ -55,7 +57,7 @@ class Batch:
             self._step(layer, rows, inputs, out)
             return out
         fast, tensors = self._fits_kernels(layer, inputs), [each for each in inputs if isinstance(each, Tensor)]
-        if fast and not self.differentiable and rows[0].shards[layer].program.runs_on(out.device.type):
+        if fast and not self.differentiable and kernels.runs_on(rows[0].shards[layer].program, out.device.type):
             with torch.no_grad():
                 self._step(layer, rows, inputs, out)
             return Refused.apply(out, *tensors)
@@ -71,34 +73,10 @@ class Batch:
         ]
         return Replayed.apply(out, replays, *tensors)
 
-    def is_native(self) -> bool:
-        """Whether no layer needs Python: the CPU's kernels serve them all, no row repacks or grows, and every token
-        that needs a score is in the ring already, as it is in a step no longer than the ring.
-        """
-        for row, (start, _, count) in zip(self.rows, self.places, strict=True):
-            row.make_room(start, torch.device("cpu"))
-            for program in {shard.program for shard in row.shards.values()}:
-                demoted, is_served = program.to_score(start, start + count), program.runs_on("cpu")
-                if (
-                    not is_served
-                    or start + count > min(program.repack_at, program.room)
-                    or (demoted and demoted.stop > start)
-                ):
-                    return False
-        return self.use_kernels and not (self.differentiable or self.watcher)
-
-    def native_step(self, layer: int, inputs: Projections, out: Tensor) -> Any:
-        """In place of `attend`, if `is_native`: the layer's step, to be run later by its C address, in order."""
-        return kernels_for("cpu").LayerStep(self._spans(layer, self._enter(layer, inputs), "cpu"), inputs, out)
-
-    def finish(self, natively: bool = False) -> None:
-        """`natively`: the layers were run by a WholeStep."""
-        if not natively and self._layers_done != len(self.shapes):
+    def finish(self) -> None:
+        if self._layers_done != len(self.shapes):
             raise UnsupportedError(f"only {self._layers_done} of the model's {len(self.shapes)} layers used the cache")
-        for row, ids, real in zip(self.rows, self._ids, self._real, strict=True):
-            row.history = row.history.extended(ids, real, row.columns_seen)
-            row.columns_seen += len(ids)
-            row.is_stepping = False
+        super().finish()
 
     def _enter(self, layer: int, inputs: Projections) -> list[Row]:
         shape, device = self.shapes[layer], inputs.keys.device
@@ -112,30 +90,49 @@ class Batch:
         for row, scores, (start, first, count) in zip(self.rows, self._scores, self.places, strict=True):
             if not layer:
                 row.is_stepping = True
-                row.make_room(start + count, device if len(set(self.device_map)) < 2 else torch.device("cpu"))
+                first_device = device if len(set(self.device_map)) < 2 else torch.device("cpu")
+                row.make_room(start + count, partial(TensorArena.on, first_device))
+                if not isinstance(row.shards[0].arena, TensorArena):  # it comes from a file, or from the core
+                    row.shards = row.shards_with(TensorArena.of)
             if row.shards[layer].arena.data.device != device:
-                row.move(layer, device, self.device_map)
+                self._move(row, layer, device)
             if layer not in scores:
                 scores |= self._score(row, layer, inputs, start, first, count)
             elif scores[layer] is not None:
                 scores[layer] = scores[layer].to(device)
         if self.watcher:
-            self.watcher(layer, inputs)
+            self.watcher(layer, Projections._make(map(_in_numpy, inputs)))
         if self.repeats:
             self._found[layer] = [row.layer_alone(layer) for row in self.rows]
         return self.rows
 
+    def _move(self, row: Row, layer: int, device: torch.device) -> None:
+        """Takes a layer to its device. Those that follow go along, unless `device_map` labels them otherwise."""
+        (program, arena), labels = row.shards[layer], self.device_map
+        first, last = program.layers.start, program.layers.stop
+        stop = next((at for at in range(layer, min(last, len(labels))) if labels[at] != labels[layer]), last)
+        for layers in filter(None, (range(first, layer), range(layer, stop), range(stop, last))):
+            row.hold(row.gathered(layers, partial(TensorArena.on, device) if layers.start == layer else arena.like))
+
+    def _is_left_to_core(self, row: Row, layer: int, inputs: Projections, end: int) -> bool:
+        """Whether the C++ core also scores and repacks. A backward pass needs the reference to have done both."""
+        is_core = self._fits_kernels(layer, inputs) and kernels.is_core(inputs.keys.device.type)
+        return is_core and not self.differentiable and row.is_served_by_core(row.shards[layer].program, end)
+
     def _score(self, row: Row, layer: int, inputs: Projections, start: int, first: int, count: int) -> dict[int, Any]:
         """By layer. Tokens that are all in the ring already are scored for every layer at once."""
         (program, arena), end = row.shards[layer], start + count
-        if not (demoted := program.to_score(start, end)):
+        if self._is_left_to_core(row, layer, inputs, end):
+            return {layer: None}
+        scored = scored_heads(program)
+        if not (scored and (demoted := scored[0].layout.demoted(start, end))):
             return dict.fromkeys(program.layers)
         ahead = demoted.stop <= start
         size = len(self.shapes) if ahead else 1, max(shape.heads for shape in self.shapes), len(demoted)
-        scores = arena.data.new_zeros(size, dtype=self.shapes[layer].precise_dtype)
+        scores = arena.data.new_zeros(size, dtype=torch_dtype(self.shapes[layer].precise_dtype))
         fresh = [] if ahead else [each[first : first + count] for each in inputs[1:3]]
         with without_autocast(arena.data.device.type):
-            for heads in program.scored:
+            for heads in scored:
                 heads.score(arena.data, start, end, scores, None if ahead else layer, *fresh)
         return {each: scores[each] for each in program.layers} if ahead else {layer: scores[0]}
 
@@ -143,11 +140,11 @@ class Batch:
         spans = []
         for row, scores, place in zip(rows, self._scores, self.places, strict=True):
             program, arena = row.shards[layer]
-            spans.append(Span(device and program.prepared(layer, device), arena.data, *place, scores[layer]))
+            spans.append(Span(device and kernels.prepared(program, layer, device), arena.data, *place, scores[layer]))
         return spans
 
     def _fits_kernels(self, layer: int, inputs: Projections) -> bool:
-        dtypes = {self.shapes[layer].dtype, inputs[0].dtype, inputs[1].dtype, inputs[2].dtype}
+        dtypes = {torch_dtype(self.shapes[layer].dtype), inputs[0].dtype, inputs[1].dtype, inputs[2].dtype}
         return self.use_kernels and dtypes <= KERNEL_DTYPES
 
     def _step(self, layer: int, rows: list[Row], inputs: Projections, out: Tensor) -> None:
@@ -161,19 +158,20 @@ class Batch:
                 repacking.append((row, rest))
         self._run(layer, rows, spans, inputs, out)
         for row, rest in repacking:
+            in_core = self._is_left_to_core(row, layer, inputs, rest.position + rest.tokens)
             with without_autocast(out.device.type):
-                row.repack(layer)
+                row.repack(layer, cpu.repack if in_core else repack_layer)
             program, arena = row.shards[layer]
-            rest = rest._replace(heads=device and program.prepared(layer, device), arena=arena.data)
+            rest = rest._replace(heads=device and kernels.prepared(program, layer, device), arena=arena.data)
             self._run(layer, [row], [rest], inputs, out)
 
     def _run(self, layer: int, rows: list[Row], spans: list[Span], inputs: Projections, out: Tensor) -> None:
         if programs := {row.shards[layer].program for row, span in zip(rows, spans, strict=True) if span.heads}:
-            kernels = kernels_for(out.device.type)
-            if not all(trial.passes(kernels, program, layer, inputs) for program in programs):
+            module = kernels.kernels_for(out.device.type)
+            if not all(trial.passes(module, program, layer, inputs) for program in programs):
                 spans = [span._replace(heads=None) for span in spans]
             elif served := [span for span in spans if span.heads and span.tokens]:
-                kernels.attend(served, inputs, out, self._shared)
+                module.attend(served, inputs, out, self._shared)
         for row, span in zip(rows, spans, strict=True):
             if span.tokens and not span.heads:
                 program, arena = row.shards[layer]
@@ -183,3 +181,7 @@ class Batch:
                         tiers.layer += plan.origin[0]
                         reference.step(plan, tiers, span, inputs, out)
                         tiers.pack(arena, index)
+
+
+def _in_numpy(value: Any) -> Any:
+    return value.detach().float().cpu().numpy() if isinstance(value, Tensor) else value

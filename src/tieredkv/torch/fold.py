@@ -1,32 +1,104 @@
-"""Attend, select and pool in plain PyTorch, on any device. Gradients pass through all but the selection."""
+"""The reference for how a BudgetedPolicy fills its bank. Gradients pass through all but the selection."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from tieredkv.errors import SpecError
 from tieredkv.memory import rules
-from tieredkv.memory.layout import Layout
-from tieredkv.torch.slots import FREE, Slots, take
+from tieredkv.memory.layout import FREE, Layout
+from tieredkv.memory.policies.budgeted import AgeCap, BudgetedPolicy
+from tieredkv.torch.rotary import rotate_by, whole_age
+from tieredkv.torch.slots import Slots, take
+from tieredkv.torch.tiers import Tiers
 
 
-def attend(
-    logits: Tensor, bias: Tensor, visible: Tensor, values: Tensor, softcap: float, sink_logits: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """One softmax over every slot. Returns the output and the attention.
-
-    logits [heads, group, tokens, slots], bias [heads, slots], visible [tokens, slots], values [heads, slots, width].
-    """
-    if softcap:
-        logits = softcap * (logits / softcap).tanh()
-    attention = softmax((logits + bias[:, None, None]).masked_fill(~visible, FREE), sink_logits)
-    return attention @ values[:, None], attention
+def slot_bias(policy: BudgetedPolicy, bank: Slots, position: int) -> Tensor:
+    """What the token at `position` adds to each slot's logit."""
+    return bank.bias
 
 
-def softmax(logits: Tensor, sink_logits: Tensor | None) -> Tensor:
-    """Of logits [heads, group, tokens, slots]. The share of each sink logit [heads * group] goes to no slot."""
-    if sink_logits is None:
-        return logits.softmax(-1)
-    column = sink_logits.to(logits.dtype).view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
-    return torch.cat([logits, column], -1).softmax(-1)[..., :-1]
+def observe(policy: BudgetedPolicy, tiers: Tiers, queries: Tensor, position: int) -> None:
+    """Takes note of scaled queries [heads, group, tokens, width], the first of which is at `position`."""
+    if policy.merges:
+        moments = torch.stack([queries.sum((1, 2)), queries.square().sum((1, 2))], 1)
+        tiers.probes = tiers.probes + (1 - rules.PROBE_DECAY) / (tiers.layout.block * tiers.shape.group) * moments
+
+
+def absorb(policy: BudgetedPolicy, tiers: Tiers, demoted: Slots, position: int) -> None:
+    """Takes `demoted`, which may be empty, into `tiers.bank`: a block has ended just before `position`."""
+    if len(demoted):
+        bank, fade = tiers.bank, policy.kernel_rule(tiers.shape, tiers.layout).fade
+        attention, count = policy.attention_decay * bank.attention, rules.COUNT_DECAY * bank.count
+        bank = replace(bank, attention=attention, count=count, score=bank.score - fade * bank.occupied)
+        slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
+        slots = shrink(policy, tiers, slots, tiers.layout.bank)
+        tiers.record("births", len(demoted))
+        tiers.bank = slots.join(bank.after(len(slots)))
+    if policy.merges:
+        tiers.probes = rules.PROBE_DECAY * tiers.probes
+    _cap_ages(tiers, position, policy.leaks)
+
+
+def _cap_ages(tiers: Tiers, position: int, leaks: bool) -> None:
+    cap = AgeCap.of(tiers.shape, tiers.layout)
+    if position >= cap.first_cap and (position - cap.first_cap) % cap.period == 0:
+        tiers.round_bank()
+        bank = tiers.bank
+        excess = (bank.age - cap.age).clamp(min=0)
+        keys = bank.keys if tiers.layout.reindex else rotate_by(tiers.shape.rotary, bank.keys, excess)
+        tiers.bank = replace(bank, keys=keys, bias=bank.bias - leaks * excess / cap.age, age=bank.age - excess)
+
+
+def shrink(policy: BudgetedPolicy, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
+    """`slots`, made no more than `capacity`."""
+    layout = tiers.layout
+    # Keys are compared and pooled as queries see them.
+    rotates = policy.merges and layout.reindex and len(slots) > capacity
+    if rotates:
+        slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, slots.age + layout.block - 1))
+    while len(slots) > capacity:
+        slots = _make_room(policy, tiers, slots, min(len(slots) - capacity, max(layout.block, len(slots) // 4)))
+    if rotates:
+        age = whole_age(slots.age.detach())
+        slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, age + layout.block - 1, -1), age=age)
+    return slots
+
+
+def _selected(policy: BudgetedPolicy, tiers: Tiers, slots: Slots, surplus: int) -> tuple[Tensor, Tensor | None]:
+    if policy.gives("choose"):
+        return policy.choose(slots, surplus, tiers.probes)
+    layout = tiers.layout
+    if policy.gives("score"):
+        scores = policy.score(slots, tiers.layer)
+        if scores.shape != slots.bias.shape:
+            raise SpecError(
+                f"{policy.name} must give scores of size {list(slots.bias.shape)}, not {list(scores.shape)}"
+            )
+        slots, layout = (
+            replace(slots, score=scores.to(slots.bias.dtype).nan_to_num()),
+            replace(layout, stats=("score",)),
+        )
+    return select(policy.kernel_rule(tiers.shape, layout), layout, slots, surplus, tiers.probes)
+
+
+def _make_room(policy: BudgetedPolicy, tiers: Tiers, slots: Slots, surplus: int) -> Slots:
+    capacity = len(slots) - surplus
+    with torch.no_grad():
+        sources, targets = _selected(policy, tiers, slots, surplus)
+    own = torch.arange(len(slots), device=sources.device).expand(len(sources), -1)
+    gone = torch.zeros_like(own, dtype=torch.bool).scatter(1, sources, True)
+    if gone.is_cpu and ((gone.sum(1) != surplus).any() or (targets is not None and gone.gather(1, targets).any())):
+        raise ValueError(f"{policy.name} must choose {surplus} distinct slots a head, and merge them into others")
+    if targets is not None:
+        pull = slots.bias + (slots.keys * tiers.probes[:, :1]).sum(-1) if policy.merges else slots.bias
+        slots = pool(slots, own.scatter(1, sources, targets), pull, "bound")
+    tiers.record("deaths" if targets is None else "merges", surplus)
+
+    # Survivors beyond the capacity move into the holes.
+    holes, movers = gone[:, :capacity], capacity + gone[:, capacity:].int().argsort(dim=1, stable=True)
+    return slots.take(torch.where(holes, movers.gather(1, (holes.cumsum(1) - 1).clamp(min=0)), own[:, :capacity]))
 
 
 def select(

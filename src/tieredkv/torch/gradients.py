@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory.policies.base import Plan
-from tieredkv.memory.policies.kmeans import KMeans
+from tieredkv.memory.policies.papers import KMeans
 from tieredkv.memory.row import Shard
-from tieredkv.torch import reference
-from tieredkv.torch.convention import Projections, Span
+from tieredkv.memory.step import Projections
+from tieredkv.torch import reference, unrolled
+from tieredkv.torch.kernels import Span
 from tieredkv.torch.repack import repack
 from tieredkv.torch.tiers import Tiers
 
@@ -29,9 +30,7 @@ def replay(
         Projections(queries, keys, values, *scaling, *sink_logits),
         Tiers.unpack(found.arena, group, plan.shape),
     )
-    if fast and isinstance(plan.policy, KMeans) and found.program.runs_on("cpu"):
-        from tieredkv.torch import unrolled  # Numba is slow to import
-
+    if fast and isinstance(plan.policy, KMeans) and found.program.is_served_by_core:
         unrolled.step(plan, tiers, found, span, inputs, out)
     elif span.position + span.tokens <= plan.repack_at:
         reference.step(plan, tiers, span, inputs, out)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tieredkv.memory.architecture import MixerShape
+from tieredkv.memory.recurrent import Recurrent
+from tieredkv.torch.arena import as_array, as_tensor, torch_dtype
 from tieredkv.torch.batch import Batch
 
 # (inputs [rows, tokens, hidden], each part [rows, ...], which it may not write to) -> the outputs and the new parts
@@ -20,7 +22,9 @@ def step(batch: Batch, shape: MixerShape, mix: Mix, inputs: Tensor) -> Tensor:
         row.is_stepping = True
         for part in shape.parts:
             if (held := row.recurrent.get(part.name)) is None:
-                held = torch.zeros(part.size, dtype=part.dtype, device=inputs.device)
+                held = torch.zeros(part.size, dtype=torch_dtype(part.dtype), device=inputs.device)
+            elif not isinstance(held, Tensor):  # it comes from a file
+                held = as_tensor(held)
             row.recurrent[part.name] = held.to(inputs.device)
         if count:
             by_count[count].append((row, first))
@@ -40,6 +44,10 @@ def step(batch: Batch, shape: MixerShape, mix: Mix, inputs: Tensor) -> Tensor:
             for row, own in zip(rows, state.detach(), strict=True):
                 row.recurrent[part.name] = own.clone() if len(rows) > 1 else own  # a view would keep them all alive
     return torch.cat([outputs[first] for first in sorted(outputs)]) if outputs else torch.zeros_like(inputs)
+
+
+def in_numpy(parts: Recurrent) -> Recurrent:
+    return {name: as_array(part) if isinstance(part, Tensor) else part for name, part in parts.items()}
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:

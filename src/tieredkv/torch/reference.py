@@ -1,16 +1,22 @@
 """A layer's step in plain PyTorch. It is the definition, and it runs wherever there is no kernel."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tieredkv.memory.layout import FREE
 from tieredkv.memory.policies.base import Plan, Policy
-from tieredkv.torch.convention import Projections, Span
-from tieredkv.torch.fold import attend
+from tieredkv.memory.policies.papers import KMeans
+from tieredkv.memory.step import Projections
+from tieredkv.torch import fold, papers
+from tieredkv.torch.arena import torch_dtype
+from tieredkv.torch.kernels import Span
+from tieredkv.torch.rotary import phases, rotate
 from tieredkv.torch.slots import Slots
-from tieredkv.torch.tiers import Tiers
+from tieredkv.torch.tiers import Tiers, exact_slots
 
 CHUNK = 256  # the most tokens that attend at once where no bank needs blocks
 
@@ -31,7 +37,8 @@ def step(plan: Plan, tiers: Tiers, span: Span, inputs: Projections, out: Tensor)
         fresh = mine._replace(queries=queries[:, :, chunk], keys=keys[:, chunk], values=values[:, chunk])
         outputs.append(_attend(policy, tiers, position, fresh, pin_queries[:, :, chunk]))
         write(tiers, position, fresh)
-        policy.observe(tiers, fresh.queries, position)
+        if layout.bank:
+            _rules_of(policy).observe(policy, tiers, fresh.queries, position)
         if layout.bank and stop % layout.block == 0:
             _close_block(
                 policy, tiers, stop, None if scores is None else scores[:, len(layout.demoted(start, position)) :]
@@ -40,22 +47,27 @@ def step(plan: Plan, tiers: Tiers, span: Span, inputs: Projections, out: Tensor)
     out.unflatten(1, (-1, shape.group))[tokens, heads] = torch.cat(outputs, 2).permute(2, 0, 1, 3).to(out.dtype)
 
 
+def _rules_of(policy: Policy) -> Any:
+    """The module that has `slot_bias`, `observe` and `absorb` for this policy."""
+    return papers if isinstance(policy, KMeans) else fold
+
+
 def rotated(plan: Plan, start: int, inputs: Projections, tokens: slice) -> tuple[Projections, Tensor]:
     """The plan's heads [heads, tokens, width], with scaled queries [heads, group, tokens, width]; and those queries as
     they see the pinned tokens.
     """
     shape, layout, rotary, heads = plan.shape, plan.layout, plan.shape.rotary, list(plan.heads)
     queries = inputs.queries[tokens].unflatten(1, (-1, shape.group))[:, heads].permute(1, 2, 0, 3)
-    keys, values = (each[tokens, heads].transpose(0, 1).to(shape.precise_dtype) for each in inputs[1:3])
+    keys, values = (each[tokens, heads].transpose(0, 1).to(torch_dtype(shape.precise_dtype)) for each in inputs[1:3])
     own = torch.arange(start, start + keys.shape[1], device="cpu")
     of_pins = torch.where(own < layout.pins_held_from, own, layout.pins_held_at)
     if layout.reindex:
         own = of_pins = own % layout.block + 1 - layout.block
-    queries, phases = queries.to(shape.precise_dtype) * inputs.scale, rotary.phases(own)
-    keys = keys if layout.reindex else rotary.rotate(keys, phases)
+    queries, turns = queries.to(torch_dtype(shape.precise_dtype)) * inputs.scale, phases(rotary, own)
+    keys = keys if layout.reindex else rotate(rotary, keys, turns)
     sink_logits = None if inputs.sink_logits is None else inputs.sink_logits.view(-1, shape.group)[heads].flatten()
-    mine = Projections(rotary.rotate(queries, phases), keys, values, 1.0, inputs.softcap, sink_logits)
-    return mine, rotary.rotate(queries, rotary.phases(of_pins))
+    mine = Projections(rotate(rotary, queries, turns), keys, values, 1.0, inputs.softcap, sink_logits)
+    return mine, rotate(rotary, queries, phases(rotary, of_pins))
 
 
 def _attend(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin_queries: Tensor) -> Tensor:
@@ -82,7 +94,7 @@ def _attend(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin
         keys = tiers.rotate_by_age(keys, torch.cat([exact_ages, bank.age + layout.block - 1], 1))
 
     logits = torch.cat([pin_queries @ keys[:, None, :pinned].mT, fresh.queries @ keys[:, None, pinned:].mT], -1)
-    bias = F.pad(policy.slot_bias(bank, position), (len(age), 0))
+    bias = F.pad(_rules_of(policy).slot_bias(policy, bank, position), (len(age), 0))
     out, attention = attend(logits, bias, visible, values, fresh.softcap, fresh.sink_logits)
     if "attention" in layout.stats:
         received = attention.detach().sum((1, 2)) / (layout.block * shape.group)
@@ -93,10 +105,31 @@ def _attend(policy: Policy, tiers: Tiers, position: int, fresh: Projections, pin
     return out
 
 
+def attend(
+    logits: Tensor, bias: Tensor, visible: Tensor, values: Tensor, softcap: float, sink_logits: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """One softmax over every slot. Returns the output and the attention.
+
+    logits [heads, group, tokens, slots], bias [heads, slots], visible [tokens, slots], values [heads, slots, width].
+    """
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
+    attention = softmax((logits + bias[:, None, None]).masked_fill(~visible, FREE), sink_logits)
+    return attention @ values[:, None], attention
+
+
+def softmax(logits: Tensor, sink_logits: Tensor | None) -> Tensor:
+    """Of logits [heads, group, tokens, slots]. The share of each sink logit [heads * group] goes to no slot."""
+    if sink_logits is None:
+        return logits.softmax(-1)
+    column = sink_logits.to(logits.dtype).view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
+    return torch.cat([logits, column], -1).softmax(-1)[..., :-1]
+
+
 def write(tiers: Tiers, position: int, fresh: Projections) -> None:
     tokens = fresh.keys.shape[1]
     skipped = 0 if position < tiers.layout.pins else max(0, tokens - tiers.layout.recent)
-    slots = tiers.layout.exact_slots(torch.arange(position + skipped, position + tokens, device=tiers.keys.device))
+    slots = exact_slots(tiers.layout, torch.arange(position + skipped, position + tokens, device=tiers.keys.device))
     tiers.keys = tiers.keys.index_copy(1, slots, fresh.keys[:, skipped:])
     tiers.values = tiers.values.index_copy(1, slots, fresh.values[:, skipped:])
 
@@ -105,13 +138,13 @@ def _close_block(policy: Policy, tiers: Tiers, position: int, scores: Tensor | N
     """`scores` begin with those of the tokens that it demotes."""
     layout, leaving = tiers.layout, tiers.layout.demoted(position - 1, position)
     born = torch.arange(leaving.start, leaving.stop, device=tiers.keys.device)
-    slots, zeros = layout.exact_slots(born), tiers.keys.new_zeros((tiers.shape.heads, len(born)))
+    slots, zeros = exact_slots(layout, born), tiers.keys.new_zeros((tiers.shape.heads, len(born)))
     attention = tiers.ring_attention[:, slots - layout.pins] if "attention" in layout.stats else zeros
     stats = zeros, position - born + zeros, attention, 1 + zeros, zeros if scores is None else scores[:, : len(born)]
     demoted = Slots(tiers.keys[:, slots], tiers.values[:, slots], *stats)
 
     tiers.bank = replace(tiers.bank, age=tiers.bank.age + layout.block * tiers.bank.occupied)
-    policy.absorb(tiers, demoted, position)
+    _rules_of(policy).absorb(policy, tiers, demoted, position)
     tiers.round_bank()
     tiers.ring_attention = torch.zeros_like(tiers.ring_attention)
     if position + layout.block > tiers.shape.window:

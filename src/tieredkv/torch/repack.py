@@ -1,17 +1,26 @@
-"""From the exact layout, the opening, in which a row begins to the one that it keeps."""
+"""The reference for the repack: from the exact layout, the opening, in which a row begins to the one that it keeps."""
 
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from tieredkv.memory.codecs import measure_ranges
-from tieredkv.memory.policies.base import Plan, Policy
+from tieredkv.memory.policies.base import Plan
+from tieredkv.memory.row import Shard
+from tieredkv.torch import fold
+from tieredkv.torch.codecs import measure_ranges
 from tieredkv.torch.slots import Slots
 from tieredkv.torch.tiers import Tiers
 
 STRETCH = 512
+
+
+def repack_layer(source: Shard, target: Shard, layer: int) -> None:
+    for (index, plan), place in zip(source.program.groups[layer].items(), target.program.groups[layer], strict=True):
+        tiers = Tiers.unpack(source.arena, index, plan.shape)
+        (kept_slots(plan, tiers) if plan.packed else tiers).pack(target.arena, place)
 
 
 def repack(plan: Plan, tiers: Tiers) -> Tiers:
@@ -45,12 +54,14 @@ def _with_free_slots(slots: Slots, total: int) -> Slots:
     return slots.join(spare.free(spare.occupied))
 
 
-def _shrink(policy: Policy, tiers: Tiers, slots: Slots) -> Slots:
+def _shrink(policy: Any, tiers: Tiers, slots: Slots) -> Slots:
     """Each stretch of the text shrinks to its share by itself, or the work would grow as the square of the budget."""
     capacity, total = tiers.layout.bank, len(slots)
     if total <= capacity:
         return slots
     count = min(capacity, -(-total // STRETCH))
     edges = pairwise((total * index // count, capacity * index // count) for index in range(count + 1))
-    parts = (policy.shrink(tiers, slots.first(end).after(start), to - since) for (start, since), (end, to) in edges)
+    parts = (
+        fold.shrink(policy, tiers, slots.first(end).after(start), to - since) for (start, since), (end, to) in edges
+    )
     return reduce(Slots.join, parts)

@@ -1,4 +1,4 @@
-"""Slots as policies see them."""
+"""Slots and tokens as policies see them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-# The bias of a free slot. It is finite so that sums and softmaxes over free slots give no NaN.
-FREE = -1e30
+from tieredkv.memory.layout import FREE, Layout
 
 
 @dataclass(frozen=True)
@@ -59,3 +58,16 @@ class Slots:
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     """Pick `index` [heads, n] along the slots of `tensor` [heads, slots, ...]."""
     return tensor[torch.arange(len(index), device=index.device)[:, None], index]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Whole blocks of one row's tokens, as they leave the ring. The heads may be those of several layers."""
+
+    keys: Tensor  # [heads, tokens, width], unrotated
+    values: Tensor
+    positions: range
+    layers: Tensor  # [heads]: each one's layer,
+    heads: Tensor  # and its number there
+    registers: Tensor  # [heads, register_count]: what is written here is kept for the next call. They start at 0
+    layout: Layout

@@ -17,9 +17,11 @@ from tieredkv.memory.layout import UNLIMITED
 from tieredkv.memory.policies.base import Plan
 from tieredkv.memory.program import Program
 from tieredkv.memory.rules import FoldRule
+from tieredkv.memory.step import Projections
 from tieredkv.torch import reference
-from tieredkv.torch.convention import Projections, Span
+from tieredkv.torch.arena import TensorArena, torch_dtype
 from tieredkv.torch.gradients import without_autocast
+from tieredkv.torch.kernels import Span
 from tieredkv.torch.tiers import Tiers
 
 DEVICE_TYPES = {"cuda"}  # whose kernels are tried
@@ -102,9 +104,9 @@ def _fault(kernels: Any, plan: Plan, call: _Call) -> str:
 def _compare(kernels: Any, plan: Plan, call: _Call, generator: torch.Generator) -> tuple[bool, Tensor]:
     """Whether all outputs agree, and whether each head's state does. Each step starts from the reference's state."""
     shape, layout, program = plan.shape, plan.layout, Program(0, ((plan,),))
-    heads, arena = kernels.prepare(shape, program.records(0)), Arena.empty(program.table, torch.device("cpu"))
+    heads, arena = kernels.prepare(shape, program.records(0)), TensorArena.on(torch.device("cpu"), program.table)
     arena.field(0, "ranges")[:, 1::2] = 1  # the spreads that a repack would have measured
-    tolerance = CLOSE if {shape.dtype, *call.dtypes} == {torch.float32} else ROUGH
+    tolerance = CLOSE if {torch_dtype(shape.dtype), *call.dtypes} == {torch.float32} else ROUGH
     states_agree = torch.ones(HEADS, dtype=torch.bool)
 
     # The reference fills the memory. Then both take a prompt, and one token that ends a block.
@@ -125,7 +127,7 @@ def _compare(kernels: Any, plan: Plan, call: _Call, generator: torch.Generator) 
         kernels.attend([span._replace(arena=data, scores=scores.to(call.device))], uploaded, out, {})
         if not _agree(out.cpu(), expected, tolerance).all():
             return False, states_agree
-        for got, wanted in zip(_state(Arena(arena.table, data.cpu()), plan), _state(arena, plan), strict=True):
+        for got, wanted in zip(_state(TensorArena(arena.table, data.cpu()), plan), _state(arena, plan), strict=True):
             states_agree &= _agree(got, wanted, ROUGH if layout.quantised else tolerance)
     return True, states_agree
 

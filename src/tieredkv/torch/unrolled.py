@@ -1,6 +1,6 @@
 """The differentiable step of the papers' policies, which the reference would take one token at a time.
 
-Choices and masses are constants, so each state that a slot passes through is a fixed mean of tokens. The CPU kernel
+Choices and masses are constants, so each state that a slot passes through is a fixed mean of tokens. The C++ core
 makes the choices and journals them. A chunk is then one masked attention over the tokens and those versions.
 """
 
@@ -10,26 +10,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tieredkv.kernels.cpu import launch
-from tieredkv.kernels.cpu.journal import Journal
-from tieredkv.memory.arena import Arena
-from tieredkv.memory.layout import UNLIMITED, whole_age
+from tieredkv.memory.layout import FREE, UNLIMITED, Layout
 from tieredkv.memory.policies.base import Plan
 from tieredkv.memory.row import Shard
 from tieredkv.memory.rules import EPOCH
-from tieredkv.torch import reference
-from tieredkv.torch.convention import Projections, Span
-from tieredkv.torch.fold import softmax
-from tieredkv.torch.slots import FREE, take
+from tieredkv.memory.step import Projections
+from tieredkv.torch import cpu, reference
+from tieredkv.torch.arena import TensorArena
+from tieredkv.torch.kernels import Span
+from tieredkv.torch.rotary import rotate_by, whole_age
+from tieredkv.torch.slots import take
 from tieredkv.torch.tiers import Tiers
 
 CHUNK = 128  # the work for each token grows with it
+_START, _FIRST_VERSION, _COUNT, _HOLDERS = range(4)  # then the item that each slot holds, then the versions
+_FIELDS = 6
+
+
+class Journal:
+    """The core's record of each change to a bank during one chunk.
+
+    Its items are numbered: the slots as the chunk found them, the exact buffer, its tokens, and then one version of a
+    slot for each change. A version is a mean of two earlier items, the slot's last version and another.
+    """
+
+    def __init__(self, heads: int, layout: Layout, start: int, tokens: int) -> None:
+        self._versions_at = _HOLDERS + layout.bank
+        # A token makes one version. A slot that is freed makes at most three: its own and two of its survivor.
+        most = tokens + 3 * (tokens + layout.bank)
+        self.table = torch.zeros((heads, self._versions_at + most * _FIELDS), dtype=torch.float64, device="cpu")
+        self.table[:, _START] = start
+        self.table[:, _FIRST_VERSION] = layout.bank + layout.pins + layout.recent + tokens
+        self.table[:, _HOLDERS : self._versions_at] = torch.arange(layout.bank, device="cpu")
+        self.table[:, self._versions_at :: _FIELDS] = UNLIMITED  # no token sees a version that was never made
+
+    @property
+    def holders(self) -> Tensor:
+        """[heads, slots]: the item in each slot."""
+        return self.table[:, _HOLDERS : self._versions_at].long()
+
+    @property
+    def versions(self) -> tuple[Tensor, ...]:
+        """Each [heads, versions]: the first position to see it, its two items, the other's share, its bias and age."""
+        count = int(self.table[:, _COUNT].max())
+        return self.table[:, self._versions_at :].unflatten(1, (-1, _FIELDS))[:, :count].unbind(2)
 
 
 def step(plan: Plan, tiers: Tiers, found: Shard, span: Span, inputs: Projections, out: Tensor) -> None:
     """As `reference.step`. Of `tiers` only the keys and values are kept up, for their gradients."""
     arena, records = (
-        Arena(found.arena.table, found.arena.data.to("cpu", copy=True)),
+        TensorArena(found.arena.table, found.arena.data.to("cpu", copy=True)),
         found.program.records(found.program.layers[0]),
     )
     assert records is not None
@@ -44,8 +74,8 @@ def step(plan: Plan, tiers: Tiers, found: Shard, span: Span, inputs: Projections
         records["journal"] = [each.data_ptr() for each in journal.table]
         queries, keys, values = (each[tokens].detach().cpu() for each in inputs[:3])
         given = Projections(queries, keys, values, inputs.scale)  # the choices do not depend on attention
-        chosen = Span(launch.prepare(plan.shape, records), arena.data, chunk.position, 0, chunk.tokens)
-        launch.attend([chosen], given, given.queries.new_empty(given.queries.shape), {})
+        chosen = Span(cpu.prepare(plan.shape, records), arena.data, chunk.position, 0, chunk.tokens)
+        cpu.attend([chosen], given, given.queries.new_empty(given.queries.shape), {})
 
         fresh, _ = reference.rotated(plan, chunk.position, inputs, tokens)
         out[tokens] = (
@@ -65,7 +95,7 @@ def _attend(plan: Plan, tiers: Tiers, position: int, fresh: Projections, journal
     logits = fresh.queries @ keys[:, None].mT if not plan.layout.reindex else _reindexed(plan, fresh, keys, first_age)
     if fresh.softcap:
         logits = fresh.softcap * (logits / fresh.softcap).tanh()
-    return softmax(logits + bias[:, None].to(logits.device), fresh.sink_logits) @ values[:, None]
+    return reference.softmax(logits + bias[:, None].to(logits.device), fresh.sink_logits) @ values[:, None]
 
 
 def _items(tiers: Tiers, fresh: Projections, journal: Journal) -> tuple[Tensor, ...]:
@@ -117,6 +147,6 @@ def _reindexed(plan: Plan, fresh: Projections, keys: Tensor, first_age: Tensor) 
     rotary, oldest = plan.shape.rotary, plan.layout.max_age(plan.shape)
     token = torch.arange(fresh.keys.shape[1], device=keys.device)
     age = whole_age(first_age).clamp(-len(token), oldest + 1).float().to(keys.device)
-    logits = rotary.rotate_by(fresh.queries, token) @ rotary.rotate_by(keys, -age)[:, None].mT
-    clamped = rotary.rotate_by(fresh.queries, token.new_tensor(oldest)) @ keys[:, None].mT
+    logits = rotate_by(rotary, fresh.queries, token) @ rotate_by(rotary, keys, -age)[:, None].mT
+    clamped = rotate_by(rotary, fresh.queries, token.new_tensor(oldest)) @ keys[:, None].mT
     return torch.where(age[:, None, None] + token[:, None] > oldest, clamped, logits)

@@ -8,11 +8,10 @@ from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.policies.base import Plan, Plans
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
 from tieredkv.memory.policies.head_budgets import MERGES, Calibration, HeadBudgets
-from tieredkv.memory.policies.learned import Learned
-from tieredkv.memory.policies.novelty import Novelty
 from tieredkv.memory.policies.options import AUTO, LEAST_BUDGET, choice, formats, tokens_or_size
+from tieredkv.memory.policies.scored import Learned, Novelty
 from tieredkv.memory.policies.sharing import Sharing, best_heads
-from tieredkv.memory.policies.sink import own_window
+from tieredkv.memory.policies.window import own_window
 from tieredkv.sizes import Size
 
 EXACT_TOKENS = 4096  # under `budget=auto`, after the pinned ones. It is Ollama's default context

@@ -4,14 +4,10 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import ClassVar
 
-from torch import Tensor
-
 from tieredkv.errors import SpecError
 from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout
 from tieredkv.memory.policies.head_budgets import Calibration, HeadBudgets
 from tieredkv.memory.rules import Rule
-from tieredkv.torch.slots import Slots
-from tieredkv.torch.tiers import Tiers
 
 GROWTH = 256  # slots that a growing memory adds at a time
 
@@ -118,22 +114,7 @@ class Policy:
         return Plan(self, shape, layout, tuple(range(shape.heads)))
 
     def kernel_rule(self, shape: LayerShape, layout: Layout) -> Rule:
-        """The numbers by which the kernels do what the methods below define."""
-        raise NotImplementedError
-
-    def slot_bias(self, bank: Slots, position: int) -> Tensor:
-        """What the token at `position` adds to each slot's logit."""
-        return bank.bias
-
-    def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
-        """Take note of scaled queries [heads, group, tokens, width], the first of which is at `position`."""
-
-    def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
-        """Take `demoted`, which may be empty, into `tiers.bank`: a block has ended just before `position`."""
-        raise NotImplementedError
-
-    def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
-        """`slots`, made no more than `capacity`. Only a policy that repacks needs it."""
+        """The numbers by which the kernels and the reference fill a bank."""
         raise NotImplementedError
 
 

@@ -2,37 +2,40 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
-
-import torch
-from torch import Tensor
+from typing import Any, ClassVar, NamedTuple
 
 from tieredkv.errors import SpecError
 from tieredkv.memory import rules
-from tieredkv.memory.layout import LayerShape, Layout, tokens_in, whole_age
-from tieredkv.memory.policies.age_cap import AgeCap
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Layout, tokens_in
 from tieredkv.memory.policies.base import Plan, Policy
 from tieredkv.memory.policies.options import MOST_SLOTS, number, tokens_or_size
-from tieredkv.memory.policies.sink import own_window
+from tieredkv.memory.policies.window import own_window
 from tieredkv.sizes import Size
-from tieredkv.torch.fold import pool, select
-from tieredkv.torch.slots import Slots
-from tieredkv.torch.tiers import Tiers
 
 BLOCK = 32  # and the length of the ring
+# What a user's methods take and give. The first two are in torch/slots.py.
+Slots = Any
+Tokens = Any
+Tensor = Any
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Whole blocks of one row's tokens, as they leave the ring. The heads may be those of several layers."""
+class AgeCap(NamedTuple):
+    """Past the trained length, old slots are held at an age that the model knows, and fade."""
 
-    keys: Tensor  # [heads, tokens, width], unrotated
-    values: Tensor
-    positions: range
-    layers: Tensor  # [heads]: each one's layer,
-    heads: Tensor  # and its number there
-    registers: Tensor  # [heads, register_count]: what is written here is kept for the next call. They start at 0
-    layout: Layout
+    age: int
+    first_cap: int
+    period: int
+
+    @classmethod
+    def of(cls, shape: LayerShape, layout: Layout) -> "AgeCap":
+        age, block = shape.trained_length // 2, layout.block
+        # A sliding window keeps ages in range by itself. The cap is applied rarely: it rounds a rotated key again.
+        first_cap = UNLIMITED if shape.window < UNLIMITED else -(-shape.trained_length // block) * block
+        return cls(age, first_cap, period=max(1, age // 8 // block) * block)
+
+    def holding_pins(self, layout: Layout) -> Layout:
+        """The pinned tokens are seen from the cap, in one piece and with their keys untouched."""
+        return replace(layout, pins_held_from=self.first_cap, pins_held_at=max(self.age, layout.pins + layout.recent))
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,12 @@ class BudgetedPolicy(Policy):
         """
         raise NotImplementedError
 
-    def _gives(self, method: str) -> bool:
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether each token is given one score as it leaves the ring."""
+        return self.gives("score_tokens") and not (self.gives("choose") or self.gives("score"))
+
+    def gives(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(BudgetedPolicy, method)
 
     def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
@@ -85,7 +93,7 @@ class BudgetedPolicy(Policy):
 
     def least_layout(self, shape: LayerShape, pins: int, block: int) -> Layout:
         """With a bank of one slot."""
-        scored = self._gives("score_tokens") and not (self._gives("choose") or self._gives("score"))
+        scored = self.scores_tokens
         stats: Any = ("attention",) * (self.merges or not scored) + ("count",) * self.merges + ("score",) * scored
         registers = self.register_count(shape.width) if scored else 0
         layout = Layout(pins, block, block, 1, stats, 2 * self.merges, registers, reindex=scored)
@@ -115,66 +123,10 @@ class BudgetedPolicy(Policy):
         protected = min(int(self.protected_share * bank), cap.age)
         return rule._replace(protected=protected, fade=layout.block / (self.score_life * bank))
 
-    def observe(self, tiers: Tiers, queries: Tensor, position: int) -> None:
-        if self.merges:
-            moments = torch.stack([queries.sum((1, 2)), queries.square().sum((1, 2))], 1)
-            tiers.probes = tiers.probes + (1 - rules.PROBE_DECAY) / (tiers.layout.block * tiers.shape.group) * moments
 
-    def absorb(self, tiers: Tiers, demoted: Slots, position: int) -> None:
-        if len(demoted):
-            bank, fade = tiers.bank, self.kernel_rule(tiers.shape, tiers.layout).fade
-            attention, count = self.attention_decay * bank.attention, rules.COUNT_DECAY * bank.count
-            bank = replace(bank, attention=attention, count=count, score=bank.score - fade * bank.occupied)
-            slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
-            slots = self.shrink(tiers, slots, tiers.layout.bank)
-            tiers.record("births", len(demoted))
-            tiers.bank = slots.join(bank.after(len(slots)))
-        if self.merges:
-            tiers.probes = rules.PROBE_DECAY * tiers.probes
-        AgeCap.of(tiers.shape, tiers.layout).apply(tiers, position, self.leaks)
+@dataclass(frozen=True)
+class Evict(BudgetedPolicy):
+    """Keeps the tokens with the most recent attention and drops the rest. It is a baseline."""
 
-    def shrink(self, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
-        layout = tiers.layout
-        # Keys are compared and pooled as queries see them.
-        rotates = self.merges and layout.reindex and len(slots) > capacity
-        if rotates:
-            slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, slots.age + layout.block - 1))
-        while len(slots) > capacity:
-            slots = self._make_room(tiers, slots, min(len(slots) - capacity, max(layout.block, len(slots) // 4)))
-        if rotates:
-            age = whole_age(slots.age.detach())
-            slots = replace(slots, keys=tiers.rotate_by_age(slots.keys, age + layout.block - 1, -1), age=age)
-        return slots
-
-    def _selected(self, tiers: Tiers, slots: Slots, surplus: int) -> tuple[Tensor, Tensor | None]:
-        if self._gives("choose"):
-            return self.choose(slots, surplus, tiers.probes)
-        layout = tiers.layout
-        if self._gives("score"):
-            scores = self.score(slots, tiers.layer)
-            if scores.shape != slots.bias.shape:
-                raise SpecError(
-                    f"{self.name} must give scores of size {list(slots.bias.shape)}, not {list(scores.shape)}"
-                )
-            slots, layout = (
-                replace(slots, score=scores.to(slots.bias.dtype).nan_to_num()),
-                replace(layout, stats=("score",)),
-            )
-        return select(self.kernel_rule(tiers.shape, layout), layout, slots, surplus, tiers.probes)
-
-    def _make_room(self, tiers: Tiers, slots: Slots, surplus: int) -> Slots:
-        capacity = len(slots) - surplus
-        with torch.no_grad():
-            sources, targets = self._selected(tiers, slots, surplus)
-        own = torch.arange(len(slots), device=sources.device).expand(len(sources), -1)
-        gone = torch.zeros_like(own, dtype=torch.bool).scatter(1, sources, True)
-        if gone.is_cpu and ((gone.sum(1) != surplus).any() or (targets is not None and gone.gather(1, targets).any())):
-            raise ValueError(f"{self.name} must choose {surplus} distinct slots a head, and merge them into others")
-        if targets is not None:
-            pull = slots.bias + (slots.keys * tiers.probes[:, :1]).sum(-1) if self.merges else slots.bias
-            slots = pool(slots, own.scatter(1, sources, targets), pull, "bound")
-        tiers.record("deaths" if targets is None else "merges", surplus)
-
-        # Survivors beyond the capacity move into the holes.
-        holes, movers = gone[:, :capacity], capacity + gone[:, capacity:].int().argsort(dim=1, stable=True)
-        return slots.take(torch.where(holes, movers.gather(1, (holes.cumsum(1) - 1).clamp(min=0)), own[:, :capacity]))
+    name = "evict"
+    merges = False

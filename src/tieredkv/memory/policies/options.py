@@ -4,7 +4,7 @@ import math
 from dataclasses import field
 from typing import Any
 
-from tieredkv.memory.codecs import CODECS
+from tieredkv.memory.formats import CODECS
 from tieredkv.sizes import Size
 
 MOST_SLOTS = 1 << 20

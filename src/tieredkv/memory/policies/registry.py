@@ -9,11 +9,9 @@ from typing import TypeVar
 from tieredkv.errors import SpecError
 from tieredkv.memory.policies.adaptive import Adaptive
 from tieredkv.memory.policies.base import Policy
-from tieredkv.memory.policies.evict import Evict
-from tieredkv.memory.policies.exact import Exact
-from tieredkv.memory.policies.kmeans import KMeans
-from tieredkv.memory.policies.sink import Sink
-from tieredkv.memory.policies.tiered import Tiered
+from tieredkv.memory.policies.budgeted import Evict
+from tieredkv.memory.policies.papers import KMeans, Tiered
+from tieredkv.memory.policies.window import Exact, Sink
 
 ENTRY_POINTS = "tieredkv.policies"
 _BUILT_IN = (Adaptive, Exact, Sink, Evict, KMeans, Tiered)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from tieredkv.memory.layout import LayerShape
 from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, HeadBudgets, Heads
@@ -55,17 +54,15 @@ class Sharing:
         """Each head has room for its tokens that score above one level, which is the same for all heads."""
         firsts = np.cumsum([0, *(shape.heads for shape in self.shapes)])
         scorer = opened(data, int(firsts[-1]), self.shapes[0].width)
-        table = scorer.shares.numpy().clip(0, 1)
+        table = scorer.shares.clip(0, 1)
 
         def shares(level: float) -> np.ndarray:
             column, part = divmod((1 - level) * (LEVELS - 1), 1)
             return (1 - part) * table[:, int(column)] + part * table[:, int(column) + 1]
 
         budgets = self._graded(LEARNED, shares)
-        learned = torch.tensor(
-            [firsts[layer] + head for layer, head in budgets.learned], dtype=torch.long, device="cpu"
-        )
-        return replace(budgets, scorer=scorer.of(learned).serialised()) if len(learned) else budgets
+        learned = [int(firsts[layer]) + head for layer, head in budgets.learned]
+        return replace(budgets, scorer=scorer.of(learned).serialised()) if learned else budgets
 
     def shrunk(self, budgets: HeadBudgets) -> HeadBudgets:
         """The same rules, with sizes in the same proportions."""

@@ -1,6 +1,7 @@
 """llama.cpp's bindings, and the parts of ggml that they leave out. Importing it refuses a build that we do not know."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,10 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+import psutil
+
 from tieredkv.errors import UnsupportedError, require_extra
+from tieredkv.native import Threads
 
 BINDINGS, LLAMA = "0.3.38", "1.0.0-dev"  # the hook rewrites ggml's nodes, so any other version needs a new look
 F32, F16, I32 = 0, 1, 26  # ggml's types
@@ -33,6 +37,7 @@ api = _bindings()
 # Only on Windows does a library hide the symbols of those that it links. Elsewhere, ggml by name is a second copy.
 _NAMES = ("ggml-base", "ggml-cpu") if sys.platform == "win32" else ()
 _LIBRARIES = [api._lib, *(api.load_shared_library(name, api._base_path) for name in _NAMES)]
+POOL = Threads.pool_of(_LIBRARIES[-1])  # ggml's OpenMP
 
 
 class Node(ctypes.Structure):
@@ -85,10 +90,12 @@ def op_named(name: str) -> int:
     return next(op for op in range(256) if name_of(op) == name.encode())
 
 
-def shares_threads_with(path: str) -> bool:
-    """Whether ggml and the library at `path` link one and the same OpenMP."""
-    functions = [getattr(each, "omp_get_max_threads", None) for each in (_LIBRARIES[-1], ctypes.CDLL(path))]
-    return all(functions) and len({bytes(each) for each in functions if each}) == 1
+def default_threads() -> int:
+    """OMP_NUM_THREADS, or else the physical cores that this process may use."""
+    if (given := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal() and int(given):
+        return int(given)
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
 def silence_log() -> None:

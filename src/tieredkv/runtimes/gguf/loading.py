@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from tieredkv import calibrations
 from tieredkv.atomic import replace_file
 from tieredkv.checked import parsed
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.memory.architecture import checked_length
+from tieredkv.memory.formats import DTYPES
 from tieredkv.runtimes.gguf import compat, library, metadata
 from tieredkv.runtimes.gguf.locating import locate
 from tieredkv.runtimes.gguf.model import Model
@@ -24,7 +25,6 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 DTYPE = "float16"  # as llama.cpp's own cache
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
 _SURVEYORS = [Path(__file__).with_stem(name) for name in ("survey", "probe", "identity", "vocabulary", "compat")]
-_given_up = 0  # the threads that torch had
 
 
 def load_runtime(
@@ -33,20 +33,19 @@ def load_runtime(
     if device not in (None, "cpu", "auto"):
         raise InputError(f"a GGUF model runs on the CPU, not on {device}")
     checked_length(trained_length)
-    (name, parts, modelfile), threads = locate(name, revision), max(torch.get_num_threads(), _given_up)
+    (name, parts, modelfile), threads = locate(name, revision), library.default_threads()
     kept = _kept_at(parts)
     known = _read(kept)
     survey = known or surveyed(parts, threads)
     values = metadata.read(parts[0]).values
     model = Model(parts, compat.overrides(values))
     values |= model.overrides
-    runtime = GgufRuntime(name, model, values, survey, getattr(torch, dtype or DTYPE), threads, modelfile)
+    runtime = GgufRuntime(name, model, values, survey, DTYPES[dtype or DTYPE], threads, modelfile)
     if not known:
         _require_agreement(runtime, survey.architecture, survey.trial)
         with suppress(OSError):  # it is then examined each time
             kept.parent.mkdir(parents=True, exist_ok=True)
             replace_file(kept, json.dumps(asdict(survey)).encode())
-    _leave_cores_to_ggml()
     runtime.trained_length = trained_length or runtime.trained_length
     return runtime
 
@@ -56,9 +55,9 @@ def error_of(runtime: GgufRuntime, trial: Trial) -> float:
     cache, (first, second) = runtime.new_cache("exact"), trial.pieces
     runtime.predict([(cache, first)], [])
     logits = runtime.predict([(cache, second)], range(len(second) - len(trial.logits), len(second)))
-    errors = logits.gather(1, torch.tensor(trial.likeliest)) - torch.tensor(trial.logits)
+    errors = np.take_along_axis(logits, np.array(trial.likeliest), 1) - trial.logits
     # The median, since rounding can send a token to another expert.
-    return float(errors.std(1).median()) / trial.spread
+    return float(np.quantile(errors.std(1, ddof=1), 0.5, method="lower")) / trial.spread
 
 
 def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) -> None:
@@ -68,14 +67,6 @@ def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) ->
         raise UnsupportedError(
             f"the architecture {architecture} is not supported: with the memory it differs from stock llama.cpp"
         )
-
-
-def _leave_cores_to_ggml() -> None:
-    """Unless the two share one pool, torch keeps a single thread: its idle ones would spin on ggml's cores."""
-    global _given_up
-    if torch.get_num_threads() > 1 and not library.shares_threads_with(torch._C.__file__):
-        _given_up = torch.get_num_threads()
-        torch.set_num_threads(1)
 
 
 def _kept_at(parts: Sequence[Path]) -> Path:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tieredkv import calibrations, interrupts
 from tieredkv.calibrations import Scores
@@ -17,7 +15,7 @@ from tieredkv.memory import files, snapshot
 from tieredkv.memory import spec as specs
 from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture
 from tieredkv.memory.cache import Cache
-from tieredkv.memory.layout import UNLIMITED, LayerShape
+from tieredkv.memory.layout import UNLIMITED, LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.row import Row
 from tieredkv.runtimes import retrieval, sizing
@@ -31,10 +29,6 @@ from tieredkv.runtimes.gguf.stepper import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
-from tieredkv.torch.rotary import Rotary
-from tieredkv.torch.tiers import Tiers
-
-_CPU = torch.device("cpu")
 
 
 class GgufRuntime(Runtime):
@@ -46,7 +40,7 @@ class GgufRuntime(Runtime):
         model: Model,
         values: Mapping[str, Any],
         survey: Survey,
-        dtype: torch.dtype,
+        dtype: np.dtype,
         threads: int,
         modelfile: Modelfile | None,
     ) -> None:
@@ -97,7 +91,7 @@ class GgufRuntime(Runtime):
         policy, model = specs.parse(spec), self._described(self.trained_length)
         scores = partial(sizing.kept_or_measured, model, self._measure)
         weight_bytes = api.llama_model_size(self.model.handle)
-        return sizing.new_cache(Cache, model, policy, scores, sizing.scorer_of(model), weight_bytes, [_CPU])
+        return sizing.new_cache(Cache, model, policy, scores, sizing.scorer_of(model), weight_bytes)
 
     def load_cache(self, source: files.Source, architecture: Architecture | None = None) -> Cache:
         header, arenas = files.read(source)
@@ -106,7 +100,7 @@ class GgufRuntime(Runtime):
         if length == self._survey.trained_length and saved in TRAINED_LENGTHS:
             length = saved
         model = architecture or self._described(length)
-        memory = snapshot.restored(model, source, header, arenas, _CPU)
+        memory = snapshot.restored(model, source, header, arenas)
         if header.fingerprint == self._survey.weights != self._fingerprint:
             # It was saved by a release that read this file without the overrides, and so with other frequencies.
             layers = Probe(Model(self.model.parts, {}), self.stepper.threads).layers()
@@ -114,13 +108,13 @@ class GgufRuntime(Runtime):
                 _correct_rotation(row, [layer.frequencies for layer in layers])
         return Cache(model, memory)
 
-    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> Tensor:
+    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> np.ndarray:
         if logits:
             return self.predict(rows, [end - 1 for end in accumulate(len(ids) for _, ids in rows)])
         self.predict(rows, [])
-        return torch.empty((len(rows), 0))
+        return np.empty((len(rows), 0), np.float32)
 
-    def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> Tensor:
+    def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
         """As `step`, for the logits after any ids. `places` rise, and count among the rows' ids laid end to end."""
         for cache, ids in rows:  # llama.cpp would abort, and the kernels trust the sizes
             if cache.architecture.weights != self._survey.weights:
@@ -132,14 +126,14 @@ class GgufRuntime(Runtime):
     def compile(self) -> None:
         """Its steps are native code already."""
 
-    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+    def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
         scores = self._measure(first_tokens(retrieval.tokens_wanted(self.trained_length)) if first_tokens else None)
         calibrations.keep(self._fingerprint, scores)
         return scores
 
-    def _measure(self, ids: Tensor | None = None) -> Scores:
-        def read(memory: Memory, piece: Tensor) -> None:
-            self.stepper.step([(memory, piece.tolist())], [])
+    def _measure(self, ids: list[int] | None = None) -> Scores:
+        def read(memory: Memory, piece: list[int]) -> None:
+            self.stepper.step([(memory, piece)], [])
 
         return retrieval.measure(read, self._described(self.trained_length), self.vocab_size, self._bos, ids)
 
@@ -164,11 +158,10 @@ def _correct_rotation(row: Row, saved_frequencies: Sequence[tuple[float, ...]]) 
             layout, pairs = plan.layout, zip(plan.shape.rotary.frequencies, saved_frequencies[layer], strict=True)
             if layout.reindex:
                 continue
-            change, tiers = Rotary(tuple(now - then for now, then in pairs)), Tiers.unpack(arena, index, plan.shape)
-            positions = torch.arange(layout.pins + layout.recent)
+            change, stored = Rotary(tuple(now - then for now, then in pairs)), arena.fields(index)
+            positions = np.arange(layout.pins + layout.recent)
             # A slot of the ring holds the last position that was written to it.
             positions[layout.pins :] = length - 1 - (length - 1 - positions[layout.pins :]) % layout.recent
-            tiers.keys = change.rotate_by(tiers.keys, positions)
-            bank_positions = length - length % layout.block - tiers.bank.age  # ages count from the last fold
-            tiers.bank = replace(tiers.bank, keys=change.rotate_by(tiers.bank.keys, bank_positions))
-            tiers.pack(arena, index)
+            stored["keys"][...] = change.rotated(stored["keys"], positions)
+            bank_positions = length - length % layout.block - stored["age"]  # ages count from the last fold
+            stored["bank_keys"][...] = change.rotated(stored["bank_keys"], bank_positions)

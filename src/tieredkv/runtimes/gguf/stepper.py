@@ -3,24 +3,23 @@
 import ctypes
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tieredkv import interrupts
-from tieredkv.errors import StateError
+from tieredkv import interrupts, native
+from tieredkv.errors import StateError, require_extra
+from tieredkv.memory.formats import FLOATS
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.step import Arrival, whole_step
+from tieredkv.memory.step import Projections, Step, Watcher
 from tieredkv.runtimes.gguf.hook import Hook
-from tieredkv.runtimes.gguf.library import F32, Node
+from tieredkv.runtimes.gguf.library import F32, POOL, Node
 from tieredkv.runtimes.gguf.model import Context, Model
 from tieredkv.runtimes.gguf.probe import Layer
-from tieredkv.torch.batch import Batch
-from tieredkv.torch.convention import Projections
 
+Attend = Callable[[int, Projections, np.ndarray], None]  # takes a layer's step, and fills in its output
 Rows = Sequence[tuple[Memory, Sequence[int]]]
 
 
@@ -31,11 +30,11 @@ class _Piece(NamedTuple):
 
 class Stepper:
     def __init__(self, model: Model, layers: Sequence[Layer], threads: int) -> None:
-        self.threads, self._model, self._hook, self._turn = threads, model, Hook(len(layers)), threading.Lock()
+        self.threads, self._model, self._hook, self._turn = threads, model, Hook(layers), threading.Lock()
         self._context = Context(model, 0, threads, self._hook.callback, self._hook.argument)
-        self._arrivals = tuple(Arrival(each.heads, each.scale, each.softcap, each.neighbours) for each in layers)
+        self._layers = layers
 
-    def step(self, rows: Rows, places: Sequence[int]) -> Tensor:
+    def step(self, rows: Rows, places: Sequence[int]) -> np.ndarray:
         """The logits [places, vocabulary]. `places` rise, and count among the rows' ids laid end to end."""
         logits, done, first = np.empty((len(places), self._model.vocab_size), np.float32), 0, 0
         with self._turn:
@@ -45,47 +44,78 @@ class Stepper:
                 until = bisect_left(places, first + len(ids))
                 logits[done:until] = self._decode(pieces, ids, [place - first for place in places[done:until]])
                 done, first = until, first + len(ids)
-        return torch.from_numpy(logits)
+        return logits
 
     def _decode(self, pieces: list[_Piece], ids: list[int], places: list[int]) -> np.ndarray:
         memory = pieces[0].memory
         if len(pieces) > 1:
             memory = memory.with_rows([piece.memory.only_row() for piece in pieces])
-        batch = memory.begin([np.array(piece.ids, np.int64) for piece in pieces])
+        own_ids, threads = [piece.ids for piece in pieces], native.Threads(self.threads, POOL)
+        step = Step(memory.rows_for_step(len(pieces)), own_ids)
+        spans = step.spans_for_core(threads) if memory.use_kernels else None
         self._context.clear()
-        if (step := whole_step(batch, self._arrivals)) is None:
-            with interrupts.put_off():  # in a callback, ctypes would print Ctrl-C and drop it
-                return self._decode_in_python(batch, ids, places)
-        self._hook.natively(step.words, step.workspace_bytes, len(ids), self.threads)
+        if spans is None:
+            return self._decode_in_torch(memory, own_ids, ids, places)
+        if memory.watcher:
+            return self._decode_by_layer(step, partial(_attend_watched, memory.watcher, spans, threads), ids, places)
+        self._hook.natively(spans, len(ids), self.threads)
         try:
             logits = self._context.decode(ids, places)
         finally:  # Ctrl-C is raised as llama.cpp returns, and need not cost the rows
-            if step.is_done:
-                batch.finish(natively=True)
-        if batch.rows[0].is_stepping:
-            raise StateError("a layer's attention did not run, or ran out of its workspace")
+            if self._hook.is_done:
+                step.finish()
+        if step.rows[0].is_stepping:
+            raise StateError("a layer's attention did not run, or ran out of memory")
         return logits
 
-    def _decode_in_python(self, batch: Batch, ids: list[int], places: list[int]) -> np.ndarray:
-        """For calibration, and for a policy that the kernels cannot run alone."""
-        layers, failures = iter(enumerate(self._arrivals)), list[BaseException]()
+    def _decode_in_torch(
+        self, memory: Memory, own_ids: list[Sequence[int]], ids: list[int], places: list[int]
+    ) -> np.ndarray:
+        """For a policy that the core cannot run alone, such as a user's own."""
+        require_extra("transformers", "torch")
+        import torch
 
-        def attend(node: Node) -> bool:
+        from tieredkv.torch.batch import Batch
+
+        def attend(layer: int, inputs: Projections, out: np.ndarray) -> None:
+            tensors = Projections._make([*map(torch.from_numpy, inputs[:3]), *inputs[3:]])
+            batch.attend(layer, tensors, torch.from_numpy(out))
+
+        batch = Batch.of(memory, own_ids)
+        with torch.no_grad():
+            return self._decode_by_layer(batch, attend, ids, places)
+
+    def _decode_by_layer(self, step: Step, attend: Attend, ids: list[int], places: list[int]) -> np.ndarray:
+        """llama.cpp pauses at each attention."""
+        layers, failures = iter(enumerate(self._layers)), list[BaseException]()
+
+        def fill(node: Node) -> bool:
             try:
-                layer, arrival = next(layers)
-                queries, keys, values = (_tensor(node.src[at].contents).transpose(0, 1)[: len(ids)] for at in range(3))
-                queries, keys = (_as_halves(each, arrival.neighbours) for each in (queries, keys))
-                batch.attend(layer, Projections(queries, keys, values, arrival.scale, arrival.softcap), _tensor(node))
+                number, layer = next(layers)
+                queries, keys, values = (_array(node.src[at].contents).swapaxes(0, 1)[: len(ids)] for at in range(3))
+                queries, keys = (_as_halves(each, layer.neighbours) for each in (queries, keys))
+                attend(number, Projections(queries, keys, values, layer.scale, layer.softcap), _array(node))
             except BaseException as error:  # it cannot pass through llama.cpp
                 failures.append(error)
             return not failures
 
-        with self._hook.in_python(attend), torch.no_grad():
-            logits = self._context.decode(ids, places)
-        if failures:
-            raise failures[0]
-        batch.finish()
+        with interrupts.put_off():  # in a callback, ctypes would print Ctrl-C and drop it
+            with self._hook.in_python(fill):
+                logits = self._context.decode(ids, places)
+            if failures:
+                raise failures[0]
+            if next(layers, None):
+                raise StateError("a layer's attention did not run")
+            step.finish()
         return logits
+
+
+def _attend_watched(
+    watcher: Watcher, spans: np.ndarray, threads: native.Threads, layer: int, inputs: Projections, out: np.ndarray
+) -> None:
+    watcher(layer, inputs)
+    tensors = [(each.ctypes.data, FLOATS[each.dtype], each.strides[0], each.strides[1]) for each in (*inputs[:3], out)]
+    native.attend(spans[layer].tolist(), tensors, inputs.scale, inputs.softcap, 0, threads)
 
 
 def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
@@ -104,15 +134,14 @@ def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
         yield pieces
 
 
-def _tensor(node: Node) -> Tensor:
+def _array(node: Node) -> np.ndarray:
     """A view of its first three dimensions, slowest first."""
     sizes, strides = node.ne[2::-1], node.nb[2::-1]
     nbytes = node.nb[0] + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     data = (ctypes.c_char * nbytes).from_address(node.data)
-    return torch.from_numpy(np.ndarray(sizes, np.float32 if node.type == F32 else np.float16, data, 0, strides))
+    return np.ndarray(sizes, np.float32 if node.type == F32 else np.float16, data, 0, strides)
 
 
-def _as_halves(vectors: Tensor, pairs: int) -> Tensor:
-    if not pairs:
-        return vectors
-    return torch.cat([vectors[..., 0 : 2 * pairs : 2], vectors[..., 1 : 2 * pairs : 2], vectors[..., 2 * pairs :]], -1)
+def _as_halves(vectors: np.ndarray, pairs: int) -> np.ndarray:
+    """A contiguous copy, in which the first `pairs` of neighbours have become two halves."""
+    return vectors.take(np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : vectors.shape[-1]], -1)

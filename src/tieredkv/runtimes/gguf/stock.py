@@ -4,8 +4,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.gguf.library import api
@@ -18,7 +16,7 @@ class Stock:
     def __init__(self, model: Model, room: int, threads: int) -> None:
         self._context, self._room, self.tokens = Context(model, room, threads), room, 0
 
-    def predict(self, ids: Sequence[int], places: Sequence[int]) -> Tensor:
+    def predict(self, ids: Sequence[int], places: Sequence[int]) -> np.ndarray:
         """Append `ids` -> the logits [places, vocabulary]. `places` rise."""
         model = self._context.model
         if not all(0 <= token < model.vocab_size for token in ids):
@@ -31,7 +29,7 @@ class Stock:
             done, until = bisect_left(places, start), bisect_left(places, start + len(piece))
             logits[done:until] = self._context.decode(piece, [place - start for place in places[done:until]])
             self.tokens += len(piece)
-        return torch.from_numpy(logits)
+        return logits
 
     def rewind(self, tokens: int) -> None:
         """Keep only the first so many."""

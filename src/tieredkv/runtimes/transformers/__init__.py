@@ -12,7 +12,7 @@ from tieredkv.runtimes.transformers.attachment import (
 from tieredkv.runtimes.transformers.cache import TieredCache
 from tieredkv.runtimes.transformers.compiled import CompiledStep
 from tieredkv.runtimes.transformers.families import trained_length
-from tieredkv.runtimes.transformers.reading import predict, read
+from tieredkv.runtimes.transformers.passes import predict, read
 from tieredkv.runtimes.transformers.versions import cache_argument, input_device
 
 __all__ = [

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tieredkv import calibrations, tuned
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory import files, snapshot
 from tieredkv.memory import spec as specs
 from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture
-from tieredkv.runtimes import sizing
+from tieredkv.runtimes import free_memory, sizing
 from tieredkv.runtimes.transformers import calibration, forward, mixers, routes
 from tieredkv.runtimes.transformers.cache import TieredCache
 from tieredkv.runtimes.transformers.families import EXAMINING, describe, length_by_hand, probed, short_length
@@ -41,9 +40,17 @@ def attach_calibrated(
     weights = list(model.parameters())
     devices = list({each.device for each in weights if not (each.is_cpu or each.is_meta)}) or [model.device]
     weight_bytes = sum(each.nbytes for each in weights)
-    cache = sizing.new_cache(TieredCache, architecture, policy, measured, scorer, weight_bytes, devices)
+    free = None if devices[0].type == "cpu" else lambda: len(devices) * min(map(_free_bytes, devices))
+    cache = sizing.new_cache(TieredCache, architecture, policy, measured, scorer, weight_bytes, free)
     _install(model, architecture)  # not earlier, so that a refused spec leaves the model as it was
     return cache
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory.free_bytes()
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # held by torch's allocator
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def lend_calibration(model: Any, folder: str | Path) -> None:
@@ -62,8 +69,8 @@ def calibration_of(cache: TieredCache) -> calibrations.Scores | None:
     return calibrations.find(model.fingerprint, [shape.heads for shape in model.shapes]) if used else None
 
 
-def calibrate(model: Any, ids: Tensor | None = None) -> list[list[float]]:
-    """Score each KV head of each layer for retrieval, on a text's `ids` [tokens] or on random ones, and keep that.
+def calibrate(model: Any, ids: list[int] | None = None) -> list[list[float]]:
+    """Score each KV head of each layer for retrieval, on a text's `ids` or on random ones, and keep that.
 
     Later calls of `attach` use it. Raises StateError if it cannot be written to the cache folder.
     """
@@ -77,7 +84,7 @@ def load(model: Any, path: files.Source) -> TieredCache:
     """The cache that `cache.save(path)` wrote, attached to `model`, which must be the model that it came from."""
     header, arenas = files.read(path)
     architecture = _as_it_began(model, header)
-    cache = TieredCache(architecture, snapshot.restored(architecture, path, header, arenas, model.device))
+    cache = TieredCache(architecture, snapshot.restored(architecture, path, header, arenas, model.device.type == "cpu"))
     _install(model, architecture)
     return cache
 
@@ -94,9 +101,9 @@ def _as_it_began(model: Any, header: files.Header) -> Architecture:
     return architecture
 
 
-def load_for(architecture: Architecture, path: files.Source, device: torch.device) -> TieredCache:
+def load_for(architecture: Architecture, path: files.Source) -> TieredCache:
     """As `load`, for a model that is attached and described already."""
-    return TieredCache(architecture, snapshot.restored(architecture, path, *files.read(path), device))
+    return TieredCache(architecture, snapshot.restored(architecture, path, *files.read(path)))
 
 
 def detach(model: Any) -> None:

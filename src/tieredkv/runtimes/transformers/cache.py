@@ -1,5 +1,6 @@
 """The memory as a transformers Cache."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -8,9 +9,12 @@ import transformers
 from torch import Tensor
 
 from tieredkv.errors import StateError, UnsupportedError
+from tieredkv.memory import files, snapshot
 from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.arena import Arena
 from tieredkv.memory.cache import Cache
 from tieredkv.memory.memory import Memory
+from tieredkv.torch.recurrent import in_numpy
 
 NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
 _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
@@ -40,6 +44,10 @@ class TieredCache(Cache, transformers.Cache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredCache":
         return self.fork()
+
+    def exported(self, notes: dict[str, str] | None = None) -> tuple[files.Header, list[Arena]]:
+        rows = [replace(row, recurrent=in_numpy(row.recurrent)) for row in self.memory.rows]
+        return snapshot.exported(self.architecture, self.memory.with_rows(rows), notes or {})
 
     def __repr__(self) -> str:
         return f"TieredCache({self.spec!r}, tokens_seen={self.tokens_seen}, nbytes={self.nbytes})"

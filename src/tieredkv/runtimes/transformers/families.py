@@ -16,11 +16,11 @@ from tieredkv.memory.architecture import Architecture, checked_length
 from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.runtimes.transformers import adapters, identity
 from tieredkv.runtimes.transformers.observer import ExactAngles, Mismatch
+from tieredkv.runtimes.transformers.passes import evaluating
 from tieredkv.runtimes.transformers.probe import Layer, Probe, probe
-from tieredkv.runtimes.transformers.reading import evaluating
 from tieredkv.runtimes.transformers.versions import TESTED, installed, is_untested, rope_parameters, text_part
+from tieredkv.torch.arena import numpy_dtype
 
-FUSED = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # the families whose layers fused.py knows
 EXAMINING = threading.RLock()  # the probe and `attach` both exchange the configs of a model's modules
 
 _STRETCHED = ("linear", "llama3")  # their factor says nothing of the length, unless the config gives the one before it
@@ -170,5 +170,11 @@ def describe(model: Any, length: int | None = None, short_factors: bool = False)
 def _shape(layer: Layer, dtype: torch.dtype, length: int, is_long: bool) -> LayerShape:
     rotary, window = layer.rotary if is_long else layer.short_rotary, layer.window
     return LayerShape(
-        layer.heads, layer.group, layer.width, dtype, rotary, length, window if window < length else UNLIMITED
+        layer.heads,
+        layer.group,
+        layer.width,
+        numpy_dtype(dtype),
+        rotary,
+        length,
+        window if window < length else UNLIMITED,
     )

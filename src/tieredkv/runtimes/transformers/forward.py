@@ -9,16 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.transformers import identity, mixers, operators
 from tieredkv.runtimes.transformers.cache import TieredCache
-from tieredkv.runtimes.transformers.families import FUSED
-from tieredkv.runtimes.transformers.linear import suits_kernel
 from tieredkv.runtimes.transformers.routes import ATTENTION, RoutedConfig, our_step, prepare_checkpoints
 from tieredkv.runtimes.transformers.steps import Columns, Step
-from tieredkv.runtimes.transformers.versions import cache_argument, is_checkpointing, is_untested, parameters
+from tieredkv.runtimes.transformers.versions import cache_argument, is_checkpointing, parameters
 from tieredkv.runtimes.transformers.wrapper import Wrapper, take_cache
 
 CHUNK = 512  # the most columns that pass through the layers at once
@@ -39,7 +36,7 @@ class Forward(Wrapper):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.fingerprints: set[str] = set()  # several, if the weights were trained between two calls of attach
-        self.offloaded, self.fuses = "", False
+        self.offloaded = ""
         self.device_map: list[Any] = []
         self._parameters = parameters(module)
         (self._keyword,) = cache_argument(module, None)
@@ -96,11 +93,10 @@ class Forward(Wrapper):
                 repeats,
                 self.device_map,
             )
-            if (output := self._fused(arguments, step)) is None:
-                is_learned = cache.architecture.learned_positions
-                positions = step.positions() if is_learned else torch.zeros_like(step.columns.ids[:1], dtype=torch.long)
-                with mixers.serving(step):
-                    output = self._layers(arguments, positions.to(tokens.device), step)
+            is_learned = cache.architecture.learned_positions
+            positions = step.positions() if is_learned else torch.zeros_like(step.columns.ids[:1], dtype=torch.long)
+            with mixers.serving(step):
+                output = self._layers(arguments, positions.to(tokens.device), step)
             step.finish()
             if columns > chunk:
                 part = output.last_hidden_state
@@ -108,18 +104,6 @@ class Forward(Wrapper):
                 hidden[:, span] = part
                 output.last_hidden_state = hidden
         return self._with_cache(output, cache, arguments)
-
-    def _fused(self, arguments: dict[str, Any], step: Step) -> Any:
-        ids: Any = arguments.get("input_ids")
-        is_plain = ids is not None and arguments.get("inputs_embeds") is None and ids.is_cpu and not step.is_padded
-        if not (self.fuses and is_plain and suits_kernel(step.batch.shapes[0].dtype, ids.numel())):
-            return None
-        if self.replaced or _option(self.module.config, arguments, "output_hidden_states"):
-            return None
-        from tieredkv.runtimes.transformers import fused  # Numba is slow to import
-
-        hidden = fused.run(self.module, ids, step.batch)
-        return None if hidden is None else BaseModelOutputWithPast(last_hidden_state=hidden)
 
     def _layers(self, arguments: dict[str, Any], positions: Tensor, step: Step | Tensor) -> Any:
         no_mask = positions.new_zeros((1, 1, 1, 1), dtype=torch.bool)  # one of four dimensions is not built upon
@@ -189,4 +173,3 @@ def install(decoder: Any, weights: str) -> None:
     decoder.forward.offloaded = weights * any(each.is_meta for each in decoder.parameters())
     attention = (each for each in decoder.modules() if isinstance(vars(each).get("config"), RoutedConfig))
     decoder.forward.device_map = [getattr(vars(each).get("_hf_hook"), "execution_device", None) for each in attention]
-    decoder.forward.fuses = decoder.config.model_type in FUSED and not is_untested()

@@ -12,7 +12,7 @@ from tieredkv.runtimes.transformers import operators
 from tieredkv.runtimes.transformers.linear import is_x86
 
 STREAMS = 4  # a core reads memory half as fast again from several places at once
-LARGE = 8 << 20  # bytes of weights, past which our kernel gains more than the way back into Python costs
+LARGE = 8 << 20  # bytes of weights, from which a product is left to PyTorch
 _KEEP_ZERO = {"contiguous", "expand", "float", "getitem", "repeat_interleave", "sin", "to", "transpose", "unsqueeze"}
 _PRODUCTS = (operator.mul, operator.matmul)
 
@@ -54,22 +54,21 @@ def _erase_unused(node: fx.Node) -> None:
 
 
 def _replace_product(node: fx.Node) -> None:
-    """A small product with one token becomes sums, which inductor fuses. Any other goes to our kernel."""
+    """A small product with one token becomes sums, which inductor fuses."""
     examples = [_example(each) for each in node.all_input_nodes]
     plain = all(type(each) is FakeTensor and each.is_cpu and each.dtype == examples[0].dtype for each in examples)
     if node.kwargs or not plain or not is_x86() or examples[0].dtype == torch.float64:
+        return
+    one_token = all(isinstance(size, int) and size == 1 for size in examples[0].shape[:-1])
+    if not one_token or examples[1].nbytes >= LARGE:
         return
     with node.graph.inserting_before(node):
         tracer = fx.proxy.GraphAppendingTracer(node.graph)
         given: list[Any] = [*node.args, None]
         inputs, weight, bias = (each and fx.Proxy(each, tracer) for each in given[:3])
-        one_token = all(isinstance(size, int) and size == 1 for size in examples[0].shape[:-1])
-        if one_token and examples[1].nbytes < LARGE:
-            outputs, width = examples[1].shape
-            sums = _sums(inputs, weight, outputs, width, _parts(node)).view(*examples[0].shape[:-1], -1)
-            result = (sums if bias is None else sums + bias.float()).to(examples[0].dtype)
-        else:
-            result = operators.linear(inputs, weight, bias)
+        outputs, width = examples[1].shape
+        sums = _sums(inputs, weight, outputs, width, _parts(node)).view(*examples[0].shape[:-1], -1)
+        result = (sums if bias is None else sums + bias.float()).to(examples[0].dtype)
     result.node.meta = node.meta
     node.replace_all_uses_with(result.node)
     node.graph.erase_node(node)

@@ -20,6 +20,7 @@ from tieredkv.memory.recurrent import Part
 from tieredkv.runtimes.transformers.steps import Step
 from tieredkv.runtimes.transformers.versions import CACHE_KEYWORDS, parameters
 from tieredkv.runtimes.transformers.wrapper import Wrapper
+from tieredkv.torch.arena import numpy_dtype, torch_dtype
 from tieredkv.torch.gradients import without_autocast
 
 NOT_TRAINED = "a hybrid cannot be trained through a memory: its recurrent state keeps no gradient"
@@ -108,7 +109,7 @@ def _survey(module: nn.Module, width: int, dtype: torch.dtype) -> MixerShape:
     with serving(None), without_autocast(inputs.device.type):
         outputs = _call(module, module.forward, inputs, layer := _filled([], []))
         parts = tuple(
-            Part(0, kind, number, tuple(state.shape[1:]), state.dtype)
+            Part(0, kind, number, tuple(state.shape[1:]), numpy_dtype(state.dtype))
             for kind, states in _held(layer).items()
             for number, state in states.items()
             if state is not None
@@ -118,7 +119,10 @@ def _survey(module: nn.Module, width: int, dtype: torch.dtype) -> MixerShape:
         # A NaN shows whether a part is read. Mamba 1 starts its scan from zeros when it is given several tokens.
         resumes = True
         for poisoned in parts:
-            states = [inputs.new_full((1, *p.size), torch.nan if p is poisoned else 0, dtype=p.dtype) for p in parts]
+            states = [
+                inputs.new_full((1, *p.size), torch.nan if p is poisoned else 0, dtype=torch_dtype(p.dtype))
+                for p in parts
+            ]
             resumes &= bool(_call(module, module.forward, inputs, _filled(parts, states)).isnan().any())
     return MixerShape(parts, resumes)
 

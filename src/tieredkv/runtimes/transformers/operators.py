@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tieredkv.runtimes.transformers.cache import TieredCache
-from tieredkv.runtimes.transformers.linear import best_linear
 from tieredkv.runtimes.transformers.steps import Columns, Step
 
 _LIBRARY = torch.library.Library("tieredkv", "DEF")
@@ -53,10 +52,6 @@ def _attend(
         _OPEN.pop(cache).finish()
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return best_linear(weight.dtype, inputs.numel() // weight.shape[1])(inputs, weight, bias).contiguous()
-
-
 begin = _operator(
     "begin(Tensor(a!) handle, Tensor tokens, Tensor? mask, bool wants_positions) -> Tensor",
     _begin,
@@ -67,9 +62,4 @@ attend = _operator(
     " Tensor? sink_logits, Tensor(b!) out) -> ()",
     _attend,
     lambda *_: None,
-)
-linear = _operator(
-    "linear(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor",
-    _linear,
-    lambda inputs, weight, bias: inputs.new_empty((*inputs.shape[:-1], weight.shape[0])),
 )

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tieredkv.memory.architecture import MixerShape
-from tieredkv.memory.layout import UNLIMITED
+from tieredkv.memory.layout import UNLIMITED, Rotary
 from tieredkv.runtimes.transformers import mixers
 from tieredkv.runtimes.transformers.observer import Call, Mask, Mismatch, Pass, after_each_layer, observe
 from tieredkv.runtimes.transformers.routes import is_attention
-from tieredkv.torch.rotary import Rotary
+from tieredkv.torch.rotary import rotate
 
 TOKENS = 6
 # Of a vector's length. Both passes compute the same numbers up to the rotation, so only its own rounding is left.
@@ -119,7 +119,7 @@ def _rotary(seen: Pass, buffer: str, interleaved: bool) -> Rotary:
 def _rotated(vectors: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     """With the model's float32 angles, which far out are not the exact ones."""
     angles = positions[:, None].float() * torch.tensor(rotary.frequencies, dtype=torch.float32, device="cpu")
-    return rotary.rotate(vectors.float(), torch.stack([angles.cos(), angles.sin()], -2))
+    return rotate(rotary, vectors.float(), torch.stack([angles.cos(), angles.sin()], -2))
 
 
 def _error(expected: Tensor, got: Tensor) -> float:

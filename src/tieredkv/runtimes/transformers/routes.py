@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tieredkv.runtimes.transformers.linear import PLAIN, best_linear, is_x86
+from tieredkv.runtimes.transformers import linear
 from tieredkv.runtimes.transformers.wrapper import Wrapper
 
 ATTENTION, CHECKPOINT = "tieredkv", "_gradient_checkpointing_func"
@@ -53,8 +53,8 @@ class RoutedLinear(Wrapper):
         layer = self.module
         if not torch.compiler.is_dynamo_compiling() and _THREAD.is_stepping and type(layer) is nn.Linear:
             weight = layer.weight
-            if type(weight) in PLAIN and type(input) in PLAIN and weight.is_cpu:
-                return best_linear(weight.dtype, input.numel() // weight.shape[1])(input, weight, layer.bias)
+            if type(weight) in linear.PLAIN and type(input) in linear.PLAIN and weight.is_cpu:
+                return linear.linear(input, weight, layer.bias)
         return type(layer).forward(layer, input)
 
 
@@ -84,7 +84,7 @@ def is_attention(module: nn.Module) -> bool:
 def prepare(model: nn.Module) -> None:
     """A linear layer whose `forward` someone has replaced is left alone."""
     for module in model.modules():
-        if type(module) is nn.Linear and "forward" not in vars(module) and is_x86():
+        if type(module) is nn.Linear and "forward" not in vars(module) and linear.is_emulated(module.weight.dtype):
             RoutedLinear.install(module)
         elif is_attention(module) and type(module.config) is not RoutedConfig:
             vars(module)["config"] = RoutedConfig(module.config)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from tieredkv.calibrations import Scores
 from tieredkv.errors import UnsupportedError
@@ -65,23 +65,25 @@ class TransformersRuntime(Runtime):
         return hf.attach_calibrated(self.model, spec, self._calibration)
 
     def load_cache(self, source: Source, architecture: Architecture | None = None) -> Cache:
-        return hf.load_for(architecture, source, torch.device("cpu")) if architecture else hf.load(self.model, source)
+        return hf.load_for(architecture, source) if architecture else hf.load(self.model, source)
 
     @torch.no_grad()
-    def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> Tensor:
+    def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> np.ndarray:
         cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
         ids, lengths = [token for _, tokens in rows for token in tokens], [len(tokens) for _, tokens in rows]
         if not logits:
             hf.read(self.model, ids, cache, lengths)
-            return torch.empty((len(rows), 0))
+            return np.empty((len(rows), 0), np.float32)
         packed = torch.tensor([ids], device=hf.input_device(self.model))
         if self._compiled and max(lengths) == 1:
-            return self._compiled(packed.T, cache)
-        return hf.predict(self.model, packed, cache, lengths)
+            result = self._compiled(packed.T, cache)
+        else:
+            result = hf.predict(self.model, packed, cache, lengths)
+        return result.float().numpy(force=True)
 
     def compile(self) -> None:
         self._compiled, self.compiles = hf.CompiledStep(self.model), True
 
-    def calibrate(self, first_tokens: Callable[[int], Tensor] | None) -> Scores:
+    def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
         self._calibration = None
         return hf.calibrate(self.model, first_tokens(tokens_wanted(self.trained_length)) if first_tokens else None)

@@ -1,4 +1,4 @@
-"""From transformers' padded batches to the engine's ragged rows."""
+"""From transformers' padded batches to the memory's ragged rows."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory.history import EMBEDDING
+from tieredkv.memory.step import Projections
 from tieredkv.runtimes.transformers.cache import TieredCache
 from tieredkv.torch import recurrent
-from tieredkv.torch.convention import Projections
+from tieredkv.torch.batch import Batch
 
 
 class Columns(NamedTuple):
@@ -42,8 +43,8 @@ class Step:
 
     def __init__(self, cache: TieredCache, columns: Columns) -> None:
         ids, real, lengths = self.columns = columns
-        self.batch = cache.memory.begin(
-            ids[0].split(lengths) if lengths else ids.unbind(), None if real is None else real.unbind()
+        self.batch = Batch.of(
+            cache.memory, ids[0].split(lengths) if lengths else ids.unbind(), None if real is None else real.unbind()
         )
         self.is_padded = self.batch.tokens < ids.numel()
         self._places = real.flatten().nonzero()[:, 0] if real is not None and self.is_padded else None
@@ -88,7 +89,7 @@ class Step:
         sink_logits: Tensor | None,
     ) -> Tensor:
         """[rows, heads, columns, width] -> [rows, columns, heads, width], with zeros at padding."""
-        layer = self._attention_layers.index(layer)  # the engine counts those that attend, and no others
+        layer = self._attention_layers.index(layer)  # the memory counts those that attend, and no others
         rows, heads, columns, width = queries.shape
         flat = [
             each[0].transpose(0, 1) if rows == 1 else each.transpose(1, 2).flatten(0, 1)

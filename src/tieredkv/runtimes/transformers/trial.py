@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from tieredkv.errors import UntestedVersionWarning
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.exact import Exact
+from tieredkv.memory.policies.window import Exact
 from tieredkv.runtimes.transformers.cache import TieredCache
-from tieredkv.runtimes.transformers.families import FUSED, examining, probed, short_length
+from tieredkv.runtimes.transformers.families import examining, probed, short_length
 from tieredkv.runtimes.transformers.observer import Mismatch, after_each_layer
+from tieredkv.runtimes.transformers.passes import predict
 from tieredkv.runtimes.transformers.probe import sample_ids
-from tieredkv.runtimes.transformers.reading import predict
 from tieredkv.runtimes.transformers.versions import (
     TESTED,
     cache_argument,
@@ -31,7 +31,7 @@ TOLERANCE, ROUGH_TOLERANCE = 0.005, 0.12  # of a token's hidden state
 # The tests hold these to the stock model, so they go untried. That also lets through what depends on how the input is
 # cut, such as activations that are quantised with one scale for all tokens, or a user's hook on the last token.
 KNOWN = (
-    *FUSED,
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3"),
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox"),
     *("granite", "granitemoehybrid", "olmo2", "phi", "phi3"),
 )

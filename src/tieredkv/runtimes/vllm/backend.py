@@ -9,10 +9,10 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
-from tieredkv.memory.program import Program, kernels_for
+from tieredkv.memory.program import Program
+from tieredkv.memory.step import Projections
 from tieredkv.runtimes.vllm.pages import Pager, Request
-from tieredkv.torch import trial
-from tieredkv.torch.convention import Projections
+from tieredkv.torch import kernels, trial
 
 NULL_PAGE = 0  # vLLM gives it to the made-up requests of a dummy run
 
@@ -76,8 +76,8 @@ class TieredAttention(AttentionImpl[list[Request]]):
         nothing = torch.empty(0, dtype=dtype, device=device)
         inputs = Projections(nothing, nothing, nothing, *self._scoring)
         for program in programs:
-            if program.prepared(self._layer, device.type):
-                trial.passes(kernels_for(device.type), program, self._layer, inputs)
+            if kernels.prepared(program, self._layer, device.type):
+                trial.passes(kernels.kernels_for(device.type), program, self._layer, inputs)
 
     def forward(
         self,

@@ -13,7 +13,7 @@ from tieredkv.memory.policies import auto
 from tieredkv.memory.policies.adaptive import Adaptive
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
 from tieredkv.memory.policies.head_budgets import HeadBudgets
-from tieredkv.memory.policies.pinning import SINKS
+from tieredkv.memory.policies.window import SINKS
 from tieredkv.runtimes.vllm.config import SOURCE
 
 MOST_RESERVE = 16_384  # tokens. Every request pays for them, whether it has instructions or not

@@ -2,15 +2,9 @@
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (it must come before vLLM's other workers)
 
-from tieredkv.kernels.cpu import pool
 from tieredkv.runtimes.vllm.worker import Tiering
 
 
 class CpuWorker(Tiering, CPUWorker):
-    def init_device(self) -> None:
-        # Numba's start resets PyTorch's number of threads. That cannot be put back once vLLM has locked it.
-        pool.run([])
-        super().init_device()
-
     def allowed_bytes(self) -> int:
         return self.requested_cpu_memory

@@ -1,4 +1,4 @@
-"""A step of the engine over arenas that lie in pages. A page's bytes, its Part and a position are all the state."""
+"""A step of the memory over arenas that lie in pages. A page's bytes, its Part and a position are all the state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,13 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tieredkv.memory.arena import Arena
 from tieredkv.memory.history import History
 from tieredkv.memory.layout import LayerShape
 from tieredkv.memory.row import Row, Shard
+from tieredkv.memory.step import Projections
 from tieredkv.runtimes.vllm.parts import Part
+from tieredkv.torch import cpu, kernels
+from tieredkv.torch.arena import TensorArena
 from tieredkv.torch.batch import Batch
-from tieredkv.torch.convention import Projections
+from tieredkv.torch.repack import repack_layer
 
 
 class Request(NamedTuple):
@@ -51,15 +53,16 @@ class Pager:
         page, part = pages[request.page], self.parts[request.slot]
         repack_at = part.opening.repack_at
         if request.position == 0:
-            page[: part.opening.table.nbytes] = Arena.empty(part.opening.table, page.device).data
+            page[: part.opening.table.nbytes] = TensorArena.on(page.device, part.opening.table).data
         elif request.source != request.page:
             page.copy_(pages[request.source])
         program = part.packed if request.position > repack_at else part.opening
         row = Row(part.plans, History(request.position))
-        row.hold(Shard(program, Arena(program.table, page[: program.table.nbytes])))
+        row.hold(Shard(program, TensorArena(program.table, page[: program.table.nbytes])))
         if request.position == repack_at:  # a whole batch of answers may get here at once, so they take turns
+            in_core = kernels.is_core(page.device.type) and row.is_served_by_core(program, repack_at + 1)
             for layer in program.layers:
-                row.repack(layer)
+                row.repack(layer, cpu.repack if in_core else repack_layer)
             self._settle(row, page)
         return row
 

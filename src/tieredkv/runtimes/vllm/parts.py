@@ -14,7 +14,7 @@ from tieredkv.errors import SpecError
 from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.base import Plan, Plans
-from tieredkv.memory.policies.pinning import SINKS
+from tieredkv.memory.policies.window import SINKS
 from tieredkv.memory.program import Program, program_of
 from tieredkv.memory.row import Row
 from tieredkv.runtimes.vllm.blueprint import Blueprint

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tieredkv.torch.convention import HEAD
+from tieredkv.memory.rules import HEAD
 
 FAR = tl.constexpr(1 << 30)  # stands in for any greater position, so that sums stay within int32
 COLUMNS = tl.constexpr((*(HEAD.names or ()), "arena", "row"))  # as a constant it is part of the key of Triton's cache

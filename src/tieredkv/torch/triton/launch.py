@@ -13,7 +13,9 @@ import triton
 from torch import Tensor
 
 from tieredkv.memory.layout import LayerShape
-from tieredkv.torch.convention import CLUSTER, Projections, Span
+from tieredkv.memory.rules import CLUSTER
+from tieredkv.memory.step import Projections
+from tieredkv.torch.kernels import Span
 from tieredkv.torch.triton import codec
 from tieredkv.torch.triton.admit import admit
 from tieredkv.torch.triton.attend import attend_split

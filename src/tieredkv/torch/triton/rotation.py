@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tieredkv.memory import layout
-from tieredkv.torch.rotary import Rotary
+from tieredkv.memory.layout import Rotary
 from tieredkv.torch.triton.arithmetic import cos_sin
 
 AGE_ROUNDING = tl.constexpr(layout.AGE_ROUNDING)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tieredkv.memory.layout import LayerShape
-from tieredkv.torch.rotary import Rotary
+from tieredkv.memory.layout import LayerShape, Rotary
+from tieredkv.torch.arena import torch_dtype
 from tieredkv.torch.triton.chunks import Cuts, Round, schedule
 from tieredkv.torch.triton.head import COLUMNS
 from tieredkv.torch.triton.rotation import rotation_rates
@@ -35,7 +35,7 @@ class Heads:
         words = records.view(np.int64).reshape(len(records), -1)  # NumPy is slow to join arrays that have fields
         self.records = {kind: words[indices] for kind, indices in by_variant.items()}
         self.last_jobs: dict[tuple[Place, Kind], tuple[tuple, Jobs]] = {}
-        self.dtype, self.cuts = shape.dtype, Cuts(*(heads[0][name] for name in Cuts._fields))
+        self.dtype, self.cuts = torch_dtype(shape.dtype), Cuts(*(heads[0][name] for name in Cuts._fields))
 
 
 class Place(NamedTuple):

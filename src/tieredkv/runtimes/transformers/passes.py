@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tieredkv.runtimes.transformers.cache import TieredCache
-from tieredkv.runtimes.transformers.routes import our_step
 from tieredkv.runtimes.transformers.versions import cache_argument, decoder_of, input_device
 
 
@@ -31,13 +30,7 @@ def read(model: Any, ids: list[int], cache: TieredCache, lengths: list[int] | No
 
 
 def predict(model: Any, ids: Tensor, cache: TieredCache, lengths: list[int] | None = None) -> Tensor:
-    """Take ids [rows, tokens], or [1, tokens] of rows with these `lengths`, into `cache` -> logits [rows, vocabulary].
-
-    The head gets our product too. That is faster, and a row's logits then do not depend on the size of its batch.
-    """
+    """Read ids [rows, tokens], or [1, tokens] of rows with these `lengths` -> logits [rows, vocabulary]."""
     last = torch.tensor(lengths, device=ids.device).cumsum(0) - 1 if lengths else 1
-    with our_step():
-        output = model(
-            ids, use_cache=True, logits_to_keep=last, tieredkv_lengths=lengths, **cache_argument(model, cache)
-        )
+    output = model(ids, use_cache=True, logits_to_keep=last, tieredkv_lengths=lengths, **cache_argument(model, cache))
     return output.logits.flatten(0, 1)

@@ -1,4 +1,4 @@
-"""The formats of a bank's vectors. A new one is an entry in CODECS, and runs on any kernels whose codec has its id."""
+"""Encodes and decodes a bank's vectors. memory/formats.py has the sizes of the same codecs."""
 
 from dataclasses import dataclass
 
@@ -6,26 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT8, INT4 = range(6)  # how a table names a format
-FLOATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float64: FLOAT64}
-SCALE_BYTES = 2
-LEAST_SCALE = 1e-30
-SPREAD_FLOOR = 0.02  # of the mean variance, for a dimension that happens not to vary in the opening
+from tieredkv.memory import formats
+from tieredkv.memory.formats import LEAST_SCALE, SCALE_BYTES, SPREAD_FLOOR
 
 
 @dataclass(frozen=True)
 class Integers:
-    """A bfloat16 scale, then 8 or 4 bits a number. At 4 bits the low halves hold the first half of the vector.
-
-    A vector is first standardised by its head's `ranges` [heads, 2, width], since keys have dimensions far larger than
-    the rest.
+    """A vector is first standardised by its head's `ranges` [heads, 2, width], since keys have dimensions far larger
+    than the rest.
     """
 
-    id: int
     bits: int
-
-    def nbytes(self, width: int) -> int:
-        return SCALE_BYTES + -(-width * self.bits // 8)
 
     def encode(self, vectors: Tensor, ranges: Tensor) -> Tensor:
         """[heads, count, width] -> bytes [heads, count, nbytes]. Encoding what was decoded changes nothing."""
@@ -46,11 +37,10 @@ class Integers:
         return ranges[:, :1] + ranges[:, 1:] * standard
 
     def scales(self, packed: Tensor) -> Tensor:
-        """They are finite if the vectors were."""
         return packed[..., :SCALE_BYTES].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
 
 
-CODECS = {"8": Integers(INT8, 8), "4": Integers(INT4, 4)}  # by their names in a spec and in a file
+CODECS = {name: Integers(codec.bits) for name, codec in formats.CODECS.items()}
 
 
 def measure_ranges(vectors: Tensor) -> Tensor:
