@@ -106,7 +106,7 @@ def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
 
     assert library._bindings() is library.api
     for target, name, value, words in (
-        (library, "version", lambda name: "0.2.90", "llama-cpp-python 0.2.90 is not"),
+        (library.import_module("llama_cpp"), "__version__", "0.2.90", "llama-cpp-python 0.2.90 is not"),
         (library.api, "llama_version", lambda: b"2", "llama.cpp 2 is not"),
         (library, "import_module", no_driver, "cannot be loaded .libcuda"),
     ):

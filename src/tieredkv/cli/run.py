@@ -86,6 +86,7 @@ def run(
         stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
         startup.set_archive(stream, archive, resumed, state)
         stream.think, stream.passage_tokens = think, passage_tokens
+        stream.embeds_questions = state is not None
         if skim and not stream.archive:
             raise InputError(f"--skim needs an archive, and {resumed} has none: give it one with --archive unlimited")
 

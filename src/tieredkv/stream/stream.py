@@ -121,6 +121,7 @@ class Stream:
         self.transcript = transcript_for(ChatModel(self.runtime), cache)
         self.archive = None
         self.passage_tokens: int | None = None  # the most that are shown for a question, if not the default
+        self.embeds_questions = True  # so that a later search finds them by meaning. It loads a model
         self.reminders: tuple[str, ...] = ()
         self.memory_lacks_text = self._archive_lacks_text = False  # that the other has
         self._pinned: tuple[tuple[str, bool], ...] = ()  # each text that `feed` pinned, and whether it is markup
@@ -389,7 +390,7 @@ class Stream:
         turn = self._begin_turn(question, found, reply, leave_open)
         self._turn, self._leaves_open = turn, leave_open
         if self.archive:
-            self.archive.add_message(question, USER, defer=True)
+            self.archive.add_message(question, USER, self.embeds_questions, defer=True)
         while self._turn is turn and not reply.finish_reason:
             yield from self._decode(turn)
         if self._turn is turn:

@@ -3,7 +3,6 @@
 import re
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
-from importlib.metadata import entry_points
 from typing import TypeVar
 
 from tieredkv.errors import SpecError
@@ -39,6 +38,8 @@ def find_policy(name: str) -> type[Policy]:
     """Another package is imported only when a spec names its policy."""
     if name in _POLICIES:
         return _POLICIES[name]
+    from importlib.metadata import entry_points  # slow to import
+
     installed = entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
         names = list(dict.fromkeys([*_POLICIES, *sorted(installed.names)]))

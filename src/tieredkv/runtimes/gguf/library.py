@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 import psutil
 
-from tieredkv.errors import UnsupportedError, require_extra
+from tieredkv.errors import UnsupportedError
 from tieredkv.native import Threads
 
 BINDINGS, LLAMA = "0.3.38", "1.0.0-dev"  # the hook rewrites ggml's nodes, so any other version needs a new look
@@ -20,14 +19,13 @@ F32, F16, I32 = 0, 1, 26  # ggml's types
 
 
 def _bindings() -> Any:
-    require_extra("gguf", "llama_cpp")
     remedy = f"run pip install --force-reinstall --no-cache-dir llama-cpp-python=={BINDINGS}"
-    if (found := version("llama-cpp-python")) != BINDINGS:
-        raise UnsupportedError(f"llama-cpp-python {found} is not supported: {remedy}")
     try:
-        bindings = import_module("llama_cpp.llama_cpp")
-    except (AttributeError, OSError, RuntimeError) as error:  # such as a build for a GPU that this machine lacks
+        found, bindings = import_module("llama_cpp").__version__, import_module("llama_cpp.llama_cpp")
+    except (AttributeError, ImportError, OSError, RuntimeError) as error:  # such as a build for a GPU that is not here
         raise UnsupportedError(f"llama.cpp cannot be loaded ({error}): {remedy}") from None
+    if found != BINDINGS:
+        raise UnsupportedError(f"llama-cpp-python {found} is not supported: {remedy}")
     if (built := bindings.llama_version().decode()) != LLAMA:
         raise UnsupportedError(f"llama.cpp {built} is not supported: {remedy}")
     return bindings

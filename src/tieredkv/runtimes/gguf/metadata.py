@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from tieredkv.errors import InputError
 from tieredkv.runtimes.gguf.library import ggml
 
 MAGIC = b"GGUF"
+_VALUES_START = 16  # after the magic, the version and the number of tensors
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("Q")
 _NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 
 
@@ -45,7 +48,9 @@ def read(path: Path) -> Header:
     if not context:
         raise InputError(f"{path} is damaged, or too new for this llama.cpp: its header cannot be read")
     try:
-        header = Header(_values(context), _weights(context))
+        start = ggml("gguf_get_data_offset", c_size_t, c_void_p)(context)
+        with path.open("rb") as file:
+            header = Header(_values(file.read(start)), _weights(context, start))
     finally:
         ggml("gguf_free", None, c_void_p)(context)
     if size < (whole := max((each.start + each.nbytes for each in header.weights), default=0)):
@@ -53,34 +58,40 @@ def read(path: Path) -> Header:
     return header
 
 
-def _getters(**results: Any) -> list[Any]:
-    return [ggml(f"gguf_get_{name}", result, c_void_p, c_int64) for name, result in results.items()]
+def _values(data: bytes) -> dict[str, Any]:
+    """From a header that ggml has accepted. Asking ggml for each token of a vocabulary would take twice as long."""
+    at = _VALUES_START
+
+    def numbers(dtype: str, count: int) -> list[Any]:
+        nonlocal at
+        found = np.frombuffer(data, dtype, count, at)
+        at += found.nbytes
+        return found.tolist()
+
+    def strings(count: int) -> list[str]:
+        nonlocal at
+        found, length_at = [], _LENGTH.unpack_from
+        for _ in range(count):
+            start = at + 8
+            at = start + length_at(data, at)[0]
+            found.append(data[start:at])
+        if b"\0" in b"".join(found):  # llama.cpp takes each for a C string
+            found = [each.partition(b"\0")[0] for each in found]
+        return _text(b"\0".join([*found, b""])).split("\0")[:-1]
+
+    def listed(kind: int, count: int) -> list[Any]:
+        return strings(count) if kind == _STRING else numbers(_NUMBERS[kind], count)
+
+    values = {}
+    for _ in range(*numbers("u8", 1)):
+        (key,), (kind,) = strings(1), numbers("u4", 1)
+        values[key] = listed(*numbers("u4", 1), *numbers("u8", 1)) if kind == _ARRAY else listed(kind, 1)[0]
+    return values
 
 
-def _values(context: int) -> dict[str, Any]:
-    key, kind_of, element, count = _getters(key=c_char_p, kv_type=c_int, arr_type=c_int, arr_n=c_size_t)
-    string, number, numbers = _getters(val_str=c_char_p, val_data=c_void_p, arr_data=c_void_p)
-    string_at = ggml("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
-
-    def listed(address: int, kind: int, length: int) -> list[Any]:
-        dtype = np.dtype(_NUMBERS[kind])
-        return np.frombuffer(ctypes.string_at(address, length * dtype.itemsize), dtype).tolist()
-
-    def value(at: int) -> Any:
-        if (kind := kind_of(context, at)) != _ARRAY:
-            return _text(string(context, at)) if kind == _STRING else listed(number(context, at), kind, 1)[0]
-        if (kind := element(context, at)) == _STRING:
-            return [_text(string_at(context, at, index)) for index in range(count(context, at))]
-        return listed(numbers(context, at), kind, count(context, at))
-
-    return {_text(key(context, at)): value(at) for at in range(ggml("gguf_get_n_kv", c_int64, c_void_p)(context))}
-
-
-def _weights(context: int) -> list[Weight]:
-    name, kind, offset, size = _getters(
-        tensor_name=c_char_p, tensor_type=c_int, tensor_offset=c_size_t, tensor_size=c_size_t
-    )
-    start = ggml("gguf_get_data_offset", c_size_t, c_void_p)(context)
+def _weights(context: int, start: int) -> list[Weight]:
+    results = {"name": c_char_p, "type": c_int, "offset": c_size_t, "size": c_size_t}
+    name, kind, offset, size = (ggml(f"gguf_get_tensor_{of}", each, c_void_p, c_int64) for of, each in results.items())
     return [
         Weight(_text(name(context, at)), kind(context, at), start + offset(context, at), size(context, at))
         for at in range(ggml("gguf_get_n_tensors", c_int64, c_void_p)(context))
