@@ -87,6 +87,13 @@ def test_a_gguf_model_needs_no_torch(tmp_path, monkeypatch):
     assert "transformers" not in imported_by("-m", "tieredkv", "compare", text, "--length", "16", *model)
 
 
+def test_one_answer_loads_nothing_that_it_does_not_use(tmp_path, monkeypatch):
+    monkeypatch.delenv("TIEREDKV_SEARCH")
+    model = ["--model", files.build("llama", tmp_path).path, "--memory", "sink:4,60"]
+    imported = modules_of(run("-m", "tieredkv", "run", *model, "--prompt", "Hello", "--max-new-tokens", "2", stdin=""))
+    assert not imported & {"rich", "filelock", "gguf", "huggingface_hub", "tieredkv.archive.bert"}
+
+
 def test_a_state_of_transformers_is_searched_and_inspected_without_torch(tmp_path):
     tokenizer = letters()
     stream = tieredkv.Stream(tiny_model(dtype=torch.bfloat16, vocab_size=len(tokenizer)), tokenizer, archive="1MiB")
@@ -101,9 +108,9 @@ def imported_by(*arguments):
     return modules_of(run(*arguments))
 
 
-def run(*arguments):
+def run(*arguments, stdin="Hello\n"):
     line = [sys.executable, "-X", "importtime", *arguments]
-    done = subprocess.run(line, input="Hello\n", capture_output=True, text=True, cwd=Path(__file__).parent)
+    done = subprocess.run(line, input=stdin, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stderr[-2000:]
     return done
 

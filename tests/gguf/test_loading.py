@@ -170,3 +170,11 @@ def test_a_first_token_does_not_wait_for_its_question_to_be_embedded(tiny, monke
     answer = stream.ask("Name a colour.", 8, min_new_tokens=8)
     assert next(answer) and not embedded
     assert list(answer) and "Name a colour." in embedded
+
+
+def test_a_header_gives_the_values_that_were_written(tiny, tmp_path):
+    written = {"a.text": "caf\u00e9", "a.yes": True, "a.half": 0.5, "a.list": [1, -2], "a.count": 7}
+    path = files.edited(tiny("llama").path, tmp_path / "m.gguf", written | {"a.texts": ["x\0y", "", "\u4f60", ""]})
+    values = metadata.read(path).values
+    assert values.pop("a.texts") == ["x", "", "\u4f60", ""]  # as llama.cpp reads them
+    assert {key: value for key, value in values.items() if key.startswith("a.")} == written
