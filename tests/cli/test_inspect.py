@@ -44,7 +44,7 @@ def test_each_stretch_has_its_fate(tmp_path):
 
     found, mixed = fates("sink:4,100", model=tiny_model("gemma3_text", head_dim=16, **MIXED))
     assert [(head.pinned, head.recent) for head in found.heads[1:3]] == [(0, 24), (4, 100)]
-    torch.testing.assert_close(mixed.sum(-1), torch.ones(4, 4, dtype=torch.float64))
+    assert mixed.sum(-1).tolist() == [pytest.approx([1] * 4)] * 4
 
 
 def test_retrieval_heads_are_told_apart(command, tmp_path):

@@ -1,6 +1,6 @@
 """A fold's first launch: the bank ages, and the demoted tokens join it. A head that drops slots picks them.
 
-It is held to memory/policies/budgeted.py and `select` in torch/fold.py.
+It is held to `absorb` and `select` in torch/fold.py.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""Bank vectors, in the formats of memory/codecs.py. A `codec` is a format's id, or 0 for the model's own type."""
+"""Bank vectors, in the formats of torch/codecs.py. A `codec` is a format's id, or 0 for the model's own type."""
 
 import triton
 import triton.language as tl
