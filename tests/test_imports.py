@@ -83,7 +83,7 @@ def test_a_gguf_model_needs_no_torch(tmp_path, monkeypatch):
         ["calibrate", "--fit", text, *model],
     ):
         imported = imported_by("-m", "tieredkv", *command)
-        assert not imported & {"torch", "transformers", "huggingface_hub"}, command
+        assert not imported & {"torch", "transformers", "huggingface_hub", "ml_dtypes"}, command
     assert "transformers" not in imported_by("-m", "tieredkv", "compare", text, "--length", "16", *model)
 
 

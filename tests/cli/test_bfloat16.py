@@ -9,15 +9,16 @@ from tests.stream.vocabularies import PROSE, save_model
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model, load_runtime
 from tieredkv.memory.files import read_header
+from tieredkv.native.library import Feature
 
-SPEC = "adaptive:budget=128"
+SPEC, BF16 = "adaptive:budget=128", Feature.BFLOAT16_PRODUCTS
 
 
 @pytest.fixture
 def features(monkeypatch):
     """The processor's."""
-    found = {"avx512bf16": True}
-    monkeypatch.setattr("tieredkv.runtimes.transformers.linear._features", found.copy)
+    found = {BF16}
+    monkeypatch.setattr("tieredkv.runtimes.transformers.linear.FEATURES", found)
     monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
     return found
 
@@ -31,15 +32,15 @@ def folder(tmp_path, features, monkeypatch):
 @pytest.mark.parametrize(
     ("stored", "feature", "chosen"),
     [
-        (torch.bfloat16, "avx512bf16", torch.bfloat16),
-        (torch.bfloat16, "amx-bf16", torch.bfloat16),
-        (torch.bfloat16, "avx512f", torch.float32),
-        (torch.float16, "amx-bf16", torch.float32),
-        (torch.float32, "amx-bf16", torch.float32),
+        (torch.bfloat16, BF16, torch.bfloat16),
+        (torch.bfloat16, Feature.AVX512, torch.float32),
+        (torch.float16, BF16, torch.float32),
+        (torch.float32, BF16, torch.float32),
     ],
 )
 def test_it_takes_both_the_processor_and_the_checkpoint(tmp_path, features, stored, feature, chosen):
-    features.update({"avx512bf16": False, feature: True})
+    features.clear()
+    features.add(feature)
     folder = str(save_model(tmp_path, dtype=stored))
     assert load_runtime(folder).model.dtype == chosen
     assert load_runtime(folder, dtype="float32").model.dtype == load_model(folder)[0].dtype == torch.float32
@@ -47,9 +48,10 @@ def test_it_takes_both_the_processor_and_the_checkpoint(tmp_path, features, stor
 
 @pytest.mark.parametrize(("was_native", "dtype"), [(False, "float32"), (True, "bfloat16")])
 def test_a_state_goes_on_in_its_own_dtype(command, folder, features, was_native, dtype):
-    features["avx512bf16"] = was_native
+    if not was_native:
+        features.clear()
     assert command("run", "-", "--model", folder, "--memory", SPEC, "--state", "s", stdin=b"Some text.").code == 0
-    features["avx512bf16"] = not was_native
+    features ^= {BF16}
     assert command("run", "--state", "s", "--max-new-tokens", 2).code == 0
     assert read_header("s").dtype == dtype
 

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import tieredkv
 from tests.hf.test_families import MIXED

@@ -1,9 +1,10 @@
 """One buffer for a row, and one table from which the reference and the kernels take their offsets."""
 
+import mmap
+import sys
 from dataclasses import dataclass
 from math import gcd
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -14,8 +15,9 @@ from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.policies.outside import register_policies
 from tieredkv.evaluate.inspection import inspect
 from tieredkv.memory import formats
-from tieredkv.memory.arena import FIELDS
+from tieredkv.memory.arena import FIELDS, Arena
 from tieredkv.memory.policies import registry
+from tieredkv.memory.program import Program
 from tieredkv.memory.step import Projections
 from tieredkv.torch import codecs, reference
 from tieredkv.torch.batch import Batch
@@ -79,7 +81,7 @@ class Float8:
         return packed.view(torch.float8_e4m3fn).to(ranges.dtype)
 
     def scales(self, packed):
-        return packed.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return torch.from_numpy(packed).view(torch.float8_e4m3fn).float().numpy()
 
 
 def test_a_new_format_is_one_codec_and_runs_on_the_reference_until_the_kernels_have_it(tmp_path, monkeypatch):
@@ -102,3 +104,14 @@ def test_a_device_is_given_only_its_own_layers():
         batch.attend(layer, Projections(*(torch.zeros(1, heads, 16, device=device) for heads in (4, 2, 2)), 1.0))
         sizes.append(sum(arena.data.nbytes for arena in memory.rows[0].arenas if arena.data.is_meta))
     assert sizes == [memory.nbytes // 2] * 4 and len(memory.rows[0].arenas) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are pages given back")
+def test_a_discarded_bank_is_given_back_and_nothing_beside_it():
+    arena = Arena.empty(Program(0, Layer("adaptive:budget=1000").memory.plans).table)
+    arena.data[:] = 1
+    arena.discard(0)
+    for name, field in arena.fields(0).items():
+        kept = np.count_nonzero(field.view(np.uint8))
+        assert kept < 2 * mmap.PAGESIZE < field.nbytes if name.startswith("bank_") else kept == field.nbytes, name
+    assert all(field.view(np.uint8).all() for field in arena.fields(1).values())

@@ -3,10 +3,9 @@
 import random
 import struct
 import subprocess
+import sys
 
 import pytest
-import tokenizers
-import torch
 
 import tieredkv
 from tests.gguf import files
@@ -139,16 +138,15 @@ def test_options(tiny):
     assert sizes["float16"] == sizes["bfloat16"] == sizes["float32"] / 2 and length == 300
 
 
-@pytest.mark.parametrize("shared", [True, False])
-def test_torch_gives_up_its_threads_unless_they_are_ggmls_too(tiny, monkeypatch, shared):
-    counts = [2]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
-    monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    monkeypatch.setattr(loading, "_given_up", 0)
-    assert not library.shares_threads_with(tokenizers.tokenizers.__file__)  # which has no OpenMP
-    monkeypatch.setattr(library, "shares_threads_with", lambda path: shared)
-    assert [load_runtime(str(tiny("llama").path)).stepper.threads for _ in range(2)] == [2, 2]
-    assert counts[-1] == (2 if shared else 1)
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets the cores that the process may use")
+@pytest.mark.parametrize(
+    ("given", "allowed", "threads"), [("3", 8, 3), ("5,1", 2, 5), ("", 8, 4), ("0", 2, 2), ("x", 8, 4)]
+)
+def test_threads_are_as_given_or_the_physical_cores_in_reach(monkeypatch, given, allowed, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", given)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 4)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(allowed)))
+    assert library.default_threads() == threads
 
 
 def test_a_stream_is_opened_and_resumed_by_name(tiny, tmp_path):

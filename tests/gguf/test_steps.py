@@ -177,6 +177,16 @@ def test_an_error_in_a_policy_comes_through_llama_cpp(runtime, monkeypatch):
     assert step(runtime, [(runtime.new_cache("sink"), [9])]).isfinite().all()
 
 
+def test_a_policy_of_ones_own_names_the_extra_that_it_lacks_and_costs_nothing(runtime, monkeypatch):
+    monkeypatch.setattr(registry, "_POLICIES", dict(registry._POLICIES))
+    register_policies()
+    cache = runtime.new_cache("longest:budget=96")
+    with monkeypatch.context() as patch, pytest.raises(tieredkv.UnsupportedError, match=r"torch is not.*transformers"):
+        patch.setattr("tieredkv.errors.find_spec", lambda name: None)
+        runtime.step([(cache, [9])])
+    assert step(runtime, [(cache, [9])]).isfinite().all() and cache.tokens_seen == 1
+
+
 def test_a_batch_that_ran_in_python_is_not_kept_alive(runtime):
     runtime.step([(cache := runtime.new_cache("exact"), [9])])
     cache.memory.watcher, arena = lambda layer, inputs: None, weakref.ref(cache.memory.rows[0].arenas[0])

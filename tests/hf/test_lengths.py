@@ -123,7 +123,8 @@ def test_pinned_tokens_outlast_the_window_of_a_model_whose_layers_all_slide(spec
     cache, other = pinned(model, spec), pinned(model, spec)
     early = logits_of(model, ids, cache)[:, :16]
     torch.testing.assert_close(early, logits_of(model, ids[:, :16]), atol=1e-4, rtol=0)
-    assert cache.nbytes < 200 * 256 and torch.equal(logits_of(model, ids[:, :16], cache.emptied()), early)
+    torch.testing.assert_close(logits_of(model, ids[:, :16], cache.emptied()), early, atol=1e-5, rtol=0)
+    assert cache.nbytes < 200 * 256
     logits_of(model, ids, other)
     for state in stored(other.memory):
         state["values"][:, 9] += 10

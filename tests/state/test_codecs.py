@@ -1,9 +1,9 @@
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 from tieredkv.memory import formats
+from tieredkv.torch.arena import as_tensor, torch_dtype
 from tieredkv.torch.codecs import CODECS, measure_ranges
 
 
@@ -48,8 +48,17 @@ def test_a_bad_number_shows_in_the_scale():
 @pytest.mark.parametrize("dtype", formats.FLOATS)
 @pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf])
 def test_only_finite_numbers_are_taken_as_finite(dtype, odd):
-    most = ml_dtypes.finfo(dtype).max
-    numbers = np.array([0, -0.0, 1, -1, most, -most], dtype)
+    most = torch.finfo(torch_dtype(dtype)).max
+    numbers = formats.narrowed(np.array([0, -0.0, 1, -1, most, -most]), dtype)
     assert formats.is_finite(numbers) and formats.is_finite(numbers[:0])
-    numbers[2] = odd
+    numbers[2:3] = formats.narrowed(np.array([odd]), dtype)
     assert not formats.is_finite(numbers)
+
+
+def test_bfloat16_is_rounded_and_widened_as_torch_does_it():
+    bits = np.random.default_rng(0).integers(1 << 32, size=20_000, dtype=np.uint32)
+    bits[:5000] = bits[:5000] & 0xFFFF0000 | 0x8000  # ties
+    numbers = bits.view(np.float32)
+    narrow, expected = formats.narrowed(numbers, formats.BF16), torch.from_numpy(numbers).bfloat16()
+    for got in (as_tensor(narrow).float(), torch.from_numpy(formats.widened(narrow))):
+        torch.testing.assert_close(got, expected.float(), atol=0, rtol=0, equal_nan=True)

@@ -8,7 +8,7 @@ from rich.progress import Progress
 from tieredkv.errors import StateError
 from tieredkv.fit.teacher import Lesson
 from tieredkv.memory import rules
-from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.formats import BF16, narrowed, widened
 from tieredkv.memory.policies.adaptive import PACKED_BLOCK
 from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
@@ -22,7 +22,7 @@ def regress(lessons: list[Lesson], seed: int, bar: Progress) -> Scorer:
     generator, parts = np.random.default_rng(seed), []
     for first in bar.track(range(0, len(lessons[0].targets), HEADS), description="Fitting the scorer"):
         vectors, targets = (
-            np.concatenate([each[first : first + HEADS] for each in field], 1).astype(np.float32)
+            widened(np.concatenate([each[first : first + HEADS] for each in field], 1))
             for field in zip(*lessons, strict=True)
         )
         if not (np.isfinite(vectors).all() and np.isfinite(targets).all()):
@@ -41,7 +41,7 @@ def _fitted(vectors: np.ndarray, targets: np.ndarray, generator: np.random.Gener
     weights, biases, gains, offset = _hidden_layer(inputs, (targets - mean)[..., None] - inputs @ linear, generator)
 
     # The centre is taken away after the weights are rounded, since a key's constant parts are large.
-    weights = (np.concatenate([linear, weights], -1) / spread.mT).astype(DTYPES["bfloat16"]).astype(np.float32)
+    weights = widened(narrowed(np.concatenate([linear, weights], -1) / spread.mT, BF16))
     biases = np.concatenate([mean[..., None] + offset, biases], -1) - centre @ weights
 
     sums = vectors @ weights + biases

@@ -10,7 +10,7 @@ import numpy as np
 
 from tieredkv.fit.corpus import Passage
 from tieredkv.memory.cache import Cache
-from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.formats import BF16, narrowed, widened
 from tieredkv.memory.step import Projections
 from tieredkv.runtimes.attention import Attention
 from tieredkv.runtimes.base import Runtime
@@ -23,21 +23,22 @@ LEAST = 1e-6
 class Lesson(NamedTuple):
     """The heads are those of all layers, in order."""
 
-    vectors: np.ndarray  # [heads, tokens, 2 * width]: unrotated keys, and their values
+    vectors: np.ndarray  # [heads, tokens, 2 * width]: unrotated keys, and their values, in bfloat16
     targets: np.ndarray  # [heads, tokens]
 
 
 def teach(runtime: Runtime, empty: Cache, passage: Passage) -> Lesson:
     cache, shapes, length = empty.emptied(), empty.architecture.shapes, len(passage.text)
     attention = Attention(shapes)
-    vectors = [np.zeros((shape.heads, length, 2 * shape.width), DTYPES["bfloat16"]) for shape in shapes]
+    vectors = [np.zeros((shape.heads, length, 2 * shape.width), BF16) for shape in shapes]
     most = [np.zeros((shape.heads, length), np.float32) for shape in shapes]
 
     def watch(layer: int, inputs: Projections) -> None:
         start = cache.tokens_seen
         attention.add(layer, inputs)
         if start < length:
-            vectors[layer][:, start : start + len(inputs.keys)] = np.concatenate(inputs[1:3], -1).swapaxes(0, 1)
+            joined = narrowed(np.concatenate(inputs[1:3], -1), BF16)
+            vectors[layer][:, start : start + len(joined)] = joined.swapaxes(0, 1)
         else:
             most[layer] = np.maximum(most[layer], attention.of(layer, inputs)[..., :length].max((1, 2)))
 
@@ -46,6 +47,6 @@ def teach(runtime: Runtime, empty: Cache, passage: Passage) -> Lesson:
         for start in range(0, len(ids), CHUNK):
             runtime.step([(cache, ids[start : start + CHUNK])], logits=False)
     found = np.concatenate(vectors)[:, SINKS:]
-    sizes = np.linalg.norm(np.split(found, 2, -1)[1].astype(np.float32), axis=-1).clip(LEAST)
+    sizes = np.linalg.norm(widened(np.split(found, 2, -1)[1]), axis=-1).clip(LEAST)
     worth = np.concatenate(most)[:, SINKS:] * sizes / sizes.mean(1, keepdims=True)
     return Lesson(found, np.log(worth.clip(LEAST)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tieredkv.errors import InputError
+from tieredkv.memory.formats import NAMES
 from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.memory.recurrent import Part
 
@@ -46,7 +47,7 @@ class Architecture:
 
     @property
     def dtype(self) -> str:
-        return self.shapes[0].dtype.name
+        return NAMES[self.shapes[0].dtype]
 
 
 def checked_length(given: Any) -> int | None:

@@ -128,7 +128,7 @@ class Arena:
         """Gives the pages of a group's bank back to the system. The group must not be read again."""
         if sys.platform == "linux":  # elsewhere they go with the whole arena
             for name in ("bank_keys", "bank_values"):
-                field = self.in_numpy().field(group, name)
+                field = self.field(group, name)
                 skipped = -field.ctypes.data % mmap.PAGESIZE
                 nbytes = max(0, field.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
                 start = ctypes.c_void_p(field.ctypes.data + skipped)

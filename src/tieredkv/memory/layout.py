@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tieredkv.checked import Count
-from tieredkv.memory.formats import CODECS, precise
+from tieredkv.memory.formats import CODECS, precise, widened
 
 UNLIMITED = 1 << 40
 AGE_ROUNDING = 0.49  # not a half, at which the mean of two whole ages would be a tie
@@ -28,7 +28,7 @@ class Rotary:
 
     def rotated(self, vectors: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """A copy of `vectors` [..., width] in float32, rotated forward by `positions` [...]."""
-        pairs, result = len(self.frequencies), vectors.astype(np.float32)
+        pairs, result = len(self.frequencies), widened(vectors)
         if self.interleaved:
             x, y = result[..., 0 : 2 * pairs : 2], result[..., 1 : 2 * pairs : 2]
         else:

@@ -24,6 +24,18 @@ class Shard(NamedTuple):
     def empty(cls, program: Program, allocate: Allocator) -> "Shard":
         return cls(program, allocate(program.table))
 
+    def copy_to(self, other: "Shard", layer: int) -> None:
+        """`other` has the same layout, or one with more slots."""
+        for source, target in zip(self.program.groups[layer], other.program.groups[layer], strict=True):
+            for name, old in self.arena.fields(source).items():
+                if old.shape[1]:
+                    other.arena.field(target, name)[:, : old.shape[1]] = old
+
+    def discard(self, layer: int) -> None:
+        """For a layer that has moved to another arena, so that a row never takes the memory of both."""
+        for group in self.program.groups[layer]:
+            self.arena.discard(group)
+
 
 Repacker = Callable[[Shard, Shard, int], None]  # fills a layer of the second shard from the first
 
@@ -91,7 +103,7 @@ class Row:
             if program.room < tokens:
                 runs = [range(each, each + 1) for each in program.layers] if program.grows else [program.layers]
                 for layers in runs:
-                    self.hold(self.gathered(layers, arena.like, tokens))
+                    self._grow(layers, tokens)
 
     def repacked(self, program: Program) -> Program:
         """What takes over from `program` at its repack."""
@@ -108,19 +120,26 @@ class Row:
         is_first = layer == old.program.layers.start
         new = Shard.empty(self.repacked(old.program), old.arena.like) if is_first else self.shards[layer - 1]
         repacker(old, new, layer)
+        old.discard(layer)
         self.shards[layer] = new
 
-    def gathered(self, layers: range, allocate: Allocator, tokens: int = 0) -> Shard:
-        """A copy of these layers in one arena. If they grow, it has room for `tokens`."""
-        plans = tuple(self._with_room(layer, tokens) for layer in layers)
-        new = Shard.empty(program_of(layers.start, plans), allocate)
+    def gathered(self, layers: range, allocate: Allocator) -> Shard:
+        """A copy of these layers in one arena."""
+        new = self._empty_shard(layers, allocate, 0)
         for layer in layers:
-            program, arena = self.shards[layer]
-            for source, target in zip(program.groups[layer], new.program.groups[layer], strict=True):
-                for name, old in arena.fields(source).items():
-                    if old.shape[1]:
-                        new.arena.field(target, name)[:, : old.shape[1]] = old
+            self.shards[layer].copy_to(new, layer)
         return new
+
+    def _grow(self, layers: range, tokens: int) -> None:
+        new = self._empty_shard(layers, self.shards[layers.start].arena.like, tokens)
+        for layer in layers:
+            self.shards[layer].copy_to(new, layer)
+            self.shards[layer].discard(layer)
+        self.hold(new)
+
+    def _empty_shard(self, layers: range, allocate: Allocator, tokens: int) -> Shard:
+        plans = tuple(self._with_room(layer, tokens) for layer in layers)
+        return Shard.empty(program_of(layers.start, plans), allocate)
 
     def _with_room(self, layer: int, tokens: int) -> tuple[Plan, ...]:
         """The plans that the layer has now, but larger where they have no room for `tokens`."""

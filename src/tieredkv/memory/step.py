@@ -52,7 +52,8 @@ class Step:
             row.is_stepping = True
             row.make_room(start + count)
             if start == row.shards[0].program.repack_at:
-                _repack(row, threads)
+                for layer in row.shards:
+                    row.repack(layer, partial(repack_in_core, threads))
             for program, arena in set(row.shards.values()):
                 own = spans[program.layers.start : program.layers.stop, number]
                 own[:] = 0, arena.address, start, first, count, 0, 0
@@ -64,11 +65,3 @@ class Step:
             row.history = row.history.extended(ids, real, row.columns_seen)
             row.columns_seen += len(ids)
             row.is_stepping = False
-
-
-def _repack(row: Row, threads: native.Threads) -> None:
-    """The old arena is given up layer by layer, so that the row never takes the memory of both."""
-    for layer, (program, arena) in list(row.shards.items()):
-        row.repack(layer, partial(repack_in_core, threads))
-        for group in program.groups[layer]:
-            arena.discard(group)

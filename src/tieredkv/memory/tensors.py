@@ -8,10 +8,10 @@ import numpy as np
 
 from tieredkv.container import Block
 from tieredkv.memory.arena import zero_bytes
-from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.formats import BF16
 
-_TYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "I64": "i8", "I8": "i1", "U8": "u1"}
-_DTYPES = {name: np.dtype(code) for name, code in _TYPES.items()} | {"BF16": DTYPES["bfloat16"]}
+_TYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1"}
+_DTYPES = {name: np.dtype(code) for name, code in _TYPES.items()} | {"BF16": BF16}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MOST_LISTING_BYTES = 100_000_000  # the format's own limit
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tieredkv.memory.arena import Arena, HeadGroup
-from tieredkv.memory.formats import CODECS, FLOATS, is_finite
+from tieredkv.memory.formats import CODECS, FLOATS, is_finite, widened
 from tieredkv.memory.history import EMBEDDING, OPENING, History
 from tieredkv.memory.layout import FREE, UNLIMITED
 
@@ -71,7 +71,7 @@ def _impossible(stored: dict[str, np.ndarray], length: int) -> Iterator[str]:
     age = stored["age"][stored["bias"] > FREE / 2]
     if ((age < 0) | (age > 2 * length)).any():  # an age is a rounded mean, so it may pass the length by a little
         yield "age"
-    if (stored["ranges"][:, 1::2] <= 0).any():  # a spread is divided by
+    if (widened(stored["ranges"][:, 1::2]) <= 0).any():  # a spread is divided by
         yield "ranges"
     if (stored["events"] < 0).any():
         yield "events"

@@ -9,7 +9,8 @@ from torch import Tensor
 from tieredkv.memory.arena import Arena, Table
 from tieredkv.memory.formats import DTYPES
 
-_IN_NUMPY = {getattr(torch, each.name): each for each in (*DTYPES.values(), np.dtype(np.uint8), np.dtype(np.int64))}
+_IN_NUMPY = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+_IN_NUMPY |= {torch.uint8: np.dtype(np.uint8), torch.int64: np.dtype(np.int64)}
 _IN_TORCH = {theirs: ours for ours, theirs in _IN_NUMPY.items()}
 
 
@@ -24,7 +25,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 # A tensor made in inference mode could not be written to outside it, hence the decorators.
 @torch.inference_mode(False)
 def as_tensor(array: np.ndarray) -> Tensor:
-    """A view. PyTorch does not know NumPy's bfloat16, so the numbers cross as integers."""
+    """A view. NumPy has no bfloat16, so the numbers cross as integers."""
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
 
 
@@ -63,6 +64,9 @@ class TensorArena(Arena):
     @property
     def address(self) -> int:
         return self.data.data_ptr()
+
+    def discard(self, group: int) -> None:
+        """The tensor may be on another device, or a part of someone else's."""
 
     def _viewed(self, data: Any, dtype: np.dtype) -> Tensor:
         return data.view(torch_dtype(dtype))

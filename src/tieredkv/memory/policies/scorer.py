@@ -6,7 +6,7 @@ from io import BytesIO
 
 import numpy as np
 
-from tieredkv.memory.formats import DTYPES
+from tieredkv.memory.formats import BF16, narrowed, widened
 from tieredkv.memory.rules import LOWEST_SCORE
 from tieredkv.memory.tensors import TensorFile, tensor_blocks
 
@@ -26,7 +26,7 @@ class Scorer:
         return Scorer(**{name: array[heads] for name, array in vars(self).items()})
 
     def serialised(self) -> bytes:
-        narrow = {"weights": self.weights.astype(DTYPES["bfloat16"]), "shares": self.shares.astype(np.float16)}
+        narrow = {"weights": narrowed(self.weights, BF16), "shares": self.shares.astype(np.float16)}
         return b"".join(tensor_blocks(vars(self) | narrow))
 
 
@@ -41,7 +41,7 @@ def opened(data: bytes, heads: int, width: int) -> Scorer:
     sizes = {"weights": (2 * width, 1 + hidden), "biases": (1 + hidden,), "gains": (hidden,), "shares": (LEVELS,)}
     if {name: each.shape for name, each in arrays.items()} != {name: (heads, *size) for name, size in sizes.items()}:
         raise ValueError("its scorer is not of this model's size")
-    arrays = {name: each.astype(np.float32) for name, each in arrays.items()}
+    arrays = {name: widened(each) for name, each in arrays.items()}
     if not all(np.isfinite(each).all() for each in arrays.values()):
         raise ValueError("its scorer holds NaN or infinity")
     return Scorer(**arrays)

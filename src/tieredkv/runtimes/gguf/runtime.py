@@ -15,6 +15,7 @@ from tieredkv.memory import files, snapshot
 from tieredkv.memory import spec as specs
 from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture
 from tieredkv.memory.cache import Cache
+from tieredkv.memory.formats import narrowed
 from tieredkv.memory.layout import UNLIMITED, LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.row import Row
@@ -162,6 +163,6 @@ def _correct_rotation(row: Row, saved_frequencies: Sequence[tuple[float, ...]]) 
             positions = np.arange(layout.pins + layout.recent)
             # A slot of the ring holds the last position that was written to it.
             positions[layout.pins :] = length - 1 - (length - 1 - positions[layout.pins :]) % layout.recent
-            stored["keys"][...] = change.rotated(stored["keys"], positions)
             bank_positions = length - length % layout.block - stored["age"]  # ages count from the last fold
-            stored["bank_keys"][...] = change.rotated(stored["bank_keys"], bank_positions)
+            for keys, turn in ((stored["keys"], positions), (stored["bank_keys"], bank_positions)):
+                keys[...] = narrowed(change.rotated(keys, turn), keys.dtype)

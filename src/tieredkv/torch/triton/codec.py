@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from tieredkv.memory import codecs
+from tieredkv.memory import formats
 from tieredkv.torch.triton.arithmetic import narrow
 from tieredkv.torch.triton.vectors import Halves, halves, load, store
 
-FORMATS = {0, codecs.INT8, codecs.INT4}  # any other runs on the reference
-INT8, SCALE_BYTES, LEAST_SCALE = map(tl.constexpr, (codecs.INT8, codecs.SCALE_BYTES, codecs.LEAST_SCALE))
+FORMATS = {0, formats.INT8, formats.INT4}  # any other runs on the reference
+INT8, SCALE_BYTES, LEAST_SCALE = map(tl.constexpr, (formats.INT8, formats.SCALE_BYTES, formats.LEAST_SCALE))
 
 
 @triton.jit

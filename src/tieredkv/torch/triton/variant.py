@@ -8,9 +8,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tieredkv.memory import codecs
+from tieredkv.memory.formats import BFLOAT16, FLOAT16, FLOAT32
 
-DTYPES = {codecs.FLOAT32: tl.float32, codecs.BFLOAT16: tl.bfloat16, codecs.FLOAT16: tl.float16}
+DTYPES = {FLOAT32: tl.float32, BFLOAT16: tl.bfloat16, FLOAT16: tl.float16}
 LEAST_DOT = 16  # the shortest side of a product
 
 
