@@ -41,4 +41,4 @@ check() {
 
 check from-wheel "$(echo dist/*.whl)[$EXTRAS]"
 export SKBUILD_CMAKE_DEFINE=TIEREDKV_BUILDS=portable  # the wheel has tried the other builds of the core
-check from-git "tieredkv[$EXTRAS] @ git+file://$scratch/source"
+check from-git "tieredkv[$EXTRAS] @ git+file://localhost$scratch/source"  # older pips need a host

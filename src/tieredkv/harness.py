@@ -10,7 +10,12 @@ from typing import Any
 
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError, require_extra
 
-require_extra("eval", "lm_eval", "accelerate", "torch", "transformers")
+try:
+    require_extra("eval", "lm_eval", "accelerate", "torch", "transformers")
+except UnsupportedError as error:
+    if __name__ == "__main__":
+        sys.exit(f"tieredkv: error: {error}")
+    raise
 
 # ruff: noqa: E402
 import torch

@@ -127,6 +127,13 @@ def test_chat_samples_by_default_and_as_the_model_recommends(command, tmp_path):
     assert answers(folder) == 1
 
 
+def test_a_seed_repeats_a_whole_chat_whose_turns_draw_anew(command, tmp_path):
+    line = ["chat", "--model", save_model(tmp_path / "model", TEMPLATE), "--max-new-tokens", 8, "--seed", 1]
+    again = [command(*line, "--temperature", 100, stdin=b"Hello\n/undo\nHello\n").out for _ in range(2)]
+    first = command(*line, "--temperature", 100, stdin=b"Hello\n").out
+    assert again[0] == again[1] and again[0].startswith(first) and again[0] != first * 2
+
+
 def test_the_server_samples_as_chat_does_unless_the_client_says_otherwise():
     def answers(**options):
         messages = [{"role": "user", "content": "Hello"}]
