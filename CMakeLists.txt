@@ -29,6 +29,8 @@ foreach(build IN LISTS TIEREDKV_BUILDS)
     # Not -ffast-math, under which a NaN could become a bad index.
     target_compile_options(core-${build} PRIVATE
         -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-trapping-math -fno-strict-aliasing ${${build}_options})
+    # GCC would reorder sums of integers, and run out of registers.
+    target_compile_options(core-${build} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc>)
     target_link_libraries(core-${build} PRIVATE Threads::Threads)
     if(SKBUILD_STATE STREQUAL wheel)
         install(TARGETS core-${build} DESTINATION tieredkv/native)

@@ -5,9 +5,6 @@
 
 namespace tkv {
 
-// Slots are read a tile at a time, which stays in the first-level cache. A tile lies within one tier.
-constexpr int64_t TILE = 48;
-
 // A few tokens of one block, as they attend.
 struct Chunk {
     int64_t position, tokens;
@@ -32,7 +29,9 @@ struct Mirror {
     std::array<float*, TIERS> tiles{};
 };
 
-// Fills the rows `out` [tokens * group], and adds to the attention that each slot has received.
-void attend(const Head& head, const Chunk& chunk, const Mirror& mirror, float* out);
+// Each fills the rows `out` [tokens * group], and adds to the attention that each slot has received.
+// `attend_few` needs a width that is its own pitch.
+void attend_few(const Head& head, const Chunk& chunk, float* out);
+void attend_many(const Head& head, const Chunk& chunk, const Mirror& mirror, float* out);
 
 }  // namespace tkv

@@ -101,7 +101,7 @@ private:
     int64_t* first_alike(Scratch& scratch) const {
         head.banked[KEYS].read(0, used, keys);
         for (int64_t slot = 0; slot < used && head.reindex != 0; ++slot) {
-            const int32_t distance = head.distance_of(age[slot]);
+            const int32_t distance = head.distance_of(age[slot], 0);
             head.rotation.back(keys + slot * pitch, 1, pitch, &distance);
         }
         const int64_t lanes = round_up(head.probe_count, LANES);

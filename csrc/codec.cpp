@@ -4,24 +4,21 @@ namespace tkv {
 namespace {
 
 template <int FORMAT>
-void read_in_lanes(const Vectors vectors, int64_t count, float* rows) {
-    const int64_t half = vectors.width / 2;
-    for (int64_t at = 0; at < half; at += LANES) {
-        const auto range = [&](const float* numbers, int64_t start) {
-            return is_coded(FORMAT) ? load(numbers + start) : Floats{};
-        };
-        const Floats low_centre = range(vectors.centre, at), high_centre = range(vectors.centre, at + half);
-        const Floats low_spread = range(vectors.spread, at), high_spread = range(vectors.spread, at + half);
-        // The vectors are the inner loop, since one is too short to pay for starting a loop.
-        for (int64_t index = 0; index < count; ++index) {
-            auto [low, high] = load_halves<FORMAT>(vectors.at(index), at, half);
+void read_in_lanes(const Vectors vectors, auto width, int64_t count, float* rows) {
+    const int64_t half = width / 2;
+    for (int64_t index = 0; index < count; ++index) {
+        prefetch_past(vectors.at(index), is_coded(FORMAT) ? width : 2 * width);
+        const float scale = is_coded(FORMAT) ? vectors.scale(index) : 1, middle = scale * (top_code(FORMAT) / 2);
+        const auto restore = [&](int64_t at, Floats numbers) {
             if constexpr (is_coded(FORMAT)) {
-                const float scale = vectors.scale(index), middle = top_code(FORMAT) / 2;
-                low = low_centre + low_spread * ((low - middle) * scale);
-                high = high_centre + high_spread * ((high - middle) * scale);
+                numbers = load(vectors.centre + at) + load(vectors.spread + at) * (numbers * scale - middle);
             }
-            store(rows + index * vectors.width + at, low);
-            store(rows + index * vectors.width + at + half, high);
+            store(rows + index * width + at, numbers);
+        };
+        for (int64_t at = 0; at < half; at += LANES) {
+            const auto [low, high] = load_halves<FORMAT>(vectors.at(index), at, half);
+            restore(at, low);
+            restore(at + half, high);
         }
     }
 }
@@ -61,7 +58,11 @@ void write_codes(const Vectors vectors, uint8_t* vector, const float* __restrict
 
 void Vectors::read(int64_t first, int64_t count, float* rows) const {
     const int64_t pitch = pitch_of(width);
-    if (pitch == width) return with_format(format, [&](auto each) { read_in_lanes<each>(from(first), count, rows); });
+    if (pitch == width) {
+        return with_format(format, [&](auto kind) {
+            with_pitch(pitch, [&](auto size) { read_in_lanes<decltype(kind)::value>(from(first), size, count, rows); });
+        });
+    }
     for (int64_t index = 0; index < count; ++index) {
         for (int64_t at = 0; at < pitch; ++at) {
             rows[index * pitch + at] = at < width ? read_number(*this, first + index, at) : 0;

@@ -15,6 +15,9 @@ constexpr float LEAST_SCALE = 1e-30F;
 // In working memory a vector is a row: floats, padded with zeros to this pitch.
 constexpr int64_t pitch_of(int64_t width) { return round_up(width, SHORT_LANES); }
 
+// Slots are read a tile at a time, which stays in the first-level cache.
+constexpr int64_t TILE = 48;
+
 constexpr bool is_coded(int64_t format) { return format == TKV_INT8 || format == TKV_INT4; }
 constexpr float top_code(int64_t format) { return format == TKV_INT8 ? 255 : 15; }
 
@@ -61,20 +64,20 @@ struct Vectors {
     uint8_t* at(int64_t index) const { return data + index * stride; }
     float scale(int64_t index) const { return from_bfloat16(load<uint16_t>(at(index))); }
 
+    void read_scales(int64_t count, float* scales) const {
+        const uint8_t* vector = data;
+#pragma GCC unroll 4
+        for (int64_t index = 0, step = stride; index < count; ++index, vector += step) {
+            store(scales + index, uint32_t{load<uint16_t>(vector)} << 16);
+        }
+    }
+
     // The vectors from `first` on.
     Vectors from(int64_t first) const { return {at(first), stride, format, width, centre, spread}; }
 
     // Fills `count` rows.
     void read(int64_t first, int64_t count, float* rows) const;
     void write(int64_t index, const float* row) const;
-
-    // Starts to bring a vector into the cache. The processor's own prefetching stops at each page.
-    TKV_INLINE void prefetch(int64_t index) const {
-        const uintptr_t start = reinterpret_cast<uintptr_t>(data) + index * stride;  // it may lie past the end
-        for (int64_t line = 0; line < stride; line += 64) {
-            __builtin_prefetch(reinterpret_cast<const void*>(start + line));  // NOLINT(performance-no-int-to-ptr)
-        }
-    }
 };
 
 }  // namespace tkv

@@ -11,6 +11,7 @@
 #include "simd.h"
 #include "step.h"
 #include "team.h"
+#include "weights.h"
 
 using tkv::CustomOp;
 using tkv::Node;
@@ -24,8 +25,9 @@ struct tkv_hook {
 
     tkv_ggml_ops ops;
     std::deque<Layer> layers{};
+    std::deque<tkv::Team> products{};
     size_t layers_found = 0;
-    int64_t tokens = 0;
+    int64_t tokens = 0, threads = 0;
     bool (*paused)(void* node) = nullptr;
 };
 
@@ -36,6 +38,24 @@ constexpr int YARN = 7, MAGNITUDE = 8;  // among RoPE's parameters
 void attend(Node* /*node*/, int /*thread*/, int /*threads*/, void* argument) {
     if (auto* layer = static_cast<tkv_hook::Layer*>(argument)) {
         layer->team.work(tkv::count_jobs(layer->step), [&](int64_t job) { tkv::run_job(layer->step, job); });
+    }
+}
+
+void multiply(Node* node, int /*thread*/, int /*threads*/, void* team) {
+    static_cast<tkv::Team*>(team)->work(1, [&](int64_t /*job*/) { tkv::multiply_weights(*node); });
+}
+
+bool runs(const Node& node, const tkv_ggml_ops& ops, decltype(CustomOp::function) function) {
+    return node.op == ops.custom && tkv::load<CustomOp>(node.op_params).function == function;
+}
+
+void take_product(Node& node, tkv_hook& hook) {
+    try {
+        tkv::store(node.op_params, CustomOp{multiply, -1, &hook.products.emplace_back(hook.threads)});
+        node.op = hook.ops.custom;
+    } catch (const std::bad_alloc&) {
+        std::fill(std::begin(node.op_params), std::end(node.op_params), 0);
+        node.op = hook.ops.product;
     }
 }
 
@@ -84,14 +104,16 @@ bool tkv_hook_node(void* address, bool ask, void* argument) {
     tkv_hook& hook = *static_cast<tkv_hook*>(argument);
     if (!ask) return hook.paused(address);
     if (node.op == hook.ops.rope) stop_rotating(node, hook.ops);
-    const bool is_ours = node.op == hook.ops.custom && tkv::load<CustomOp>(node.op_params).function == attend;
-    if (node.op != hook.ops.flash_attention && !is_ours) return false;
+    if (node.op == hook.ops.product ? tkv::suits_short_product(node) : runs(node, hook.ops, multiply)) {
+        take_product(node, hook);
+    }
+    if (node.op != hook.ops.flash_attention && !runs(node, hook.ops, attend)) return false;
     take_attention(node, hook);
     return hook.paused != nullptr;
 }
 
 bool tkv_hook_begin(tkv_hook* hook, const tkv_step* steps, int64_t layers, int64_t tokens, int64_t threads) {
-    tkv_hook_pause(hook, nullptr);
+    tkv_hook_pause(hook, nullptr, threads);
     hook->tokens = tokens;
     try {
         for (int64_t layer = 0; layer < layers; ++layer) hook->layers.emplace_back(steps[layer], threads);
@@ -106,10 +128,13 @@ bool tkv_hook_done(const tkv_hook* hook) {
     const auto is_done = [](const tkv_hook::Layer& layer) {
         return layer.team.has_finished(tkv::count_jobs(layer.step));
     };
-    return !hook->layers.empty() && std::all_of(hook->layers.begin(), hook->layers.end(), is_done);
+    const auto has_multiplied = [](const tkv::Team& team) { return team.has_finished(1); };
+    return std::ranges::all_of(hook->layers, is_done) && std::ranges::all_of(hook->products, has_multiplied);
 }
 
-void tkv_hook_pause(tkv_hook* hook, bool (*attend)(void* node)) {
+void tkv_hook_pause(tkv_hook* hook, bool (*attend)(void* node), int64_t threads) {
+    hook->threads = threads;
+    hook->products.clear();
     hook->layers.clear();
     hook->layers_found = 0;
     hook->paused = attend;

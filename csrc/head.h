@@ -19,7 +19,7 @@ constexpr int64_t MOST_LEAD = 1024;    // see Chunk::lead
 enum Part { KEYS, VALUES };
 enum Stat { BIAS, AGE, ATTENTION, COUNT, SCORE, STATS };
 enum Event { BIRTHS, MERGES, NERODE_MERGES, DEATHS, REFUSALS };
-enum Tier { PINNED, RING, BANK, FRESH, TIERS };  // FRESH are the tokens that are attending
+enum Tier { PINNED, RING, FRESH, BANK, TIERS };  // FRESH are the tokens that are attending
 
 // How the kernels score one head's tokens.
 struct Scorer {
@@ -80,12 +80,32 @@ struct Head : tkv_head {
 
     // Whether its products may be in 16-bit integers, which lose less than its storage does.
     bool is_narrow() const { return dtype != TKV_FLOAT32; }
+    bool has_short_products() const { return HAS_FAST_DOTS && is_narrow(); }
 
-    // The distance that a key of this age is rotated by. NaN counts as the oldest.
-    int32_t distance_of(float slot_age) const {
-        const auto oldest = static_cast<int32_t>(max_age);
-        const float rounded = lesser(slot_age + AGE_ROUNDING, static_cast<float>(oldest));
-        return std::min(static_cast<int32_t>(greater(rounded, 0.0F)), oldest);
+    // The bank's keys in integers, if they can be read so.
+    std::optional<CodedKeys> coded_keys(Scratch& scratch) const {
+        if (!is_narrow() || reindex == 0 || !rotation.suits_integers(banked[KEYS])) return {};
+        return CodedKeys(scratch, banked[KEYS], rotation);
+    }
+
+    // The distances that keys are rotated by, for their ages plus `ahead`, and then plus `lead`.
+    void find_distances(const float* __restrict ages, int64_t slots, int64_t ahead, int64_t lead,
+                        int32_t* __restrict out) const {
+        const auto oldest = static_cast<int32_t>(max_age), added = static_cast<int32_t>(lead);
+        const float rounding = static_cast<float>(ahead) + AGE_ROUNDING, most = static_cast<float>(oldest);
+        const auto find = [&](Floats some) {
+            const Floats within = greater(lesser(some + rounding, fill(most)), Floats{});  // NaN counts as the oldest
+            return lesser(__builtin_convertvector(within, Ints), fill_ints(oldest)) + added;
+        };
+        int64_t slot = 0;
+        for (; slot + LANES <= slots; slot += LANES) store(out + slot, find(load(ages + slot)));
+        for (; slot < slots; ++slot) out[slot] = find(fill(ages[slot]))[0];
+    }
+
+    int32_t distance_of(float slot_age, int64_t ahead) const {
+        int32_t distance = 0;
+        find_distances(&slot_age, 1, ahead, 0, &distance);
+        return distance;
     }
 
     void free(int64_t slot) const {

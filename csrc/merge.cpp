@@ -11,7 +11,7 @@ constexpr float TIE_BREAK = 1e-6F, LEAST_ATTENTION = 1e-12F;
 constexpr int64_t CANDIDATES = 4;  // for each token of a block
 
 constexpr float INFINITE = std::numeric_limits<float>::infinity();
-constexpr int64_t TILE = 48, PART = 8 * TILE;  // the slots in one product, and in one thread's share of them
+constexpr int64_t PART = 8 * TILE;  // the slots that one thread compares at a time
 
 // The indices of the `wanted` smallest values, in rising order and with ties by index. NaN is harmless.
 int32_t* smallest(Scratch& scratch, const float* values, int64_t count, int64_t wanted) {
@@ -33,14 +33,6 @@ int32_t* smallest(Scratch& scratch, const float* values, int64_t count, int64_t 
     auto* indices = scratch.take<int32_t>(wanted);
     for (int64_t at = 0; at < wanted; ++at) indices[at] = static_cast<int32_t>(keys[at] & INT32_MAX);
     return indices;
-}
-
-float sum_of(const float* numbers, int64_t count) {
-    Floats sums{};
-    int64_t at = 0;
-    for (; at + LANES <= count; at += LANES) sums += load(numbers + at);
-    for (; at < count; ++at) sums[0] += numbers[at];
-    return total(sums);
 }
 
 }  // namespace
@@ -112,7 +104,7 @@ private:
                 as_probes_see(rows, wanted);
             }
             theirs[part] = Rows<Number>::in(scratch, wanted, pitch);
-            theirs[part].set(0, wanted, rows);
+            theirs[part].set(wanted, rows);
             across[part] = theirs[part].across(scratch, wanted, lanes);
         }
         for (int32_t each = 0; each < wanted; ++each) {
@@ -122,11 +114,13 @@ private:
     }
 
     void as_probes_see(float* keys, int64_t count) const {
-        for (int64_t at = 0, step = pitch; at < step; at += LANES) {
-            const Floats middle = load(centre + at), factor = load(stretch + at);
-            for (int64_t row = at; row < count * step; row += step)
-                tkv::store(keys + row, (load(keys + row) - middle) * factor);
-        }
+        with_pitch(pitch, [=, middle = centre, factor = stretch](auto step) {
+            for (float* key = keys; key < keys + count * step; key += step) {
+                for (int64_t at = 0; at < step; at += LANES) {
+                    tkv::store(key + at, (load(key + at) - load(middle + at)) * load(factor + at));
+                }
+            }
+        });
     }
 
     float mean_square_of_values(Scratch& scratch) const {
@@ -152,7 +146,7 @@ private:
     void find_gaps(Part part, int64_t first, int64_t some, float* rows, const Rows<Number>& mine, float* gaps) const {
         slots.read(part, first, some, rows);
         if (part == KEYS) as_probes_see(rows, some);
-        mine.set(0, some, rows);
+        mine.set(some, rows);
         const int64_t step = lanes;
         dots(mine, some, across[part], step)
             .each([=, their = theirs[part]](int64_t slot, int64_t lane, Floats product) {
@@ -230,7 +224,7 @@ float* Slots::held_row(int64_t slot) {
 }
 
 void Slots::rotate(int64_t slot, float direction) const {
-    const int32_t distance = head.distance_of(stats[AGE][slot] + static_cast<float>(head.block - 1));
+    const int32_t distance = head.distance_of(stats[AGE][slot], head.block - 1);
     head.rotation.back(held[slot], 1, head.pitch, &distance, direction);
 }
 
@@ -246,8 +240,7 @@ void Slots::read(Part part, int64_t first, int64_t some, float* rows) const {
         head.banked[part].read(slot, end - slot, out);
         if (part == KEYS && is_rotated) {
             int32_t distances[TILE];
-            const auto ahead = static_cast<float>(head.block - 1);
-            for (int64_t at = slot; at < end; ++at) distances[at - slot] = head.distance_of(stats[AGE][at] + ahead);
+            head.find_distances(stats[AGE] + slot, end - slot, head.block - 1, 0, distances);
             head.rotation.back(out, end - slot, head.pitch, distances);
         }
     }
@@ -304,7 +297,7 @@ void Slots::make_room(int64_t surplus) {
         const int32_t* candidates = smallest(scratch, is_scored ? ranks : weights, count, wanted);
         auto* targets = scratch.take<int32_t>(surplus);
         sources = scratch.take<int32_t>(surplus);
-        if (HAS_FAST_DOTS && head.is_narrow()) {
+        if (head.has_short_products()) {
             Costs<int16_t>(scratch, *this, weights, candidates, wanted).choose(scratch, surplus, sources, targets);
         } else {
             Costs<float>(scratch, *this, weights, candidates, wanted).choose(scratch, surplus, sources, targets);

@@ -5,6 +5,7 @@
 // about 1e-5 of the two lengths' product: less than rounding the rows to float16 would cause.
 #pragma once
 
+#include <numeric>
 #include <type_traits>
 
 #include "simd.h"
@@ -13,6 +14,9 @@
 namespace tkv {
 
 constexpr float FULL_LENGTH = 32000;  // it leaves room for rounding
+
+// The block of a result that stays in registers.
+constexpr int PRODUCT_ROWS = REGISTERS > 16 ? 8 : 6, PRODUCT_VECTORS = REGISTERS > 16 ? 3 : 2;
 
 template <class Number>
 constexpr bool IS_INTEGER = std::is_same_v<Number, int16_t>;
@@ -28,6 +32,13 @@ TKV_INLINE Ints add_products(Ints sums, Ints left, Ints right) { return add_dots
 
 TKV_INLINE Floats fill_cells(const float* cell) { return fill(*cell); }
 TKV_INLINE Ints fill_cells(const int16_t* cell) { return fill_ints(load<int32_t>(cell)); }
+
+inline float sum_of(const float* numbers, int64_t count) {
+    Floats sums{};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) sums += load(numbers + at);
+    return std::accumulate(numbers + at, numbers + count, total(sums));
+}
 
 // The total of the products of two rows of `pitch` floats.
 TKV_INLINE float dot(const float* left, const float* right, int64_t pitch) {
@@ -49,24 +60,16 @@ struct Rows {
         return {scratch.take<Number>(count * pitch), scratch.filled(padded), scratch.filled(padded), pitch};
     }
 
-    // Sets `count` rows from `first` on.
-    void set(int64_t first, int64_t count, const float* rows) const {
-        for (int64_t start = 0; start < count; start += LANES) {
-            const int64_t some = std::min<int64_t>(LANES, count - start);
-            Floats sums[LANES] = {};
-            for (int64_t row = 0; row < some; ++row) {
-                const float* given = rows + (start + row) * pitch;
-                for (int64_t at = 0; at < pitch; at += LANES) sums[row] += load(given + at) * load(given + at);
+    // The rows from `first` on.
+    Rows from(int64_t first) const { return {numbers + first * pitch, scales + first, squares + first, pitch}; }
+
+    // Sets the first `count` rows.
+    void set(int64_t count, const float* rows) const {
+        with_pitch(pitch, [*this, count, rows](auto size) {
+            for (int64_t start = 0; start < count; start += LANES) {
+                from(start).set_some(std::min<int64_t>(LANES, count - start), size, rows + start * size);
             }
-            const Floats squared = totals(sums);
-            const Floats scale = IS_INTEGER<Number> ? square_roots(squared + 1e-30F) / FULL_LENGTH : fill(1);
-            const Floats inverse = 1 / scale;
-            for (int64_t row = 0; row < some; ++row) {
-                squares[first + start + row] = squared[row];
-                scales[first + start + row] = scale[row];
-                set_row(numbers + (first + start + row) * pitch, rows + (start + row) * pitch, inverse[row]);
-            }
-        }
+        });
     }
 
     // The first `count` rows as the right side of a product: cells [pitch / PER_CELL, lanes], with zeros after them.
@@ -82,14 +85,32 @@ struct Rows {
     }
 
 private:
-    TKV_INLINE void set_row(Number* row, const float* given, float factor) const {
-        for (int64_t at = 0, end = pitch; at < end; at += SHORT_LANES) {
-            const Floats low = load(given + at), high = load(given + at + LANES);
+    // At most LANES, whose lengths are found together.
+    TKV_INLINE void set_some(int64_t count, auto size, const float* rows) const {
+        Floats sums[LANES];
+        for (int64_t row = 0; row < LANES; ++row) {
+            Floats low{}, high{};
+            for (int64_t at = 0; row < count && at < size; at += SHORT_LANES) {
+                const float* given = rows + row * size + at;
+                low += load(given) * load(given);
+                high += load(given + LANES) * load(given + LANES);
+            }
+            sums[row] = low + high;
+        }
+        const Floats squared = totals(sums);
+        const Floats scale = IS_INTEGER<Number> ? square_roots(squared + 1e-30F) * (1 / FULL_LENGTH) : fill(1);
+        const Floats inverse = 1 / scale;
+        for (int64_t row = 0; row < count; ++row) {
+            squares[row] = squared[row];
+            scales[row] = scale[row];
             if constexpr (IS_INTEGER<Number>) {
-                store(row + at, to_shorts(low * factor, high * factor));
+                for (int64_t at = 0; at < size; at += SHORT_LANES) {
+                    const float* given = rows + row * size + at;
+                    store(numbers + row * size + at,
+                          to_shorts(load(given) * inverse[row], load(given + LANES) * inverse[row]));
+                }
             } else {
-                store(row + at, low);
-                store(row + at + LANES, high);
+                std::memcpy(numbers + row * size, rows + row * size, size * sizeof(float));
             }
         }
     }
@@ -106,15 +127,15 @@ struct Product {
     // Calls `finish(row, lane, sums)` with each vector of the result.
     template <class Finish>
     TKV_INLINE void each(Finish finish) const {
-        columns_from<(REGISTERS > 16 ? 3 : 2)>(0, finish);
+        columns_from<PRODUCT_VECTORS>(0, finish);
     }
 
 private:
-    // A block of the result stays in registers. What is left at the edges goes in smaller blocks.
+    // What is left at the edges goes in smaller blocks.
     template <int VECTORS, class Finish>
     TKV_INLINE void columns_from(int64_t lane, Finish finish) const {
         constexpr int64_t WIDTH = int64_t{VECTORS} * LANES;
-        for (; lane + WIDTH <= lanes; lane += WIDTH) rows_from<(REGISTERS > 16 ? 8 : 6), VECTORS>(0, lane, finish);
+        for (; lane + WIDTH <= lanes; lane += WIDTH) rows_from<PRODUCT_ROWS, VECTORS>(0, lane, finish);
         if constexpr (VECTORS > 1) columns_from<VECTORS - 1>(lane, finish);
     }
 

@@ -7,8 +7,7 @@
 namespace tkv {
 namespace {
 
-constexpr float ONE = 32767;        // the largest fraction of 32,768
-constexpr int64_t PREFETCHED = 24;  // how many keys ahead
+constexpr float ONE = 32767;  // the largest fraction of 32,768
 
 int16_t to_short(float value) { return static_cast<int16_t>(std::bit_cast<uint32_t>(value + ROUNDER)); }
 
@@ -54,23 +53,29 @@ void Rotation::to_position(float* rows, int64_t count, int64_t pitch, double pos
 }
 
 void Rotation::back(float* rows, int64_t count, int64_t pitch, const int32_t* distances, float direction) const {
-    const int64_t half = pairs, step = interleaved ? 2 : 1, gap = interleaved ? 1 : half;
-    const int64_t in_lanes = interleaved ? 0 : half - half % LANES;
-    const float* phases = table.data();
-    for (int64_t row = 0; row < count; ++row) {
-        const float *fine = phases + fine_row(distances[row]), *coarse = phases + coarse_row(distances[row]);
-        const auto rotate = [&]<class Value>(int64_t pair, float* at, Value /*kind*/) {
-            const auto fine_cos = load<Value>(fine + pair), fine_sin = load<Value>(fine + half + pair);
-            const auto coarse_cos = load<Value>(coarse + pair), coarse_sin = load<Value>(coarse + half + pair);
-            const Value cos = fine_cos * coarse_cos - fine_sin * coarse_sin;
-            const Value sin = (fine_sin * coarse_cos + fine_cos * coarse_sin) * direction;
-            const auto x = load<Value>(at), y = load<Value>(at + gap);
-            store(at, x * cos - y * sin);
-            store(at + gap, y * cos + x * sin);
-        };
-        for (int64_t pair = 0; pair < in_lanes; pair += LANES) rotate(pair, rows + row * pitch + pair, Floats{});
-        for (int64_t pair = in_lanes; pair < half; ++pair) rotate(pair, rows + row * pitch + step * pair, 0.0F);
-    }
+    with_sizes(pitch, [=, phases = table.data(), side_by_side = interleaved](auto size, auto half) {
+        for (int64_t row = 0; row < count; ++row) {
+            const auto steps = steps_of(phases, half, distances[row]);
+            const auto rotate = [&]<class Value>(int64_t pair, float* first, float* second, Value /*kind*/) {
+                const auto [fine, coarse] = steps;
+                const auto fine_cos = load<Value>(fine + pair), fine_sin = load<Value>(fine + half + pair);
+                const auto coarse_cos = load<Value>(coarse + pair), coarse_sin = load<Value>(coarse + half + pair);
+                const Value cos = fine_cos * coarse_cos - fine_sin * coarse_sin;
+                const Value sin = fine_sin * coarse_cos + fine_cos * coarse_sin;
+                const auto x = load<Value>(first), y = load<Value>(second);
+                store(first, direction > 0 ? x * cos - y * sin : x * cos + y * sin);
+                store(second, direction > 0 ? y * cos + x * sin : y * cos - x * sin);
+            };
+            float* vector = rows + row * size;
+            int64_t pair = 0;
+            if (side_by_side) {
+                for (; pair < half; ++pair) rotate(pair, vector + 2 * pair, vector + 2 * pair + 1, 0.0F);
+            } else {
+                for (; pair + LANES <= half; pair += LANES) rotate(pair, vector + pair, vector + half + pair, Floats{});
+                for (; pair < half; ++pair) rotate(pair, vector + pair, vector + half + pair, 0.0F);
+            }
+        }
+    });
 }
 
 CodedKeys::CodedKeys(Scratch& scratch, const Vectors& keys, const Rotation& rotation)
@@ -87,51 +92,51 @@ CodedKeys::CodedKeys(Scratch& scratch, const Vectors& keys, const Rotation& rota
     }
 }
 
-void CodedKeys::read(int64_t first, int64_t count, const int32_t* distances, const Rows<int16_t>& rows,
-                     int64_t row) const {
+void CodedKeys::read(int64_t first, const int32_t* slots, int64_t count, const int32_t* distances,
+                     const Rows<int16_t>& rows) const {
     const Vectors stored = keys.from(first);
-    const int64_t pairs = rotation.pairs, width = keys.width;
-    const int16_t *phases = rotation.short_table.data(), *centres = centre, *spreads = spread;
-    for (int64_t start = 0; start < count; start += LANES) {
-        const int64_t some = std::min<int64_t>(LANES, count - start);
-        Floats scales{};
-        for (int64_t lane = 0; lane < some; ++lane) scales[lane] = stored.scale(start + lane);
+    float scales[TILE] = {}, row_scales[TILE];
+    for (int64_t row = 0; row < count; ++row) scales[row] = stored.scale(slots[row]);
 
-        // A key is its centre plus its deviation. Both are scaled so that the longest possible sum has FULL_LENGTH.
-        const Floats longest = centre_length + Floats(magnitude_bits(scales)) * (127.5F * spread_length);
+    // A key is its centre plus its deviation. Both are scaled so that the longest possible sum has FULL_LENGTH.
+    int16_t centre_shares[2 * TILE], deviation_shares[2 * TILE];  // each twice, to fill a cell
+    for (int64_t row = 0; row < count; row += LANES) {
+        const Floats longest = centre_length + Floats(magnitude_bits(load(scales + row))) * (127.5F * spread_length);
         const Floats inverse = ONE / longest, of_centre = centre_length * inverse;
-        const Floats of_deviation = scales * (widest_spread * FULL_LENGTH / 256) * inverse;
-        int16_t centre_shares[SHORT_LANES], deviation_shares[SHORT_LANES];
-        store(centre_shares, to_pairs(of_centre, of_centre));
-        store(deviation_shares, to_pairs(of_deviation, of_deviation));
-
-        for (int64_t lane = 0; lane < some; ++lane) {
-            const int64_t index = start + lane;
-            stored.prefetch(index + PREFETCHED);
-            rows.scales[row + index] = longest[lane] * (1 / FULL_LENGTH);
-            const auto centre_share = Shorts(fill_cells(centre_shares + 2 * lane));
-            const auto deviation_share = Shorts(fill_cells(deviation_shares + 2 * lane));
-            const uint8_t* codes = stored.at(index) + SCALE_BYTES;
-            const auto unrotated = [&](int64_t at) {
-                const auto code = Shorts(Bits(load_high_bytes(codes + at)) ^ 0x80808080U);  // 256 * (code - 127.5)
-                return times(load<Shorts>(centres + at), centre_share) +
-                       times(times(code, load<Shorts>(spreads + at)), deviation_share);
-            };
-            const int16_t* fine = phases + rotation.fine_row(distances[index]);
-            const int16_t* coarse = phases + rotation.coarse_row(distances[index]);
-            int16_t* out = rows.numbers + (row + index) * width;
-            for (int64_t at = 0; at < pairs; at += SHORT_LANES) {
-                const auto fine_cos = load<Shorts>(fine + at), fine_sin = load<Shorts>(fine + pairs + at);
-                const auto coarse_cos = load<Shorts>(coarse + at), coarse_sin = load<Shorts>(coarse + pairs + at);
-                const Shorts cos = times(fine_cos, coarse_cos) - times(fine_sin, coarse_sin);
-                const Shorts sin = times(fine_sin, coarse_cos) + times(fine_cos, coarse_sin);
-                const Shorts x = unrotated(at), y = unrotated(pairs + at);
-                store(out + at, times(x, cos) - times(y, sin));
-                store(out + pairs + at, times(y, cos) + times(x, sin));
-            }
-            for (int64_t at = 2 * pairs; at < width; at += SHORT_LANES) store(out + at, unrotated(at));
-        }
+        const Floats of_deviation = load(scales + row) * (widest_spread * FULL_LENGTH / 256) * inverse;
+        store(centre_shares + 2 * row, to_pairs(of_centre, of_centre));
+        store(deviation_shares + 2 * row, to_pairs(of_deviation, of_deviation));
+        store(row_scales + row, longest * (1 / FULL_LENGTH));
     }
+    std::copy_n(row_scales, count, rows.scales);
+
+    const int16_t *phases = rotation.short_table.data(), *centres = centre, *spreads = spread;
+    rotation.with_sizes(
+        keys.width, [&, numbers = rows.numbers ](auto width, auto pairs) __attribute__((always_inline)) {
+            for (int64_t row = 0; row < count; ++row) {
+                const auto centre_share = Shorts(fill_cells(centre_shares + 2 * row));
+                const auto deviation_share = Shorts(fill_cells(deviation_shares + 2 * row));
+                const uint8_t* codes = stored.at(slots[row]) + SCALE_BYTES;
+                prefetch_past(codes, width);
+                const auto unrotated = [&](int64_t at) {
+                    const auto code = Shorts(load_short_bytes(codes + at) << 8 ^ 0x8080);  // 256 * (code - 127.5)
+                    return times(load<Shorts>(centres + at), centre_share) +
+                           times(times(code, load<Shorts>(spreads + at)), deviation_share);
+                };
+                const auto [fine, coarse] = Rotation::steps_of(phases, pairs, distances[slots[row]]);
+                int16_t* out = numbers + row * width;
+                for (int64_t at = 0; at < pairs; at += SHORT_LANES) {
+                    const auto fine_cos = load<Shorts>(fine + at), fine_sin = load<Shorts>(fine + pairs + at);
+                    const auto coarse_cos = load<Shorts>(coarse + at), coarse_sin = load<Shorts>(coarse + pairs + at);
+                    const Shorts cos = times(fine_cos, coarse_cos) - times(fine_sin, coarse_sin);
+                    const Shorts sin = times(fine_sin, coarse_cos) + times(fine_cos, coarse_sin);
+                    const Shorts x = unrotated(at), y = unrotated(pairs + at);
+                    store(out + at, times(x, cos) - times(y, sin));
+                    store(out + pairs + at, times(y, cos) + times(x, sin));
+                }
+                for (int64_t at = 2 * pairs; at < width; at += SHORT_LANES) store(out + at, unrotated(at));
+            }
+        });
 }
 
 }  // namespace tkv

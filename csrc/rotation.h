@@ -1,7 +1,9 @@
 // Rotary position embedding: rotating rows to a position, or back by a distance.
 #pragma once
 
+#include <array>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "codec.h"
@@ -33,8 +35,18 @@ private:
     // A distance is rotated in two steps, so that the table stays small at any trained length. Its rows are the
     // cosines and then the sines for 0, 1, 2 and so on, and after FINE of those for 0, FINE, 2 * FINE and so on.
     static constexpr uint32_t FINE = 64;
-    int64_t fine_row(int32_t distance) const { return 2 * pairs * (static_cast<uint32_t>(distance) % FINE); }
-    int64_t coarse_row(int32_t distance) const { return 2 * pairs * (FINE + static_cast<uint32_t>(distance) / FINE); }
+    template <class Number>
+    static std::pair<const Number*, const Number*> steps_of(const Number* table, int64_t pairs, uint32_t distance) {
+        return {table + 2 * pairs * (distance % FINE), table + 2 * pairs * (FINE + distance / FINE)};
+    }
+
+    // Calls `function(pitch, pairs)`, with constants if they are common ones.
+    template <class Function>
+    TKV_INLINE void with_sizes(int64_t pitch, Function function) const {
+        if (pitch == 64 && pairs == 32) return function(Constant<64>{}, Constant<32>{});
+        if (pitch == 128 && pairs == 64) return function(Constant<128>{}, Constant<64>{});
+        function(pitch, pairs);
+    }
 
     std::vector<double> frequencies;
     int64_t pairs;
@@ -43,13 +55,21 @@ private:
     std::vector<int16_t> short_table;  // the same, as fractions of 32,768
 };
 
+// Every slot of a tile.
+constexpr auto IN_ORDER = [] {
+    std::array<int32_t, TILE> slots{};
+    std::iota(slots.begin(), slots.end(), 0);
+    return slots;
+}();
+
 // Takes a bank's 8-bit keys to rotated 16-bit rows without leaving integers, at twice the lanes of floats.
 class CodedKeys {
 public:
     CodedKeys(Scratch& scratch, const Vectors& keys, const Rotation& rotation);
 
-    // Sets `count` of `rows`, from `row` on, to the keys from `first` on, each rotated back by its distance.
-    void read(int64_t first, int64_t count, const int32_t* distances, const Rows<int16_t>& rows, int64_t row) const;
+    // Sets `rows` to some keys of the tile that begins at `first`, each rotated back by its slot's distance.
+    void read(int64_t first, const int32_t* slots, int64_t count, const int32_t* distances,
+              const Rows<int16_t>& rows) const;
 
 private:
     Vectors keys;

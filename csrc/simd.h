@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(TKV_AVX512_BUILD) || defined(TKV_AVX2_BUILD)
@@ -35,9 +36,22 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using Words = uint16_t __attribute__((vector_size(4 * LANES)));
 
 constexpr int64_t blocks_for(int64_t count, int64_t block) { return (count + block - 1) / block; }
 constexpr int64_t round_up(int64_t count, int64_t block) { return blocks_for(count, block) * block; }
+
+template <int64_t VALUE>
+using Constant = std::integral_constant<int64_t, VALUE>;
+
+// Calls `function` with the pitch of a row, as a constant if it is a common one. Loops over so few vectors are
+// otherwise mostly overhead.
+template <class Function>
+TKV_INLINE void with_pitch(int64_t pitch, Function function) {
+    if (pitch == 64) return function(Constant<64>{});
+    if (pitch == 128) return function(Constant<128>{});
+    function(pitch);
+}
 
 // Loads and stores need no alignment.
 template <class Value = Floats>
@@ -50,6 +64,15 @@ TKV_INLINE Value load(const void* from) {
 template <class Value>
 TKV_INLINE void store(void* to, Value value) {
     std::memcpy(to, &value, sizeof value);
+}
+
+// Starts to bring into the cache what lies some way past these bytes. The processor's own prefetching stops at each
+// page. Call it a little at a time from within a loop, so that memory works while the loop does.
+TKV_INLINE void prefetch_past(const void* start, int64_t bytes = 1, uintptr_t distance = 4096) {
+    for (int64_t line = 0; line < bytes; line += 64) {
+        const uintptr_t address = reinterpret_cast<uintptr_t>(start) + line + distance;  // it may lie outside any array
+        __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    }
 }
 
 TKV_INLINE Floats fill(float value) { return value - Floats{}; }
@@ -88,6 +111,12 @@ TKV_INLINE Vector shuffle(Vector low, Vector high) {
 template <int FLIP, int PICK>
 struct Exchange {
     static constexpr int of(int lane) { return (lane ^ FLIP) + ((lane & PICK) != 0 ? LANES : 0); }
+};
+
+// The first or the second HALF of what takes a lane from each vector in turn.
+template <int HALF>
+struct Interleave {
+    static constexpr int of(int lane) { return (HALF * LANES + lane) / 2 + lane % 2 * LANES; }
 };
 
 struct EvenLanes {
@@ -169,7 +198,8 @@ TKV_INLINE uint16_t to_bfloat16(float value) {
 //
 //   load_bytes       LANES unsigned bytes, widened
 //   load_shorts      LANES unsigned 16-bit numbers, widened
-//   load_high_bytes  SHORT_LANES bytes, each as the high half of a 16-bit number
+//   load_short_bytes SHORT_LANES unsigned bytes, widened to 16 bits
+//   byte_dots        in each 16-bit lane, the dot product of a pair of unsigned bytes and a pair that are under 64
 //   add_dots         to each lane of `sums`, the dot product of that lane's pairs in `left` and `right`
 //   times            the rounded product of fractions of 32,768
 
@@ -178,8 +208,9 @@ TKV_INLINE uint16_t to_bfloat16(float value) {
 TKV_INLINE Ints load_bytes(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(_mm512_cvtph_ps(load<__m256i>(from))); }
-TKV_INLINE Shorts load_high_bytes(const void* from) {
-    return Shorts(_mm512_slli_epi16(_mm512_cvtepu8_epi16(load<__m256i>(from)), 8));
+TKV_INLINE Words load_short_bytes(const void* from) { return Words(_mm512_cvtepu8_epi16(load<__m256i>(from))); }
+TKV_INLINE Words byte_dots(Words bytes, Words small) {
+    return Words(_mm512_maddubs_epi16(__m512i(bytes), __m512i(small)));
 }
 TKV_INLINE Ints add_dots(Ints sums, Shorts left, Shorts right) {
     return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(left), __m512i(right)));
@@ -193,8 +224,9 @@ TKV_INLINE Shorts times(Shorts left, Shorts right) {
 TKV_INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(_mm256_cvtph_ps(load<__m128i>(from))); }
-TKV_INLINE Shorts load_high_bytes(const void* from) {
-    return Shorts(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load<__m128i>(from)), 8));
+TKV_INLINE Words load_short_bytes(const void* from) { return Words(_mm256_cvtepu8_epi16(load<__m128i>(from))); }
+TKV_INLINE Words byte_dots(Words bytes, Words small) {
+    return Words(_mm256_maddubs_epi16(__m256i(bytes), __m256i(small)));
 }
 TKV_INLINE Ints add_dots(Ints sums, Shorts left, Shorts right) {
     return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(left), __m256i(right))));
@@ -210,7 +242,11 @@ TKV_INLINE Ints load_bytes(const void* from) {
 }
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(vmovl_u16(load<uint16x4_t>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
-TKV_INLINE Shorts load_high_bytes(const void* from) { return Shorts(vshll_n_u8(load<uint8x8_t>(from), 8)); }
+TKV_INLINE Words load_short_bytes(const void* from) { return Words(vmovl_u8(load<uint8x8_t>(from))); }
+TKV_INLINE Words byte_dots(Words bytes, Words small) {
+    const auto one = uint8x16_t(bytes), other = uint8x16_t(small);
+    return Words(vpaddq_u16(vmull_u8(vget_low_u8(one), vget_low_u8(other)), vmull_high_u8(one, other)));
+}
 TKV_INLINE Ints add_dots(Ints sums, Shorts left, Shorts right) {
     const auto one = int16x8_t(left), other = int16x8_t(right);
     const int32x4_t low = vmull_s16(vget_low_s16(one), vget_low_s16(other)), high = vmull_high_s16(one, other);
@@ -262,12 +298,11 @@ TKV_INLINE Floats load_float16(const void* from) {
     for (int lane = 0; lane < LANES; ++lane) result[lane] = from_float16(bits[lane]);
     return result;
 }
-TKV_INLINE Shorts load_high_bytes(const void* from) {
-    Shorts result{};
-    for (int lane = 0; lane < SHORT_LANES; ++lane) {
-        result[lane] = static_cast<int16_t>(static_cast<const uint8_t*>(from)[lane] << 8);
-    }
-    return result;
+TKV_INLINE Words load_short_bytes(const void* from) {
+    return __builtin_convertvector(load<uint8_t __attribute__((vector_size(SHORT_LANES)))>(from), Words);
+}
+TKV_INLINE Words byte_dots(Words bytes, Words small) {
+    return (bytes & 255) * (small & 255) + (bytes >> 8) * (small >> 8);
 }
 TKV_INLINE Ints add_dots(Ints sums, Shorts left, Shorts right) {
     const auto even = [](Shorts pairs) { return Ints(Bits(pairs) << 16) >> 16; };

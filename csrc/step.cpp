@@ -5,6 +5,8 @@
 namespace tkv {
 namespace {
 
+constexpr int64_t FEW_QUERIES = 12;  // that are quicker one by one than across the lanes
+
 // Takes one head of one row through its tokens, a chunk at a time.
 class Job {
 public:
@@ -38,7 +40,8 @@ private:
         const int64_t asked = tokens * head.group, pitch = head.pitch;
         float *queries = scratch.take(asked * pitch), *out = scratch.take(asked * pitch);
         const Chunk chunk = stage(scratch, tokens, queries);
-        attend(head, chunk, mirror, out);
+        const bool are_few = head.pitch == head.width && (tokens == 1 || asked <= FEW_QUERIES);
+        are_few ? attend_few(head, chunk, out) : attend_many(head, chunk, mirror, out);
         for (int64_t query = 0; query < asked; ++query) {
             const Vectors target = vectors_of(step.out, head.index * head.group + query % head.group);
             target.write(query / head.group, out + query * pitch);

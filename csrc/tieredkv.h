@@ -102,7 +102,7 @@ typedef struct tkv_hook tkv_hook;
 
 // ggml's numbers for its ops.
 typedef struct {
-    int32_t none, rope, flash_attention, custom;
+    int32_t none, rope, flash_attention, custom, product;
 } tkv_ggml_ops;
 
 TKV_API tkv_hook* tkv_hook_new(const tkv_ggml_ops* ops);
@@ -115,7 +115,7 @@ TKV_API bool tkv_hook_begin(tkv_hook* hook, const tkv_step* steps, int64_t layer
 TKV_API bool tkv_hook_done(const tkv_hook* hook);
 
 // The next batch pauses at each attention for `attend` to fill the node. If that returns false, the batch ends there.
-TKV_API void tkv_hook_pause(tkv_hook* hook, bool (*attend)(void* node));
+TKV_API void tkv_hook_pause(tkv_hook* hook, bool (*attend)(void* node), int64_t threads);
 
 #ifdef __cplusplus
 }

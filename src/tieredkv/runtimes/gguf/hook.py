@@ -12,7 +12,7 @@ from tieredkv.native.library import core
 from tieredkv.runtimes.gguf.library import Node, op_named
 from tieredkv.runtimes.gguf.probe import Layer
 
-_OPS = "NONE", "ROPE", "FLASH_ATTN_EXT", "CUSTOM"  # in the order of tkv_ggml_ops
+_OPS = "NONE", "ROPE", "FLASH_ATTN_EXT", "CUSTOM", "MUL_MAT"  # in the order of tkv_ggml_ops
 _Attend = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 
 
@@ -41,8 +41,8 @@ class Hook:
         return core.tkv_hook_done(self.argument)
 
     @contextmanager
-    def in_python(self, attend: Callable[[Node], bool]) -> Iterator[None]:
+    def in_python(self, attend: Callable[[Node], bool], threads: int) -> Iterator[None]:
         """The graph pauses at each attention, for `attend` to fill the node. False ends the batch there."""
         callback = _Attend(lambda node: attend(Node.from_address(node)))
-        core.tkv_hook_pause(self.argument, callback)
+        core.tkv_hook_pause(self.argument, callback, threads)
         yield

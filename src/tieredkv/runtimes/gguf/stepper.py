@@ -100,7 +100,7 @@ class Stepper:
             return not failures
 
         with interrupts.put_off():  # in a callback, ctypes would print Ctrl-C and drop it
-            with self._hook.in_python(fill):
+            with self._hook.in_python(fill, self.threads):
                 logits = self._context.decode(ids, places)
             if failures:
                 raise failures[0]

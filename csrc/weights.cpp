@@ -1,0 +1,81 @@
+#include "weights.h"
+
+#include "product.h"
+
+namespace tkv {
+namespace {
+
+constexpr int32_t GGML_F32 = 0, GGML_Q8_0 = 8;
+constexpr int64_t BLOCK = 32, BLOCK_BYTES = 2 + BLOCK;  // of Q8_0: a float16 scale, and then signed bytes
+constexpr int64_t LEAST_TOKENS = 16;                    // with fewer, widening the weights costs more than it saves
+constexpr int64_t PANEL = int64_t{PRODUCT_VECTORS} * LANES, BAND = 48;  // tokens, and rows of weights, in one product
+
+bool is_matrix(const Node& node) { return node.ne[2] == 1 && node.ne[3] == 1; }
+
+const uint8_t* row_of(const Node& node, int64_t row) {
+    return static_cast<const uint8_t*>(node.data) + row * node.nb[1];
+}
+
+void widen(const uint8_t* blocks, int64_t width, float* row) {
+    for (int64_t start = 0; start < width; start += BLOCK, blocks += BLOCK_BYTES) {
+        const float scale = from_float16(load<uint16_t>(blocks));
+        for (int64_t at = 0; at < BLOCK; at += LANES) {
+            store(row + start + at, to_floats(load_bytes(blocks + 2 + at) ^ 128) * scale - 128 * scale);
+        }
+    }
+}
+
+}  // namespace
+
+bool suits_short_product(const Node& product) {
+    const Node &weights = *product.src[0], &inputs = *product.src[1];
+    const bool is_plain = weights.type == GGML_Q8_0 && weights.extra == nullptr && is_matrix(weights);
+    const bool has_rows = inputs.type == GGML_F32 && inputs.nb[0] == sizeof(float) && is_matrix(inputs);
+    return HAS_FAST_DOTS && is_plain && has_rows && inputs.ne[1] >= LEAST_TOKENS;
+}
+
+void multiply_weights(const Node& product) {
+    const Node &weights = *product.src[0], &inputs = *product.src[1];
+    const int64_t width = weights.ne[0], outputs = weights.ne[1], tokens = inputs.ne[1];
+    const int64_t panels = blocks_for(tokens, PANEL);
+    const auto lanes_of = [&](int64_t panel) { return round_up(std::min(PANEL, tokens - panel * PANEL), LANES); };
+
+    Scratch shared;
+    auto* across = shared.take<int16_t>(panels * PANEL * width);
+    float* token_scales = shared.filled(panels * PANEL);
+    Team::share(panels, [&](int64_t panel) {
+        Scratch scratch;
+        const int64_t first = panel * PANEL, some = std::min(PANEL, tokens - first);
+        const auto rows = Rows<int16_t>::in(scratch, some, width);
+        for (int64_t token = 0; token < some; ++token) {
+            rows.from(token).set(1, reinterpret_cast<const float*>(row_of(inputs, first + token)));
+        }
+        std::copy_n(rows.scales, some, token_scales + first);
+        std::copy_n(rows.across(scratch, some, lanes_of(panel)), lanes_of(panel) * width, across + first * width);
+    });
+
+    Team::share(blocks_for(outputs, BAND), [&](int64_t band) {
+        Scratch scratch;
+        const int64_t first = band * BAND, some = std::min(BAND, outputs - first);
+        const auto rows = Rows<int16_t>::in(scratch, some, width);
+        float *row = scratch.take(width), *results = scratch.take(BAND * PANEL);
+        for (int64_t output = 0; output < some; ++output) {
+            widen(row_of(weights, first + output), width, row);
+            rows.from(output).set(1, row);
+        }
+        for (int64_t panel = 0; panel < panels; ++panel) {
+            const int64_t start = panel * PANEL;
+            dots(rows, some, across + start * width, lanes_of(panel))
+                .each([=](int64_t output, int64_t lane, Floats sums) {
+                    store(results + output * PANEL + lane,
+                          sums * load(token_scales + start + lane) * rows.scales[output]);
+                });
+            for (int64_t token = start; token < std::min(start + PANEL, tokens); ++token) {
+                float* out = static_cast<float*>(product.data) + token * outputs + first;
+                for (int64_t output = 0; output < some; ++output) out[output] = results[output * PANEL + token - start];
+            }
+        }
+    });
+}
+
+}  // namespace tkv

@@ -1,0 +1,15 @@
+// A prompt's product with Q8_0 weights. On x86 llama.cpp has tuned products for most other types, but takes this one
+// 32 numbers at a time, each with a scale. Whole rows of 16-bit integers are quicker, and round the inputs less.
+#pragma once
+
+#include "node.h"
+
+namespace tkv {
+
+// Whether `multiply_weights` can stand in for this matrix product, and is the quicker.
+bool suits_short_product(const Node& product);
+
+// Call it from a Team's `work`.
+void multiply_weights(const Node& product);
+
+}  // namespace tkv
