@@ -1,0 +1,96 @@
+"""The core's product of a prompt with Q8_0 weights is held to one in float64."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from tieredkv.native import library
+from tieredkv.runtimes.gguf.library import Node
+
+NONE, ROPE, ATTENTION, CUSTOM, PRODUCT = OPS = np.arange(5, dtype=np.int32)  # the hook is told ggml's numbers
+F32, Q8_0 = 0, 8
+BLOCK = np.dtype([("scale", "f2"), ("codes", "i1", 32)])
+
+
+class WholeNode(Node):
+    _fields_ = [("extra", ctypes.c_void_p)]
+
+
+class LoadedCore:
+    """The core in this process. tests/core has the same methods for one in another."""
+
+    def put(self, array):
+        return array.ctypes.data
+
+    def get(self, address, array):
+        pass
+
+    def call(self, name, *arguments):
+        function = getattr(library.core, name)
+        return function(*(arguments if function.argtypes else map(ctypes.c_void_p, arguments)))
+
+    def run_custom_op(self, node):
+        function, _, argument = (ctypes.c_int64 * 3).from_buffer(Node.from_address(node).op_params)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(function)(
+            node, 0, 1, argument
+        )
+
+
+@pytest.fixture
+def core():
+    return LoadedCore()
+
+
+def product(core, blocks, inputs):
+    """[tokens, outputs], by way of the hook, as llama.cpp would have it run."""
+    out = np.full((len(inputs), len(blocks)), np.nan, np.float32)
+    nodes = [WholeNode(type=Q8_0), WholeNode(type=F32), WholeNode(type=F32, op=PRODUCT)]
+    for node, array, width in zip(nodes, (blocks, inputs, out), (inputs.shape[1],) * 2 + (len(blocks),), strict=True):
+        node.ne[:], node.nb[:2], node.data = (width, len(array), 1, 1), array.strides[::-1], core.put(array)
+    *sources, result = (np.frombuffer(node, np.uint8) for node in nodes)
+    nodes[2].src[:2] = [ctypes.cast(core.put(each), ctypes.POINTER(Node)) for each in sources]
+    hook, address = core.call("tkv_hook_new", core.put(OPS)), core.put(result)
+    try:
+        core.call("tkv_hook_pause", hook, 0, 3)
+        core.call("tkv_hook_node", address, 1, hook)
+        core.get(address, result)
+        if nodes[2].op == PRODUCT:
+            pytest.skip("this build leaves the product to llama.cpp")
+        core.run_custom_op(address)
+        assert core.call("tkv_hook_done", hook)
+    finally:
+        core.call("tkv_hook_free", hook)
+    core.get(nodes[2].data, out)
+    return out
+
+
+def random_weights(outputs, width):
+    generator, blocks = np.random.default_rng(0), np.empty((outputs, width // 32), BLOCK)
+    blocks["scale"] = generator.lognormal(-7, 1, blocks.shape) * generator.choice([-1, 1], blocks.shape)
+    blocks["codes"] = generator.integers(-128, 128, blocks["codes"].shape)
+    return blocks
+
+
+def widened(blocks):
+    return (blocks["scale"][..., None].astype(np.float64) * blocks["codes"]).reshape(len(blocks), -1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "width"), [(16, 1, 32), (17, 47, 64), (49, 49, 128), (100, 203, 576), (33, 96, 8192)]
+)
+def test_the_error_is_small_beside_the_lengths_of_the_rows(core, tokens, outputs, width):
+    blocks, inputs = random_weights(outputs, width), np.random.default_rng(1).standard_normal((tokens, width), "f4")
+    weights = widened(blocks)
+    inputs[1, 5] = 3000  # as in a model's first token
+    inputs[2], inputs[3], inputs[4] = 0, weights[0], -1e6 * weights[0]  # the last two give the largest sums
+    lengths = np.linalg.norm(inputs, axis=1)[:, None] * np.linalg.norm(weights, axis=1)
+    assert (np.abs(product(core, blocks, inputs) - inputs @ weights.T) <= 1e-4 * lengths).all()
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf])
+def test_a_bad_number_spoils_its_own_token_or_output_and_no_other(core, number):
+    blocks, inputs = random_weights(50, 64), np.random.default_rng(1).standard_normal((20, 64), "f4")
+    inputs[7, 9] = blocks["scale"][11, 1] = number
+    expected = (np.arange(20) != 7)[:, None] & (np.arange(50) != 11)
+    np.testing.assert_array_equal(np.isfinite(product(core, blocks, inputs)), expected)
