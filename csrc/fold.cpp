@@ -67,6 +67,7 @@ void hold_at_cap(const Head& head, int64_t position) {
         if (head.reindex == 0) {
             head.banked[KEYS].read(slot, 1, key);
             head.rotation.to_position(key, 1, head.pitch, excess, 1);
+            head.save_slots(slot, 1);
             head.banked[KEYS].write(slot, key);
             head.stamps[BANK].expire(slot);
         }

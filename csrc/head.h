@@ -6,15 +6,17 @@
 #include <optional>
 
 #include "rotation.h"
+#include "tape.h"
 
 namespace tkv {
 
 // The bias of a free slot. It is finite, so that sums over free slots give no NaN.
 constexpr float FREE = -1e30F;
-constexpr float AGE_ROUNDING = 0.49F;  // not a half, at which the mean of two whole ages would be a tie
-constexpr int64_t CHUNK = 32;          // the most tokens that attend at once
-constexpr int64_t EPOCH = 1024;        // a TKV_CLUSTER slot stores its log mass as it stood when the epoch began
-constexpr int64_t MOST_LEAD = 1024;    // see Chunk::lead
+constexpr float AGE_ROUNDING = 0.49F;     // not a half, at which the mean of two whole ages would be a tie
+constexpr int64_t CHUNK = 32;             // the most tokens that attend at once
+constexpr int64_t EPOCH = 1024;           // a TKV_CLUSTER slot stores its log mass as it stood when the epoch began
+constexpr int64_t MOST_LEAD = 1024;       // see Chunk::lead
+constexpr int64_t NOVELTY_REGISTERS = 4;  // beside the mean key. No other rule that repacks has registers
 
 enum Part { KEYS, VALUES };
 enum Stat { BIAS, AGE, ATTENTION, COUNT, SCORE, STATS };
@@ -65,6 +67,7 @@ struct Head : tkv_head {
     float *ring_received, *probe_rows, *register_numbers;
     int64_t* event_counts;
     std::array<Stamps, TIERS> stamps{};
+    UndoLog* undo = nullptr;  // if the chunk may be taken back
 
     int64_t recent() const { return ring + block; }
     int64_t exact_slot(int64_t position) const {
@@ -74,6 +77,12 @@ struct Head : tkv_head {
     // How many bank slots can be occupied when the token at `position` attends.
     int64_t bank_used(int64_t position) const {
         return std::clamp<int64_t>(position - position % block - ring - pins, 0, bank);
+    }
+
+    // Call it before writing to a bank slot's key or value.
+    void save_slots(int64_t first, int64_t slots) const {
+        if (undo == nullptr) return;
+        for (const Vectors& part : banked) undo->save(part.at(first), slots * part.stride);
     }
 
     bool is_occupied(int64_t slot) const { return stats[BIAS][slot] > FREE / 2; }

@@ -352,6 +352,7 @@ void Slots::pool(int64_t target, const int32_t* sources, const int32_t* targets,
 void Slots::store(int64_t first) const {
     for (int64_t slot = 0; slot < count; ++slot) {
         if (held[slot] == nullptr) continue;
+        head.save_slots(first + slot, 1);
         for (const Part part : {KEYS, VALUES}) head.banked[part].write(first + slot, held[slot] + part * head.pitch);
         head.stamps[BANK].expire(first + slot);
     }

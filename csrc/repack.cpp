@@ -5,7 +5,6 @@ namespace tkv {
 namespace {
 
 constexpr int64_t STRETCH = 512;
-constexpr int64_t NOVELTY_REGISTERS = 4;  // beside the mean key. No other rule that repacks has registers
 constexpr double SPREAD_FLOOR = 0.02;  // of the mean variance, for a dimension that happens not to vary in the opening
 
 template <class Value>

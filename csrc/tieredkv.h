@@ -54,6 +54,13 @@ TKV_API void tkv_layer_free(tkv_layer* layer);
 TKV_API bool tkv_layer_score(tkv_layer* layer, int64_t index, float novelty_weight, int64_t hidden,
                              const float* weights, const float* biases, const float* gains);
 
+// Keeps the inputs of one row's steps and the bytes that they overwrite, so that their tokens can be taken back.
+typedef struct tkv_tape tkv_tape;
+
+// `heads` is the most of any layer. Returns null if memory runs out.
+TKV_API tkv_tape* tkv_tape_new(int64_t layers, int64_t heads);
+TKV_API void tkv_tape_free(tkv_tape* tape);
+
 // One row's tokens in one layer.
 typedef struct {
     const tkv_layer* layer;
@@ -63,6 +70,7 @@ typedef struct {
     int64_t tokens;       // how many it has
     const float* scores;  // [heads, tokens that the span demotes], or null if the kernels score or no head needs it
     int64_t scores_step;  // numbers from one head to the next
+    tkv_tape* tape;       // or null. A span with a tape brings no scores
 } tkv_span;
 
 // Vectors [tokens, heads, width], each of which is contiguous.
@@ -87,6 +95,10 @@ typedef void (*tkv_pool)(void (*work)(void*), void* argument, unsigned threads, 
 // Attends, stores the tokens, and folds at the end of each block. Without a `pool` it starts threads of its own.
 // The number of threads changes no result. Returns false if memory runs out, which leaves the rows unusable.
 TKV_API bool tkv_attend(const tkv_step* step, int64_t threads, tkv_pool pool);
+
+// Makes the row what it would be if its steps had ended at `position`, and empties the tape. Every step since that
+// position must be on the tape, and their layers and arenas must still be there. Returns false as `tkv_attend` does.
+TKV_API bool tkv_take_back(tkv_tape* tape, int64_t position, int64_t threads, tkv_pool pool);
 
 // Moves a layer of a row with `position` tokens from its opening to the layout that it keeps. `to_arena` is empty.
 TKV_API bool tkv_repack(const tkv_layer* from, uint8_t* from_arena, const tkv_layer* to, uint8_t* to_arena,

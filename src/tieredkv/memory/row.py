@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from tieredkv import native
+import numpy as np
+
+from tieredkv import interrupts, native
 from tieredkv.errors import StateError
 from tieredkv.memory.arena import Allocator, Arena
 from tieredkv.memory.history import History
@@ -46,6 +48,25 @@ def repack_in_core(threads: native.Threads, source: Shard, target: Shard, layer:
     native.repack(old, source.arena.address, new, target.arena.address, source.program.repack_at, threads)
 
 
+class Tape(Protocol):
+    """What is kept of a row's steps since its mark: by the C++ core, or else by torch/replay.py."""
+
+    def take_back(self, position: int) -> None:
+        """Makes the row's arenas what they would be if its steps had ended at `position`."""
+
+
+@dataclass(eq=False)
+class Mark:
+    """A place that a row can go back to, and what it has read since."""
+
+    history: History
+    columns_seen: int
+    most: int  # columns that can follow it
+    ids: list[int] = field(default_factory=list)
+    real: list[bool] = field(default_factory=list)  # false at padding
+    tape: Tape | None = None  # from the first step on
+
+
 @dataclass(eq=False)
 class Row:
     """It has one shard, unless its layers are on several devices, or it is `exact`, which grows a layer at a time."""
@@ -56,6 +77,7 @@ class Row:
     shards: dict[int, Shard] = field(default_factory=dict)  # by layer, from the first step on
     is_stepping: bool = False
     recurrent: Recurrent = field(default_factory=dict)  # from the first step on
+    mark: Mark | None = None
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +97,42 @@ class Row:
         )
         return at - self.history.length if self.history.length < at else UNLIMITED
 
+    @property
+    def tokens_in_place(self) -> int:
+        """How many more tokens it can take before it moves to another arena, to grow or to repack."""
+        ends = (min(program.room, program.repack_at) for program, _ in self.shards.values())
+        return min(ends, default=0) - self.history.length
+
+    def set_mark(self, columns: int) -> None:
+        """Lets `take_back` undo any of the next `columns`. If it reads more than those, the mark is dropped.
+
+        A hybrid's row cannot have a mark, since its recurrent state is known only at the end of a step.
+        """
+        self.mark = Mark(self.history, self.columns_seen, columns)
+
+    def take_back(self, columns: int) -> None:
+        """Makes it exactly as if it had never read its last `columns`, and drops its mark."""
+        self.require_whole()
+        mark = self.mark or Mark(self.history, self.columns_seen, 0)
+        if not 0 <= columns <= len(mark.ids):
+            raise StateError(f"this cache can take back {len(mark.ids)} of its tokens, not {columns}")
+        self.mark, kept = None, len(mark.ids) - columns
+        if columns and mark.tape:
+            history = mark.history.extended(mark.ids[:kept], np.array(mark.real[:kept], bool), mark.columns_seen)
+            with interrupts.put_off():
+                self.is_stepping = True
+                mark.tape.take_back(history.length)
+                self.history, self.columns_seen, self.is_stepping = history, mark.columns_seen + kept, False
+
+    def tape_in_core(self, threads: native.Threads) -> int | None:
+        """The handle of its tape, 0 if it has no mark, or None if the core cannot go back to the mark."""
+        if not (mark := self.mark):
+            return 0
+        if not mark.tape and mark.most <= self.tokens_in_place:
+            heads = max(sum(len(plan.heads) for plan in layer) for layer in self.plans)
+            mark.tape = native.Tape(len(self.plans), heads, threads)
+        return mark.tape.handle if isinstance(mark.tape, native.Tape) else None
+
     def require_whole(self) -> None:
         if self.is_stepping:
             raise StateError("this cache was interrupted between two layers; start a new one or load a saved one")
@@ -83,7 +141,8 @@ class Row:
         return tuple(tuple(plan.after(tokens) for plan in layer) for layer in self.plans)
 
     def copy(self) -> "Row":
-        return replace(self, shards=self.shards_with(lambda arena: arena.copy()), recurrent=dict(self.recurrent))
+        shards = self.shards_with(lambda arena: arena.copy())
+        return replace(self, shards=shards, recurrent=dict(self.recurrent), mark=None)
 
     def shards_with(self, change: Callable[[Arena], Arena]) -> dict[int, Shard]:
         """Its shards, with `change(arena)` in place of each arena."""
@@ -92,7 +151,8 @@ class Row:
 
     def layer_alone(self, layer: int) -> "Row":
         """A copy that can take this layer's step, and no other."""
-        return replace(self, shards={layer: self.gathered(range(layer, layer + 1), self.shards[layer].arena.like)})
+        shard = self.gathered(range(layer, layer + 1), self.shards[layer].arena.like)
+        return replace(self, shards={layer: shard}, mark=None)
 
     def make_room(self, tokens: int, allocate: Allocator = Arena.empty) -> None:
         """Before a step after which it will have this many tokens. `allocate` makes its first arena."""

@@ -37,16 +37,22 @@ class Step:
         *firsts, self.tokens = accumulate(counts, initial=0)
         # Each row's position, its first token among those of all rows, and its count.
         self.places = list(zip([row.history.length for row in rows], firsts, counts, strict=True))
+        for row, own in zip(rows, ids, strict=True):
+            if row.mark and len(row.mark.ids) + len(own) > row.mark.most:
+                row.mark = None
 
     def spans_for_core(self, threads: native.Threads) -> np.ndarray | None:
         """Makes the rows ready for the C++ core to run every layer, and gives its SPANs [layers, rows].
 
-        Returns None if some rule needs PyTorch. No row may take more than its `tokens_to_repack`.
+        Returns None if some rule or mark needs PyTorch. No row may take more than its `tokens_to_repack`.
         """
         for row, (start, _, count) in zip(self.rows, self.places, strict=True):
             row.make_room(start)
             if not all(row.is_served_by_core(program, start + count) for program, _ in set(row.shards.values())):
                 return None
+        tapes = [row.tape_in_core(threads) for row in self.rows]
+        if None in tapes:
+            return None
         spans = np.zeros((len(self.rows[0].plans), len(self.rows)), native.SPAN)
         for number, (row, (start, first, count)) in enumerate(zip(self.rows, self.places, strict=True)):
             row.is_stepping = True
@@ -56,7 +62,7 @@ class Step:
                     row.repack(layer, partial(repack_in_core, threads))
             for program, arena in set(row.shards.values()):
                 own = spans[program.layers.start : program.layers.stop, number]
-                own[:] = 0, arena.address, start, first, count, 0, 0
+                own[:] = 0, arena.address, start, first, count, 0, 0, tapes[number]
                 own["layer"] = program.core_handles
         return spans
 
@@ -64,4 +70,7 @@ class Step:
         for row, ids, real in zip(self.rows, self._ids, self._real, strict=True):
             row.history = row.history.extended(ids, real, row.columns_seen)
             row.columns_seen += len(ids)
+            if row.mark:
+                row.mark.ids += np.asarray(ids).tolist()
+                row.mark.real += [True] * len(ids) if real is None else real.tolist()
             row.is_stepping = False

@@ -11,8 +11,10 @@ from tieredkv.native import library
 
 LONGEST_BLOCK = 32  # that the kernels serve
 
-# The structures of csrc/tieredkv.h. In a span, `layer` is a Layer's handle.
-SPAN = np.dtype([(name, "i8") for name in ("layer", "arena", "position", "first", "tokens", "scores", "scores_step")])
+# The structures of csrc/tieredkv.h. In a span, `layer` is a Layer's handle, and `tape` is a Tape's or 0.
+SPAN = np.dtype(
+    [(name, "i8") for name in ("layer", "arena", "position", "first", "tokens", "scores", "scores_step", "tape")]
+)
 TENSOR = np.dtype([(name, "i8") for name in ("data", "format", "token_bytes", "head_bytes")])
 STEP = np.dtype(
     [("spans", "i8"), ("rows", "i8")]
@@ -53,6 +55,20 @@ class Layer:
         addresses = [each.ctypes.data for each in arrays] or [None] * 3
         hidden = len(arrays[2]) if arrays else 0
         require_memory(library.core.tkv_layer_score(self.handle, head, novelty_weight, hidden, *addresses))
+
+
+class Tape:
+    """Keeps the inputs of one row's steps and the bytes that they overwrite, so that tokens can be taken back."""
+
+    def __init__(self, layers: int, heads: int, threads: Threads) -> None:
+        """`heads` is the most of any layer."""
+        self.handle: int = library.core.tkv_tape_new(layers, heads)
+        require_memory(self.handle)
+        weakref.finalize(self, library.core.tkv_tape_free, self.handle).atexit = False
+        self._threads = threads
+
+    def take_back(self, position: int) -> None:
+        require_memory(library.core.tkv_take_back(self.handle, position, *self._threads))
 
 
 def attend(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tieredkv import native
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory.layout import LayerShape
 from tieredkv.memory.memory import Memory
@@ -17,6 +18,7 @@ from tieredkv.torch.arena import TensorArena, torch_dtype
 from tieredkv.torch.gradients import Refused, Replayed, replay, without_autocast
 from tieredkv.torch.kernels import Span
 from tieredkv.torch.repack import repack_layer
+from tieredkv.torch.replay import Replay
 from tieredkv.torch.scores import scored_heads
 from tieredkv.torch.tiers import Tiers
 
@@ -89,6 +91,7 @@ class Batch(Step):
         self._layers_done += 1
         for row, scores, (start, first, count) in zip(self.rows, self._scores, self.places, strict=True):
             if not layer:
+                self._begin_tape(row, inputs)
                 row.is_stepping = True
                 first_device = device if len(set(self.device_map)) < 2 else torch.device("cpu")
                 row.make_room(start + count, partial(TensorArena.on, first_device))
@@ -96,6 +99,8 @@ class Batch(Step):
                     row.shards = row.shards_with(TensorArena.of)
             if row.shards[layer].arena.data.device != device:
                 self._move(row, layer, device)
+            if row.mark and isinstance(row.mark.tape, Replay):
+                row.mark.tape.note(layer, inputs, slice(first, first + count))
             if layer not in scores:
                 scores |= self._score(row, layer, inputs, start, first, count)
             elif scores[layer] is not None:
@@ -105,6 +110,16 @@ class Batch(Step):
         if self.repeats:
             self._found[layer] = [row.layer_alone(layer) for row in self.rows]
         return self.rows
+
+    def _begin_tape(self, row: Row, inputs: Projections) -> None:
+        """For a row's first step after its mark. Where the C++ core cannot keep the tape, the row is copied."""
+        if not row.mark or row.mark.tape:
+            return
+        end, layers = row.history.length + row.mark.most, range(len(self.shapes))
+        is_left_to_core = bool(row.shards) and all(self._is_left_to_core(row, at, inputs, end) for at in layers)
+        stays_on_cpu = len(set(self.device_map)) < 2 and all(TensorArena.of(each).data.is_cpu for each in row.arenas)
+        if not (is_left_to_core and stays_on_cpu and row.tape_in_core(cpu.threads())):
+            row.mark.tape = Replay(row, partial(Batch, self.shapes, use_kernels=self.use_kernels))
 
     def _move(self, row: Row, layer: int, device: torch.device) -> None:
         """Takes a layer to its device. Those that follow go along, unless `device_map` labels them otherwise."""
@@ -140,7 +155,9 @@ class Batch(Step):
         spans = []
         for row, scores, place in zip(rows, self._scores, self.places, strict=True):
             program, arena = row.shards[layer]
-            spans.append(Span(device and kernels.prepared(program, layer, device), arena.data, *place, scores[layer]))
+            tape = row.mark.tape.handle if row.mark and isinstance(row.mark.tape, native.Tape) else 0
+            heads = device and kernels.prepared(program, layer, device)
+            spans.append(Span(heads, arena.data, *place, scores[layer], tape))
         return spans
 
     def _fits_kernels(self, layer: int, inputs: Projections) -> bool:

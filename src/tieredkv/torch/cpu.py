@@ -29,14 +29,14 @@ def attend(spans: list[Span], inputs: Projections, out: Tensor, shared: dict[Any
     sink_logits = None if inputs.sink_logits is None else inputs.sink_logits.float().contiguous()
     sinks_at = 0 if sink_logits is None else sink_logits.data_ptr()
     described = [_described(each) for each in tensors]
-    native.attend([_fields(span) for span in spans], described, inputs.scale, inputs.softcap, sinks_at, _threads())
+    native.attend([_fields(span) for span in spans], described, inputs.scale, inputs.softcap, sinks_at, threads())
 
 
 def repack(source: Shard, target: Shard, layer: int) -> None:
-    repack_in_core(_threads(), source, target, layer)
+    repack_in_core(threads(), source, target, layer)
 
 
-def _threads() -> native.Threads:
+def threads() -> native.Threads:
     return native.Threads(torch.get_num_threads(), _POOL)
 
 
@@ -47,4 +47,4 @@ def _described(tensor: Tensor) -> native.Tensor:
 
 def _fields(span: Span) -> tuple[int, ...]:
     scores = (0, 0) if span.scores is None else (span.scores.data_ptr(), span.scores.stride(0))
-    return span.heads.handle, span.arena.data_ptr(), span.position, span.first, span.tokens, *scores
+    return span.heads.handle, span.arena.data_ptr(), span.position, span.first, span.tokens, *scores, span.tape

@@ -25,6 +25,7 @@ class Span(NamedTuple):
     first: int  # among the tokens of all rows
     tokens: int
     scores: Tensor | None = None  # float32 [heads, tokens that it demotes], if any head selects by a score
+    tape: int = 0  # the handle of a native.Tape, which only the C++ core is given
 
     def split(self, position: int, layout: Layout) -> tuple["Span", "Span"]:
         """The tokens before `position`, and the rest."""
