@@ -75,12 +75,13 @@ tkv_tensor tensor_of(const Node& node, tkv_format format, int token_axis, int he
 void take_attention(Node& node, tkv_hook& hook) {
     tkv_hook::Layer* layer = nullptr;
     // The kernels trust their sizes. A layer that is left out leaves the step undone.
-    if (hook.layers_found < hook.layers.size() && node.ne[2] == hook.tokens) {
+    if (hook.layers_found < hook.layers.size() && node.ne[2] * node.ne[3] == hook.tokens) {
         layer = &hook.layers[hook.layers_found++];
         layer->step.queries = tensor_of(*node.src[0], TKV_FLOAT32, 1, 2);
         layer->step.keys = tensor_of(*node.src[1], TKV_FLOAT16, 1, 2);
         layer->step.values = tensor_of(*node.src[2], TKV_FLOAT16, 1, 2);
         layer->step.out = tensor_of(node, TKV_FLOAT32, 2, 1);
+        layer->step.sink_logits = node.src[4] ? static_cast<const float*>(node.src[4]->data) : nullptr;
     }
     node.op = hook.ops.custom;
     tkv::store(node.op_params, CustomOp{attend, -1, layer});

@@ -5,6 +5,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -71,14 +72,37 @@ _GEMMA_4 |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "ful
 _EXPERTS = {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _MINISTRAL = _rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=8.0, beta_slow=2.0)
 _MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
-OTHERS = {
+_QWEN_3_5 = _GROUPED | {"head_dim": 32, "num_hidden_layers": 4, "full_attention_interval": 2}
+_QWEN_3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_QWEN_3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN_3_5["rope_parameters"] = _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
+_GRANITE_H = _GROUPED | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "num_local_experts": 0}
+_GRANITE_H |= {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "shared_intermediate_size": 192}
+_GRANITE_H |= {"num_experts_per_tok": 0, "position_embedding_type": "nope", "attention_multiplier": 0.15}
+_LFM_2 = _GROUPED | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_ff_dim": 192}
+_LFM_2 |= {"block_auto_adjust_ff_dim": False}
+_GPT_OSS = _GROUPED | {"head_dim": 32, "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": WINDOW}
+_GPT_OSS["rope_parameters"] = _rope("yarn", factor=4.0, original_max_position_embeddings=256)
+_SHARED = {
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
+_SHARED |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", "qwen2", _QWEN_3_5),
+    "granite-h": ("granitemoehybrid", "gpt-2", _GRANITE_H),
+    "lfm2": ("lfm2", "gpt-2", _LFM_2),
+}
+OTHERS = HYBRIDS | {
+    "gpt-oss": ("gpt_oss", "gpt-2", _GPT_OSS),
     "gemma4": ("gemma4_text", "pieces-unmarked", _GEMMA_4),
     "qwen3-moe": ("qwen3_moe", "qwen2", _GROUPED | _EXPERTS),
     "ministral3": ("ministral3", "gpt-2", _GROUPED | {"head_dim": 32, "rope_parameters": _MINISTRAL}),
     "gpt2": ("gpt2", "gpt-2", {"n_positions": TRAINED, "n_ctx": TRAINED}),
     "bloom": ("bloom", "gpt-2", {}),
     "mamba": ("mamba", "gpt-2", {}),
-    "gemma4-shared": ("gemma4_text", "pieces-unmarked", _GEMMA_4 | {"num_kv_shared_layers": 2}),
+    "gemma4-shared": ("gemma4_text", "pieces-unmarked", _GEMMA_4 | _SHARED),
     "bert": ("bert", "gpt-2", {"intermediate_size": 192}),
 }
 _QWEN_2 = (
@@ -96,7 +120,11 @@ def build(name, root):
     made = Tiny(root / f"{name}.gguf", root / name)
     _model(kind, (_GROUPED if name in ROTARY else _SHAPE) | settings).save_pretrained(made.folder)
     _save_tokenizer(vocabulary, made.folder)
-    convert(made.folder, made.path, "F32", pre_tokenizer=vocabulary)
+    if kind == "granitemoehybrid":  # the converter knows the published name, which transformers changes
+        config = made.folder / "config.json"
+        config.write_text(config.read_text().replace('"full_attention"', '"attention"'))
+    with patch.object(vendored("conversion").ModelBase, "no_mtp", True):  # no head for drafts, which transformers lacks
+        convert(made.folder, made.path, "F32", pre_tokenizer=vocabulary)
     return made
 
 
@@ -169,8 +197,12 @@ def _model(kind, settings):
                 weight += 0.2 * torch.randn_like(weight)
             if name.endswith(("q_proj.weight", "k_proj.weight", "qkv_proj.weight")):
                 weight *= 2
+            elif name.endswith("q_norm.weight") and "num_kv_shared_layers" in settings:  # Gemma 4 scales no scores
+                weight *= 0.4
             elif name.endswith("q_norm.weight"):  # which undoes that
                 weight += 1.5
+            elif name.endswith("sinks"):  # enough to count beside sharp attention
+                weight += 8
     return model
 
 

@@ -18,18 +18,18 @@ SPEC = "adaptive:budget=96,bits=16,heads=uniform"
 @pytest.mark.parametrize("name", files.ROTARY)
 def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_memory_after(opened, tiny, name):
     runtime, ids = opened(name), random_ids(400)
-    stock = torch.from_numpy(Stock(runtime.model, 400, 1).predict(ids, range(400)))
+    # With room for more than 512 tokens llama.cpp takes LongRoPE's long factors, as we always do.
+    stock = torch.from_numpy(Stock(runtime.model, 600, 1).predict(ids, range(400)))
     exact = logits_of(runtime, runtime.new_cache("exact"), ids, [150, 1, 1, 248])
     assert (exact - stock).abs().mean() < 0.01 * stock.std()
 
-    short = 512 if name == "phi3-longrope" else None  # a GGUF model keeps to the short factors
-    source = load_runtime(str(tiny(name).folder), dtype="float32", trained_length=short)
+    source = load_runtime(str(tiny(name).folder), dtype="float32")
     ours, theirs = runtime.new_cache(SPEC), source.new_cache(SPEC)
     for mine, its in zip(ours.architecture.shapes, theirs.architecture.shapes, strict=True):
         assert (mine.heads, mine.group, mine.width, mine.window) == (its.heads, its.group, its.width, its.window)
         torch.testing.assert_close(mine.rotary.frequencies, its.rotary.frequencies, rtol=1e-4, atol=0)
     assert runtime.norms == source.norms != digest_of_norms([])
-    assert runtime.trained_length == (short or files.TRAINED)
+    assert runtime.trained_length == files.TRAINED
 
     # A window makes no choices, so the two runtimes stay close.
     window, theirs = runtime.new_cache("sink:4,60"), source.new_cache("sink:4,60")
@@ -53,7 +53,6 @@ def test_an_architecture_that_only_llama_cpp_runs_for_us_passes_the_check_when_q
         ("gpt2", "gpt2 is not supported: with the memory it differs from stock llama.cpp"),
         ("bloom", "bloom is not supported: it has ALiBi"),
         ("mamba", "mamba is not supported: it is recurrent"),
-        ("gemma4-shared", "gemma4 is not supported: it has layers that attend only for the last tokens"),
         ("bert", "bert is not supported: it is an encoder"),
     ],
 )

@@ -3,6 +3,8 @@
 import os
 from dataclasses import replace
 
+import numpy as np
+
 from tieredkv.errors import SpecError, StateError
 from tieredkv.memory import files, recurrent, spec, validity
 from tieredkv.memory.architecture import Architecture
@@ -22,12 +24,13 @@ _BUDGET_SLACK = 1.5  # an even share can fall short of a small budget, by a slot
 
 def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tuple[files.Header, list[Arena]]:
     memory.require_whole()
-    rows, arenas = memory.rows if memory.columns_seen else [], []
+    rows, arenas, states = memory.rows if memory.columns_seen else [], [], []
     for number, row in enumerate(rows):
         arenas.append(_in_one_arena(row))
+        states.append({name: np.asarray(part) for name, part in row.recurrent.items()})
         try:
             validity.check_numbers(arenas[-1], row.history.length)
-            recurrent.check_numbers(row.recurrent)
+            recurrent.check_numbers(states[-1])
         except ValueError as error:
             raise StateError(f"row {number} holds NaN or infinity, so it was not saved ({error})") from None
     described = model.name, model.fingerprint, model.dtype, spec.in_full(memory.policy), memory.columns_seen
@@ -36,7 +39,7 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     header = files.Header(*described, histories, notes, budgets, *identity, memory.kept, options=model.options)
     header = replace(header, auto=memory.auto)
     if model.mixers:
-        header = replace(header, recurrent=tuple(dict(row.recurrent) for row in rows))
+        header = replace(header, recurrent=tuple(states))
     if memory.budgets:
         header = replace(header, unpinned=memory.budgets.unpinned, scorer=memory.budgets.scorer)
     return header, arenas

@@ -1,14 +1,14 @@
 """Digests by which a state knows its GGUF file, and the file its scorer. None depends on a name, or on splitting."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tieredkv.runtimes.gguf.library import F32
-from tieredkv.runtimes.gguf.metadata import Header, Weight
+from tieredkv.runtimes.gguf.metadata import Header, weights
 from tieredkv.runtimes.norms import digest_of_norms
 
 SAMPLES, SAMPLE_BYTES = 8, 64  # of each weight
@@ -21,31 +21,25 @@ def of_weights(parts: Sequence[Path], headers: Sequence[Header]) -> str:
     samples = sorted(
         repr((weight.name, weight.type, weight.nbytes)).encode()
         + b"".join(data[start : start + SAMPLE_BYTES].tobytes() for start in _spread(weight.nbytes))
-        for weight, data in _weights(parts, headers)
+        for weight, data in weights(parts, headers)
     )
     return hashlib.sha256(b"".join([repr(options).encode(), *samples])).hexdigest()[:32]
 
 
-def as_overridden(weights: str, architecture: str, overrides: Mapping[str, Any]) -> str:
+def as_overridden(digest: str, architecture: str, overrides: Mapping[str, Any]) -> str:
     """What a calibration is kept under. Overriding the architecture's options changes what the heads attend to."""
     options = sorted(each for each in overrides.items() if each[0].startswith(f"{architecture}."))
-    return hashlib.sha256(repr((weights, options)).encode()).hexdigest()[:32] if options else weights
+    return hashlib.sha256(repr((digest, options)).encode()).hexdigest()[:32] if options else digest
 
 
 def of_source(parts: Sequence[Path], headers: Sequence[Header]) -> str:
     """Of the model that the file was made from, at any quantisation. Empty if its norms have no weights."""
     return digest_of_norms(
         data.view(np.float32)
-        for weight, data in _weights(parts, headers)
+        for weight, data in weights(parts, headers)
         if weight.type == F32 and weight.name.endswith("norm.weight")
     )
 
 
 def _spread(nbytes: int) -> range:
     return range(0, nbytes, max(1, nbytes // SAMPLES))
-
-
-def _weights(parts: Sequence[Path], headers: Sequence[Header]) -> Iterator[tuple[Weight, np.ndarray]]:
-    for path, header in zip(parts, headers, strict=True):
-        data = np.memmap(path, mode="r")
-        yield from ((weight, data[weight.start : weight.start + weight.nbytes]) for weight in header.weights)

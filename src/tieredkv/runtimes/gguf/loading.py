@@ -24,7 +24,9 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 DTYPE = "float16"  # as llama.cpp's own cache
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
-_SURVEYORS = [Path(__file__).with_stem(name) for name in ("survey", "probe", "identity", "vocabulary", "compat")]
+_SURVEYORS = [
+    Path(__file__).with_stem(name) for name in ("survey", "probe", "identity", "vocabulary", "compat", "recurrent")
+]
 
 
 def load_runtime(

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +57,13 @@ def read(path: Path) -> Header:
     if size < (whole := max((each.start + each.nbytes for each in header.weights), default=0)):
         raise InputError(f"{path} is cut short: it has {size:,} of its {whole:,} bytes")
     return header
+
+
+def weights(parts: Sequence[Path], headers: Sequence[Header]) -> Iterator[tuple[Weight, np.ndarray]]:
+    """Each with its bytes."""
+    for path, header in zip(parts, headers, strict=True):
+        data = np.memmap(path, mode="r")
+        yield from ((weight, data[weight.start : weight.start + weight.nbytes]) for weight in header.weights)
 
 
 def _values(data: bytes) -> dict[str, Any]:

@@ -30,9 +30,17 @@ class Model:
         weakref.finalize(self, api.llama_model_free, self.handle).atexit = False
         self.vocab = api.llama_model_get_vocab(self.handle)
         self.vocab_size: int = api.llama_vocab_n_tokens(self.vocab)
+        self.is_hybrid: bool = api.llama_model_is_hybrid(self.handle)
+        self.shares_keys = self._value(f"{self._value('general.architecture')}.attention.shared_kv_layers") > "0"
         # The most tokens in one pass over the weights.
         affordable = int(BATCH_WORK / max(1, api.llama_model_n_params(self.handle)))
         self.batch = min(MOST_BATCH, 1 << max(LEAST_BATCH, affordable).bit_length() - 1)
+
+    def _value(self, key: str) -> str:
+        """Of the header, as text. Empty if it is not there."""
+        text = ctypes.create_string_buffer(64)
+        api.llama_model_meta_val_str(self.handle, key.encode(), text, len(text))
+        return text.value.decode(errors="replace")
 
     def tokenise(self, text: str) -> list[int]:
         data = text.encode()
@@ -43,13 +51,16 @@ class Model:
 class Context:
     """One sequence in llama.cpp's own cache, which has `room` for so many tokens."""
 
-    def __init__(self, model: Model, room: int, threads: int, callback: Any = None, argument: int = 0) -> None:
-        """`callback` is shown each node of a graph before the graph runs."""
+    def __init__(
+        self, model: Model, room: int, threads: int, callback: Any = None, argument: int = 0, sequences: int = 1
+    ) -> None:
+        """`callback` is shown each node of a graph before the graph runs. Only a hybrid needs more `sequences`."""
         options = api.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch = max(room, model.batch), model.batch, model.batch
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED  # which makes attention a single node
-        options.offload_kqv = options.op_offload = options.kv_unified = False
+        options.offload_kqv = options.op_offload = False
+        self.sequences, options.n_seq_max, options.kv_unified = sequences, sequences, sequences > 1
         if callback:
             options.cb_eval = ctypes.cast(callback, api.ggml_backend_sched_eval_callback)
             options.cb_eval_user_data = argument
@@ -58,10 +69,18 @@ class Context:
         if not self.handle:
             raise InputError(f"llama.cpp cannot make a context of {options.n_ctx:,} tokens for this model")
         weakref.finalize(self, _free, self.handle, model).atexit = False
+        if callback and model.shares_keys:
+            # Layers that use another's keys would skip the tokens with no logits, and their memories need them all.
+            api.llama_set_embeddings_nextn(self.handle, True, False)
         self.memory = api.llama_get_memory(self.handle)
         self._ids, self._wanted = np.zeros(model.batch, np.int32), np.zeros(model.batch, np.int8)
         self._batch = api.llama_batch_get_one(self._ids.ctypes.data_as(api.llama_token_p), 0)
         self._batch.logits = self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8))
+        self.sequence_of, self._ones = np.zeros(model.batch, np.int32), np.ones(model.batch, np.int32)  # by token
+        if sequences > 1:
+            self._lists = self.sequence_of.ctypes.data + 4 * np.arange(model.batch, dtype=np.uintp)
+            self._batch.seq_id = self._lists.ctypes.data_as(type(self._batch.seq_id))
+            self._batch.n_seq_id = self._ones.ctypes.data_as(type(self._batch.n_seq_id))
 
     def clear(self) -> None:
         api.llama_memory_clear(self.memory, False)

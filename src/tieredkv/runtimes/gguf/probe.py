@@ -13,9 +13,9 @@ from tieredkv.runtimes.gguf.library import F16, F32, I32, Node, api, ggml, new_t
 from tieredkv.runtimes.gguf.model import Context, Model
 
 NEIGHBOURS, HALVES = 0, 2  # ggml's modes of RoPE: which dimensions make a pair
+_SEVERAL_AXES = 8, 40  # these pair halves too, and give a token of text the same position on each axis
 _KINDS = {
     "is recurrent": api.llama_model_is_recurrent,
-    "has recurrent layers": api.llama_model_is_hybrid,
     "has an encoder": api.llama_model_has_encoder,
     "is a diffusion model": api.llama_model_is_diffusion,
 }
@@ -44,7 +44,8 @@ class Probe:
         self._model, self._flash, self._rope = model, op_named("FLASH_ATTN_EXT"), op_named("ROPE")
         self._nodes: list[tuple[Node, list[Node], int]] = []  # each attention, its rotations, and the slots it sees
         self._rotations: list[Node] = []
-        self.context = Context(model, 0, threads, api.ggml_backend_sched_eval_callback(self._note))
+        callback = api.ggml_backend_sched_eval_callback(self._note)
+        self.context = Context(model, 0, threads, callback, sequences=2 if model.is_hybrid else 1)
         if not self.context.memory:
             raise UnsupportedError("it is an encoder, and writes no text")
 
@@ -61,7 +62,8 @@ class Probe:
             api.llama_memory_seq_add(context.memory, 0, 2, 3, window - 3)
         self._nodes.clear()
         context.decode([0], [0])
-        if len(self._nodes) != api.llama_model_n_layer(self._model.handle):
+        is_whole = self._model.is_hybrid or len(self._nodes) == api.llama_model_n_layer(self._model.handle)
+        if not (self._nodes and is_whole):
             raise UnsupportedError("not all of its layers have plain attention")
         return tuple(self._layer(*each, window) for each in self._nodes)
 
@@ -82,11 +84,10 @@ class Probe:
         width, heads = keys.ne[0], keys.ne[2]
         features = {
             "ALiBi": slope,
-            "learned attention sinks": node.src[4],
             "keys and values of different widths": values.ne[0] != width or values.ne[2] != heads,
             "attention that is neither causal nor a sliding window": seen not in (3, 4),
             "attention in an unknown layout": (queries.type, keys.type, values.type) != (F32, F16, F16),
-            "RoPE over several axes": any(each.op_params[2] not in (NEIGHBOURS, HALVES) for each in rotations),
+            "an unknown kind of RoPE": {each.op_params[2] for each in rotations} - {NEIGHBOURS, HALVES, *_SEVERAL_AXES},
         }
         if found := [name for name, is_there in features.items() if is_there]:
             raise UnsupportedError(f"it has {found[0]}")
@@ -103,17 +104,19 @@ def _frequencies(rotation: Node, width: int) -> tuple[float, ...]:
     """ggml itself rotates a vector to position 1, so every kind of scaling comes out as it does there."""
     pairs, mode = rotation.op_params[1] // 2, rotation.op_params[2]
     first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-    if mode == HALVES:
+    if mode != NEIGHBOURS:
         first, second = slice(pairs), slice(pairs, 2 * pairs)
     with scratch(1 << 22) as context:
         vector, position = new_tensor(context, F32, width), new_tensor(context, I32, 1)
         _numbers(vector, np.float32)[:] = 0
-        _numbers(vector, np.float32)[first] = _numbers(position, np.int32)[0] = 1
+        _numbers(vector, np.float32)[first] = 1
+        axes = new_tensor(context, I32, 4)
+        _numbers(axes, np.int32)[:] = 1, 1, 1, 0  # as llama.cpp places text
         rope = ggml("ggml_rope", POINTER(Node), c_void_p, POINTER(Node), POINTER(Node), c_int, c_int)
-        node = rope(context, vector, position, 2 * pairs, mode).contents
+        node = rope(context, vector, position, 2 * pairs, HALVES).contents
         graph = ggml("ggml_new_graph", c_void_p, c_void_p)(context)
         ggml("ggml_build_forward_expand", None, c_void_p, POINTER(Node))(graph, node)
-        node.op_params, node.src[2] = rotation.op_params, rotation.src[2]
+        node.op_params, node.src[1], node.src[2] = rotation.op_params, ctypes.pointer(axes), rotation.src[2]
         ggml("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)(context, graph, 1)
         rotated = _numbers(node, np.float32).tolist()
     return tuple(map(math.atan2, rotated[second], rotated[first]))
@@ -121,8 +124,6 @@ def _frequencies(rotation: Node, width: int) -> tuple[float, ...]:
 
 def _longest(rotation: Node) -> int:
     original, (_, scale, is_yarn) = rotation.op_params[4], struct.unpack_from("3f", rotation.op_params, 20)
-    if rotation.src[2] and rotation.src[2].contents.name.startswith(b"rope_factors_short"):
-        return original  # LongRoPE's long factors would change every key
     return round(original / scale) if is_yarn else 0
 
 

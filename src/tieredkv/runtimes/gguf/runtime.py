@@ -13,7 +13,7 @@ from tieredkv.calibrations import Scores
 from tieredkv.errors import InputError
 from tieredkv.memory import files, snapshot
 from tieredkv.memory import spec as specs
-from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture
+from tieredkv.memory.architecture import TRAINED_LENGTHS, Architecture, MixerShape
 from tieredkv.memory.cache import Cache
 from tieredkv.memory.formats import narrowed
 from tieredkv.memory.layout import UNLIMITED, LayerShape, Rotary
@@ -49,7 +49,7 @@ class GgufRuntime(Runtime):
         self.name, self.model, self.vocab_size = name, model, model.vocab_size
         self.vocabulary = self.tokenizer = tokenizer_of(values)
         self.trained_length, self.dtype = survey.trained_length, dtype
-        self.stepper = Stepper(model, survey.layers, threads)
+        self.stepper = Stepper(model, survey.layers, threads, survey.recurrent)
         self._survey, self._template = survey, ChatTemplate(values)
         self._bos = values.get("tokenizer.ggml.bos_token_id")
         self._fingerprint = identity.as_overridden(survey.weights, survey.architecture, model.overrides)
@@ -101,6 +101,8 @@ class GgufRuntime(Runtime):
         if length == self._survey.trained_length and saved in TRAINED_LENGTHS:
             length = saved
         model = architecture or self._described(length)
+        if self._survey.short_rope and header.fingerprint != model.fingerprint:  # and with the factors too
+            model = self._described(model.shapes[0].trained_length, header.fingerprint == self._fingerprint)
         memory = snapshot.restored(model, source, header, arenas)
         if header.fingerprint == self._survey.weights != self._fingerprint:
             # It was saved by a release that read this file without the overrides, and so with other frequencies.
@@ -129,7 +131,7 @@ class GgufRuntime(Runtime):
 
     def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
         scores = self._measure(first_tokens(retrieval.tokens_wanted(self.trained_length)) if first_tokens else None)
-        calibrations.keep(self._fingerprint, scores)
+        calibrations.keep(self._described(self.trained_length).fingerprint, scores)
         return scores
 
     def _measure(self, ids: list[int] | None = None) -> Scores:
@@ -138,17 +140,24 @@ class GgufRuntime(Runtime):
 
         return retrieval.measure(read, self._described(self.trained_length), self.vocab_size, self._bos, ids)
 
-    def _described(self, length: int) -> Architecture:
-        survey = self._survey
+    def _described(self, length: int, short_factors: bool = False) -> Architecture:
+        """LongRoPE has its long factors from the first token, unless `short_factors` or the length needs no others."""
+        survey, fingerprint, ratios = self._survey, self._fingerprint, [1.0]
+        if survey.short_rope and (short_factors or length <= survey.short_rope.length):
+            ratios = survey.short_rope.ratios
+        elif survey.short_rope:
+            fingerprint = identity.as_overridden(fingerprint, "rope", {"rope.factors": "long"})
         shapes = tuple(
             LayerShape(
-                *(each.heads, each.group, each.width, self.dtype, Rotary(each.frequencies), length),
+                *(each.heads, each.group, each.width, self.dtype),
+                *(Rotary(tuple(np.multiply(each.frequencies, ratios).tolist())), length),
                 each.window if 0 < each.window < length else UNLIMITED,
             )
             for each in survey.layers
         )
         digests: dict[str, Any] = {"weights": survey.weights, "checkpoint": survey.weights, "norms": survey.source}
-        return Architecture(self.name, self._fingerprint, shapes, False, **digests)
+        mixers = (MixerShape((survey.recurrent.part,), resumes=True),) if survey.recurrent else ()
+        return Architecture(self.name, fingerprint, shapes, False, mixers=mixers, **digests)
 
 
 def _correct_rotation(row: Row, saved_frequencies: Sequence[tuple[float, ...]]) -> None:

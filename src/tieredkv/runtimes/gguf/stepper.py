@@ -1,4 +1,4 @@
-"""Rows of tokens through llama.cpp's weights and the memory. To llama.cpp they are all one sequence."""
+"""Rows of tokens through llama.cpp's weights and the memory. Except in a hybrid, they are one sequence to llama.cpp."""
 
 import ctypes
 import threading
@@ -13,11 +13,13 @@ from tieredkv import interrupts, native
 from tieredkv.errors import StateError, require_extra
 from tieredkv.memory.formats import FLOATS
 from tieredkv.memory.memory import Memory
+from tieredkv.memory.row import Row
 from tieredkv.memory.step import Projections, Step, Watcher
 from tieredkv.runtimes.gguf.hook import Hook
 from tieredkv.runtimes.gguf.library import F32, POOL, Node
 from tieredkv.runtimes.gguf.model import Context, Model
 from tieredkv.runtimes.gguf.probe import Layer
+from tieredkv.runtimes.gguf.recurrent import MOST_ROWS, Sequences, StateFormat
 
 Attend = Callable[[int, Projections, np.ndarray], None]  # takes a layer's step, and fills in its output
 Rows = Sequence[tuple[Memory, Sequence[int]]]
@@ -29,17 +31,23 @@ class _Piece(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, model: Model, layers: Sequence[Layer], threads: int) -> None:
-        self.threads, self._model, self._hook, self._turn = threads, model, Hook(layers), threading.Lock()
-        self._context = Context(model, 0, threads, self._hook.callback, self._hook.argument)
-        self._layers = layers
+    def __init__(self, model: Model, layers: Sequence[Layer], threads: int, recurrent: StateFormat | None) -> None:
+        self.threads, self._model, self._hook, self._turn = threads, model, Hook(layers), threading.RLock()
+        self._layers, self._recurrent = layers, recurrent
+        self._open_context(1)
+
+    def _open_context(self, rows: int) -> None:
+        """With room for the recurrent states of so many rows, if the model has any."""
+        sequences, hook = rows + 1 if self._recurrent else 1, self._hook
+        self._context = Context(self._model, 0, self.threads, hook.callback, hook.argument, sequences)
+        self._sequences = self._recurrent and Sequences(self._context, self._recurrent, self._turn)
 
     def step(self, rows: Rows, places: Sequence[int]) -> np.ndarray:
         """The logits [places, vocabulary]. `places` rise, and count among the rows' ids laid end to end."""
         logits, done, first = np.empty((len(places), self._model.vocab_size), np.float32), 0, 0
         with self._turn:
             self._context.use_threads(self.threads)
-            for pieces in _batches(rows, self._model.batch):
+            for pieces in _batches(rows, self._model.batch, bool(self._recurrent)):
                 ids = [token for piece in pieces for token in piece.ids]
                 until = bisect_left(places, first + len(ids))
                 logits[done:until] = self._decode(pieces, ids, [place - first for place in places[done:until]])
@@ -53,7 +61,7 @@ class Stepper:
         own_ids, threads = [piece.ids for piece in pieces], native.Threads(self.threads, POOL)
         step = Step(memory.rows_for_step(len(pieces)), own_ids)
         spans = step.spans_for_core(threads) if memory.use_kernels else None
-        self._context.clear()
+        self._prepare_context(step.rows, own_ids)
         if spans is None:
             return self._decode_in_torch(memory, own_ids, ids, places)
         if memory.watcher:
@@ -68,6 +76,18 @@ class Stepper:
             raise StateError("a layer's attention did not run, or ran out of memory")
         return logits
 
+    def _prepare_context(self, rows: list[Row], ids: list[Sequence[int]]) -> None:
+        """Empties llama.cpp's cache of keys and values, and gives it the rows' recurrent states."""
+        if not self._sequences:
+            self._context.clear()
+            return
+        with interrupts.put_off():
+            if len(rows) > self._sequences.room:
+                self._sequences.release_all()
+                self._open_context(min(MOST_ROWS, 2 * len(rows) - 2))
+            sequences = np.repeat(self._sequences.prepare(rows), len(ids[0]))
+            self._context.sequence_of[: len(sequences)] = sequences
+
     def _decode_in_torch(
         self, memory: Memory, own_ids: list[Sequence[int]], ids: list[int], places: list[int]
     ) -> np.ndarray:
@@ -78,7 +98,7 @@ class Stepper:
         from tieredkv.torch.batch import Batch
 
         def attend(layer: int, inputs: Projections, out: np.ndarray) -> None:
-            tensors = Projections._make([*map(torch.from_numpy, inputs[:3]), *inputs[3:]])
+            tensors = Projections._make(torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in inputs)
             batch.attend(layer, tensors, torch.from_numpy(out))
 
         batch = Batch.of(memory, own_ids)
@@ -92,9 +112,11 @@ class Stepper:
         def fill(node: Node) -> bool:
             try:
                 number, layer = next(layers)
-                queries, keys, values = (_array(node.src[at].contents).swapaxes(0, 1)[: len(ids)] for at in range(3))
+                queries, keys, values = (_by_token(node.src[at].contents, len(ids), 1, 2) for at in range(3))
                 queries, keys = (_as_halves(each, layer.neighbours) for each in (queries, keys))
-                attend(number, Projections(queries, keys, values, layer.scale, layer.softcap), _array(node))
+                sinks = _by_token(node.src[4].contents, 1, 1, 2).ravel() if node.src[4] else None
+                inputs = Projections(queries, keys, values, layer.scale, layer.softcap, sinks)
+                attend(number, inputs, _by_token(node, len(ids), 2, 1))
             except BaseException as error:  # it cannot pass through llama.cpp
                 failures.append(error)
             return not failures
@@ -115,16 +137,24 @@ def _attend_watched(
 ) -> None:
     watcher(layer, inputs)
     tensors = [(each.ctypes.data, FLOATS[each.dtype], each.strides[0], each.strides[1]) for each in (*inputs[:3], out)]
-    native.attend(spans[layer].tolist(), tensors, inputs.scale, inputs.softcap, 0, threads)
+    sinks_at = 0 if inputs.sink_logits is None else inputs.sink_logits.ctypes.data
+    native.attend(spans[layer].tolist(), tensors, inputs.scale, inputs.softcap, sinks_at, threads)
 
 
-def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
-    """In order. A batch ends where a row must repack, which is known only once the batch before it has run."""
+def _batches(rows: Rows, most: int, is_hybrid: bool) -> Iterator[list[_Piece]]:
+    """In order. A batch ends where a row must repack, which is known only once the batch before it has run.
+
+    llama.cpp's recurrent layers take the same number of tokens from each row of a batch.
+    """
     pieces, room = list[_Piece](), most
     for memory, ids in rows:
         start = 0
         while start < len(ids):
             count = min(len(ids) - start, room, memory.only_row().tokens_to_repack)
+            if is_hybrid and pieces and (count != len(pieces[0].ids) or len(pieces) == MOST_ROWS):
+                yield pieces
+                pieces, room = [], most
+                continue
             pieces.append(_Piece(memory, ids[start : start + count]))
             start, room = start + count, room - count
             if start < len(ids) or not room:
@@ -134,9 +164,9 @@ def _batches(rows: Rows, most: int) -> Iterator[list[_Piece]]:
         yield pieces
 
 
-def _array(node: Node) -> np.ndarray:
-    """A view of its first three dimensions, slowest first."""
-    sizes, strides = node.ne[2::-1], node.nb[2::-1]
+def _by_token(node: Node, tokens: int, token_axis: int, head_axis: int) -> np.ndarray:
+    """A view [tokens, heads, width]. The sequences of a hybrid, which ggml has on a fourth axis, follow each other."""
+    sizes, strides = (tokens, node.ne[head_axis], node.ne[0]), (node.nb[token_axis], node.nb[head_axis], node.nb[0])
     nbytes = node.nb[0] + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     data = (ctypes.c_char * nbytes).from_address(node.data)
     return np.ndarray(sizes, np.float32 if node.type == F32 else np.float16, data, 0, strides)

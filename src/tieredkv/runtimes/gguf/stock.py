@@ -14,7 +14,11 @@ class Stock:
     """One sequence of at most `room` tokens."""
 
     def __init__(self, model: Model, room: int, threads: int) -> None:
-        self._context, self._room, self.tokens = Context(model, room, threads), room, 0
+        self._context, self._room, self._ids = Context(model, room, threads), room, list[int]()
+
+    @property
+    def tokens(self) -> int:
+        return len(self._ids)
 
     def predict(self, ids: Sequence[int], places: Sequence[int]) -> np.ndarray:
         """Append `ids` -> the logits [places, vocabulary]. `places` rise."""
@@ -28,10 +32,13 @@ class Stock:
             piece = ids[start : start + model.batch]
             done, until = bisect_left(places, start), bisect_left(places, start + len(piece))
             logits[done:until] = self._context.decode(piece, [place - start for place in places[done:until]])
-            self.tokens += len(piece)
+            self._ids += piece
         return logits
 
     def rewind(self, tokens: int) -> None:
         """Keep only the first so many."""
-        api.llama_memory_seq_rm(self._context.memory, 0, tokens, -1)
-        self.tokens = tokens
+        del self._ids[tokens:]
+        if not api.llama_memory_seq_rm(self._context.memory, 0, tokens, -1):  # a recurrent state cannot go back
+            kept, self._ids = self._ids, []
+            self._context.clear()
+            self.predict(kept, [])

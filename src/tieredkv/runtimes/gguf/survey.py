@@ -9,20 +9,23 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tieredkv.checked import parsed
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError
 from tieredkv.runtimes.gguf import compat, identity, metadata
-from tieredkv.runtimes.gguf.library import api, silence_log
+from tieredkv.runtimes.gguf.library import F32, api, silence_log
 from tieredkv.runtimes.gguf.model import LEAST_BATCH, Model
 from tieredkv.runtimes.gguf.probe import Layer, Probe
+from tieredkv.runtimes.gguf.recurrent import StateFormat
 from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 PREDICTED, LIKELIEST = 8, 32  # the last tokens of the trial text, and the logits that are kept of each
 _ERRORS = {kind.__name__: kind for kind in (InputError, UnsupportedError)}
 _LOGGED_ERROR = 4  # ggml's level
+_SHORT_LENGTH = "rope.scaling.original_context_length"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class ShortRope:
+    """LongRoPE's rotation for short texts. The layers are described with that for long ones."""
+
+    length: int
+    ratios: list[float]  # of each frequency to the long one
+
+
+@dataclass(frozen=True)
 class Survey:
     architecture: str
     layers: tuple[Layer, ...]
@@ -45,6 +56,8 @@ class Survey:
     weights: str  # digests: see identity.py
     source: str
     trial: Trial
+    recurrent: StateFormat | None = None
+    short_rope: ShortRope | None = None
 
 
 def surveyed(parts: Sequence[Path], threads: int) -> Survey:
@@ -72,12 +85,15 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
 def _survey(parts: Sequence[Path], threads: int) -> Survey:
     headers = [metadata.read(part) for part in parts]
     compat.require_text_model(headers[0].values)
-    model = _load(parts, headers)
-    values = {**headers[0].values, **model.overrides}
-    name = values["general.architecture"]
+    overrides, name = compat.overrides(headers[0].values), str(headers[0].values.get("general.architecture"))
+    values = headers[0].values | overrides
+    if short_rope := _short_rope(parts, headers, values.get(f"{name}.{_SHORT_LENGTH}")):
+        overrides[f"{name}.{_SHORT_LENGTH}"] = 1  # so llama.cpp takes the long factors
+    model = _load(parts, headers, overrides)
     try:
         probe = Probe(model, threads)
         layers = probe.layers()
+        recurrent = StateFormat.of(probe.context) if model.is_hybrid else None
     except UnsupportedError as error:
         raise UnsupportedError(f"the architecture {name} is not supported: {error}") from None
 
@@ -100,10 +116,21 @@ def _survey(parts: Sequence[Path], threads: int) -> Survey:
     ).tolist()  # Ollama's key, which llama.cpp does not read
     ends = [token for token in range(model.vocab_size) if token in listed or api.llama_vocab_is_eog(model.vocab, token)]
     digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
-    return Survey(name, layers, trained, ends, *digests, trial)
+    return Survey(name, layers, trained, ends, *digests, trial, recurrent, short_rope)
 
 
-def _load(parts: Sequence[Path], headers: Sequence[metadata.Header]) -> Model:
+def _short_rope(parts: Sequence[Path], headers: Sequence[metadata.Header], length: Any) -> ShortRope | None:
+    factors = {
+        weight.name: data.view(np.float32)
+        for weight, data in metadata.weights(parts, headers)
+        if weight.name.startswith("rope_factors_") and weight.type == F32
+    }
+    if not (isinstance(length, int) and len(factors) == 2):
+        return None
+    return ShortRope(length, (factors["rope_factors_long.weight"] / factors["rope_factors_short.weight"]).tolist())
+
+
+def _load(parts: Sequence[Path], headers: Sequence[metadata.Header], overrides: dict[str, Any]) -> Model:
     """As `Model`, with llama.cpp's own reason for a failure."""
     errors: list[str] = []
 
@@ -114,7 +141,7 @@ def _load(parts: Sequence[Path], headers: Sequence[metadata.Header]) -> Model:
 
     api.llama_log_set(log, None)
     try:
-        return Model(parts, compat.overrides(headers[0].values), check_weights=True)
+        return Model(parts, overrides, check_weights=True)
     except InputError as error:
         reason = errors[0].partition(": ")[2].strip() if errors else "it gives no reason"
         weights = [weight.name for header in headers for weight in header.weights]
