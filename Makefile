@@ -10,7 +10,7 @@ LLAMA := .llama/source/PKG-INFO
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup core wheel lint test-page test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo test setup core wheel lint test-page test-offload test-llama test-oldest test-quantised test-install test-vllm gpu
 
 # It installs no torch, and none of the tools for development.
 demo: $(SMALL) $(CORE)
@@ -37,6 +37,14 @@ lint: $(READY)
 # It needs Chromium or Chrome, on PATH or named in CHROMIUM.
 test-page: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/page
+
+# It takes llama.cpp's GPU, or else builds its RPC back end.
+test-offload: $(READY) $(CORE)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/offload
+
+# After a change to the pin of llama-cpp-python in pyproject.toml. The set-up fetches and compiles that version.
+test-llama: test-offload
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal tests/gguf
 
 test-oldest: $(READY)
 	sh scripts/test-oldest.sh

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef _WIN32
@@ -112,12 +113,20 @@ TKV_API int64_t tkv_features(void);
 // hook as its argument, and call `tkv_hook_begin` or `tkv_hook_pause` before each batch.
 typedef struct tkv_hook tkv_hook;
 
-// ggml's numbers for its ops.
+// ggml's numbers for its ops. If `product` is -1, products with weights are left to ggml.
 typedef struct {
     int32_t none, rope, flash_attention, custom, product;
 } tkv_ggml_ops;
 
-TKV_API tkv_hook* tkv_hook_new(const tkv_ggml_ops* ops);
+// What the hook calls for a node that is on a device.
+typedef struct {
+    bool (*is_host)(void* buffer);                                           // ggml_backend_buffer_is_host
+    void (*get)(const void* node, void* data, size_t offset, size_t bytes);  // ggml_backend_tensor_get
+    void (*set)(void* node, const void* data, size_t offset, size_t bytes);  // ggml_backend_tensor_set
+    tkv_pool pool;                                                           // ggml's threads, or null
+} tkv_ggml_functions;
+
+TKV_API tkv_hook* tkv_hook_new(const tkv_ggml_ops* ops, const tkv_ggml_functions* functions);
 TKV_API void tkv_hook_free(tkv_hook* hook);
 TKV_API bool tkv_hook_node(void* node, bool ask, void* hook);
 

@@ -7,6 +7,7 @@ from tieredkv import errors
 from tieredkv.errors import (
     ArchiveFullWarning,
     InputError,
+    OffloadWarning,
     SpecError,
     StateError,
     TieredKVError,
@@ -26,6 +27,7 @@ __all__ = [
     "BudgetedPolicy",
     "CompiledStep",
     "InputError",
+    "OffloadWarning",
     "SpecError",
     "StateError",
     "Stream",

@@ -31,6 +31,10 @@ class ArchiveFullWarning(UserWarning):
     """An archive has begun to drop its oldest passages."""
 
 
+class OffloadWarning(UserWarning):
+    """A GGUF model's weights could not go on a GPU, and run on the CPU."""
+
+
 class UntestedVersionWarning(UserWarning):
     """transformers is newer than the versions that were tested, and passed a quick check."""
 

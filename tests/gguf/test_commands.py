@@ -146,7 +146,7 @@ def test_a_state_serves_only_the_weights_that_made_it(command, llama):
 
 def test_what_needs_transformers_or_a_gpu_is_refused(command, llama):
     assert "is a GGUF model" in refusal(command("tune", "text.txt", "--out", "out", "--model", llama.path))
-    assert "runs on the CPU" in refusal(command("run", "--prompt", "Hi", "--model", llama.path, "--device", "cuda"))
+    assert "takes --gpu-layers" in refusal(command("run", "--prompt", "Hi", "--model", llama.path, "--device", "cuda"))
     assert not Path("out").exists()
 
 

@@ -106,10 +106,12 @@ def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
     assert library._bindings() is library.api
     for target, name, value, words in (
         (library.import_module("llama_cpp"), "__version__", "0.2.90", "llama-cpp-python 0.2.90 is not"),
-        (library.api, "llama_version", lambda: b"2", "llama.cpp 2 is not"),
         (library, "import_module", no_driver, "cannot be loaded .libcuda"),
     ):
-        with monkeypatch.context() as patch, pytest.raises(tieredkv.UnsupportedError, match=f"{words}.*==0.3.38"):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(tieredkv.UnsupportedError, match=f"{words}.*=={library.BINDINGS}"),
+        ):
             patch.setattr(target, name, value)
             library._bindings()
 
@@ -126,7 +128,7 @@ def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
 
 def test_options(tiny):
     path = str(tiny("llama").path)
-    with pytest.raises(tieredkv.InputError, match="runs on the CPU, not on cuda"):
+    with pytest.raises(tieredkv.InputError, match="takes --gpu-layers for a GPU, not the device cuda"):
         load_runtime(path, "cuda")
     with pytest.raises(tieredkv.InputError, match="float32, bfloat16 or float16, not 'int8'"):
         tieredkv.Stream.from_pretrained(path, dtype="int8")

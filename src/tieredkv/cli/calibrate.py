@@ -31,6 +31,7 @@ def calibrate(
     revision: options.Revision = None,
     memory: options.Memory = None,
     device: options.Device = None,
+    gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
 ) -> None:
     """Size the model's heads, keep the result, and show it as a map.
@@ -55,7 +56,7 @@ def calibrate(
     from tieredkv.memory.memory import Memory
     from tieredkv.session.tokenizer import first_ids
 
-    runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision)
+    runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers)
     model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None
     Memory(policy, model.shapes)  # refuses a bad budget while nothing is replaced
     if fit:

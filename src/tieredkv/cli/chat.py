@@ -29,6 +29,7 @@ def chat(
     revision: options.Revision = None,
     memory: options.Memory = None,
     device: options.Device = None,
+    gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
@@ -53,7 +54,9 @@ def chat(
     check_patterns(exclude or ())
     with startup.holding(state):
         resumed = startup.state_to_resume(source, state)
-        stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
+        stream, notes = startup.open_stream(
+            resumed, model, memory, device, dtype, compile, trained_length, revision, gpu_layers
+        )
         startup.set_archive(stream, archive, resumed, state)
         stream.think, stream.passage_tokens = think, passage_tokens
 

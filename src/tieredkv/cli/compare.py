@@ -72,6 +72,7 @@ def compare(
     model_name: options.Model = None,
     revision: options.Revision = None,
     device: options.Device = None,
+    gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
     given_length: options.TrainedLength = None,
 ) -> None:
@@ -102,7 +103,9 @@ def compare(
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
-    runtime = load_runtime(model_name, device, dtype, given_length, allow_bfloat16=False, revision=revision)
+    runtime = load_runtime(
+        model_name, device, dtype, given_length, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers
+    )
     subject, tokenizer, trained = subject_of(runtime), runtime.tokenizer, runtime.trained_length
     wanted_length = DEFAULT_LENGTH
     for index, spec in enumerate(specs):

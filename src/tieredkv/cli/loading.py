@@ -22,11 +22,14 @@ def load_runtime(
     trained_length: int | None = None,
     allow_bfloat16: bool = True,
     revision: str | None = None,
+    gpu_layers: str = "auto",
 ) -> "Runtime":
     """Takes the options as given, None for a default. A CPU's default is bfloat16 where that is faster and allowed."""
     from tieredkv.runtimes import loading
 
-    return loading.load_runtime(name or DEFAULT_MODEL, device, dtype, trained_length, allow_bfloat16, revision)
+    return loading.load_runtime(
+        name or DEFAULT_MODEL, device, dtype, trained_length, allow_bfloat16, revision, gpu_layers
+    )
 
 
 def load_model(

@@ -38,8 +38,17 @@ Device = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="cpu, cuda:1, mps... or auto, to spread it. A GGUF model runs on the CPU.  "
+        help="cpu, cuda:1, mps... or auto, to spread it. A GGUF model takes --gpu-layers.  "
         "[default: cuda if there is one, else cpu]",
+    ),
+]
+GpuLayers = Annotated[
+    str,
+    typer.Option(
+        "--gpu-layers",
+        metavar="N|auto",
+        help="How many layers of a GGUF model have their weights on the GPU; auto is as many as fit. "
+        "The memory stays on the CPU.",
     ),
 ]
 Dtype = Annotated[

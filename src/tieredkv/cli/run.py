@@ -35,6 +35,7 @@ def run(
     revision: options.Revision = None,
     memory: options.Memory = None,
     device: options.Device = None,
+    gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
@@ -83,7 +84,9 @@ def run(
         if max_new_tokens is None and state and inputs and not prompt:
             max_new_tokens = 0  # a continuation would be saved as if it were part of the document
 
-        stream, notes = startup.open_stream(resumed, model, memory, device, dtype, compile, trained_length, revision)
+        stream, notes = startup.open_stream(
+            resumed, model, memory, device, dtype, compile, trained_length, revision, gpu_layers
+        )
         startup.set_archive(stream, archive, resumed, state)
         stream.think, stream.passage_tokens = think, passage_tokens
         stream.embeds_questions = state is not None

@@ -68,6 +68,7 @@ def serve(
     revision: options.Revision = None,
     memory: options.Memory = None,
     device: options.Device = None,
+    gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
     compile: options.Compile = False,
     archive: Annotated[
@@ -137,7 +138,7 @@ def serve(
         import uvicorn  # isort: skip (tieredkv.server says what to install if it is missing)
 
         allow_bfloat16 = not (state_dir and holds_float32(state_dir))  # a state serves only its own dtype
-        runtime = load_runtime(model, device, dtype, trained_length, allow_bfloat16, revision)
+        runtime = load_runtime(model, device, dtype, trained_length, allow_bfloat16, revision, gpu_layers)
         logging.basicConfig(format="tieredkv: %(message)s")
         if collection:
             collection.refresh()

@@ -31,6 +31,7 @@ class _Chosen(NamedTuple):
     compile: bool
     trained_length: int | None
     revision: str | None
+    gpu_layers: str
 
 
 def open_stream(
@@ -42,10 +43,11 @@ def open_stream(
     compile: bool,
     trained_length: int | None = None,
     revision: str | None = None,
+    gpu_layers: str = "auto",
 ) -> Opened:
     if compile:
         keep_compiled_code()
-    chosen = _Chosen(model, memory, device, dtype, compile, trained_length, revision)
+    chosen = _Chosen(model, memory, device, dtype, compile, trained_length, revision, gpu_layers)
     return _resume(resumed, chosen) if resumed else _begin(chosen)
 
 
@@ -90,9 +92,9 @@ def warm_up(stream: "Stream") -> None:
 
 
 def _begin(chosen: _Chosen) -> Opened:
-    model, memory, device, dtype, compile, trained_length, revision = chosen
+    model, memory, device, dtype, compile, trained_length, revision, gpu_layers = chosen
     memory = chosen_memory(memory, model, revision)
-    runtime = load_runtime(model, device, dtype, trained_length, revision=revision)
+    runtime = load_runtime(model, device, dtype, trained_length, revision=revision, gpu_layers=gpu_layers)
 
     from tieredkv.stream import Stream
 
@@ -106,7 +108,7 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
     from tieredkv.memory.policies.auto import is_auto
     from tieredkv.runtimes.loading import resumed_name
 
-    model, memory, device, dtype, compile, trained_length, revision = chosen
+    model, memory, device, dtype, compile, trained_length, revision, gpu_layers = chosen
     header = read_header(path)
     if memory is not None:
         memory, saved = short_spec(memory), spec.parse(header.spec)
@@ -121,7 +123,9 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
         raise StateError(f"{path} was saved with another trained length; leave --trained-length out")
     if not (model or header.model):
         raise StateError(f"{path} does not name its model: give --model")
-    runtime = load_runtime(resumed_name(header.model, model), device, header.dtype, revision=revision)
+    runtime = load_runtime(
+        resumed_name(header.model, model), device, header.dtype, revision=revision, gpu_layers=gpu_layers
+    )
 
     from tieredkv.stream import Stream
     from tieredkv.stream.record import OWN_NOTES

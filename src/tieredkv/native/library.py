@@ -34,7 +34,7 @@ _SIGNATURES = {
     "tkv_take_back": (c_bool, c_void_p, c_int64, c_int64, c_void_p),
     "tkv_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p),
     "tkv_features": (c_int64,),
-    "tkv_hook_new": (c_void_p, c_void_p),
+    "tkv_hook_new": (c_void_p, c_void_p, c_void_p),
     "tkv_hook_free": (None, c_void_p),
     "tkv_hook_begin": (c_bool, c_void_p, c_void_p, c_int64, c_int64, c_int64),
     "tkv_hook_done": (c_bool, c_void_p),

@@ -18,6 +18,7 @@ def load_runtime(
     trained_length: int | None = None,
     allow_bfloat16: bool = True,
     revision: str | None = None,
+    gpu_layers: int | str = "auto",
 ) -> "Runtime":
     """None stands for a default. In transformers a CPU's default is bfloat16 where that is faster and allowed.
 
@@ -25,6 +26,9 @@ def load_runtime(
     """
     if dtype not in (None, "float32", "bfloat16", "float16"):
         raise InputError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
+    if gpu_layers != "auto" and not str(gpu_layers).isdecimal():
+        raise InputError(f"--gpu-layers must be auto or a number from 0 up, not {gpu_layers!r}")
+    layers = None if gpu_layers == "auto" else int(gpu_layers)
     if not is_gguf(name) and not has_transformers():
         is_on_hub = not revisions.is_path(name) and hub.parse(f"{revisions.split(name)[0]}:{CONVERTED}")
         if not is_on_hub:
@@ -37,7 +41,9 @@ def load_runtime(
     if is_gguf(name):
         from tieredkv.runtimes.gguf import loading as gguf
 
-        return gguf.load_runtime(name, device, dtype, trained_length, revision)
+        return gguf.load_runtime(name, device, dtype, trained_length, revision, layers)
+    if layers is not None:
+        raise InputError(f"--gpu-layers is for a GGUF model, and {name} runs in transformers: give --device")
     from tieredkv.runtimes.transformers import loading as hf
 
     return hf.load_runtime(name, device, dtype, trained_length, allow_bfloat16, revision)

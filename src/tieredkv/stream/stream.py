@@ -74,12 +74,14 @@ class Stream:
         device: str | None = None,
         dtype: str | None = None,
         revision: str | None = None,
+        gpu_layers: int | str = "auto",
     ) -> Self:
         """Load what the command's `--model` takes: a name on the hub, a folder, or a GGUF model."""
         parse_spec(memory)  # both are refused before the model is loaded
         if archive is not None:
             parse_size(archive)
-        return cls(load_runtime(os.fspath(model), device, dtype, revision=revision), None, memory, archive=archive)
+        runtime = load_runtime(os.fspath(model), device, dtype, revision=revision, gpu_layers=gpu_layers)
+        return cls(runtime, None, memory, archive=archive)
 
     @classmethod
     def load(
@@ -91,6 +93,7 @@ class Stream:
         compile: bool = False,
         archive: str | int | None = None,
         revision: str | None = None,
+        gpu_layers: int | str = "auto",
     ) -> Self:
         """Continue from a file that a stream or a cache saved. It keeps its archive, unless `archive` gives a size.
 
@@ -99,9 +102,11 @@ class Stream:
         """
         if isinstance(model, str | os.PathLike):
             header = files.read_header(path)
-            model = load_runtime(resumed_name(header.model, os.fspath(model)), None, header.dtype, revision=revision)
-        elif revision is not None:
-            raise InputError("a revision goes with a model's name, not with a model that is loaded already")
+            name = resumed_name(header.model, os.fspath(model))
+            model = load_runtime(name, None, header.dtype, revision=revision, gpu_layers=gpu_layers)
+        elif revision is not None or gpu_layers != "auto":
+            option = "gpu_layers" if revision is None else "a revision"
+            raise InputError(f"{option} goes with a model's name, not with a model that is loaded already")
         stream = cls.__new__(cls)
         stream.runtime = runtime_of(model, tokenizer)
         with container.opened(path) as file:

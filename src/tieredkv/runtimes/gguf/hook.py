@@ -9,10 +9,12 @@ import numpy as np
 
 from tieredkv import native
 from tieredkv.native.library import core
-from tieredkv.runtimes.gguf.library import Node, op_named
+from tieredkv.runtimes.gguf.library import POOL, Node, ggml, op_named
+from tieredkv.runtimes.gguf.offload import ACCELERATOR, devices
 from tieredkv.runtimes.gguf.probe import Layer
 
 _OPS = "NONE", "ROPE", "FLASH_ATTN_EXT", "CUSTOM", "MUL_MAT"  # in the order of tkv_ggml_ops
+_FUNCTIONS = "buffer_is_host", "tensor_get", "tensor_set"  # in the order of tkv_ggml_functions
 _Attend = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 
 
@@ -21,7 +23,11 @@ class Hook:
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         ops = np.array([op_named(name) for name in _OPS], np.int32)
-        self.callback, self.argument = core.tkv_hook_node, core.tkv_hook_new(ops.ctypes.data)
+        if devices(ACCELERATOR):  # BLAS takes products in the CPU's own buffers, and would abort on a custom op
+            ops[_OPS.index("MUL_MAT")] = -1
+        functions = [ctypes.cast(ggml(f"ggml_backend_{name}", None), ctypes.c_void_p) for name in _FUNCTIONS]
+        self.callback = core.tkv_hook_node
+        self.argument = core.tkv_hook_new(ops.ctypes.data, (ctypes.c_void_p * 4)(*functions, POOL))
         native.require_memory(self.argument)
         weakref.finalize(self, core.tkv_hook_free, self.argument).atexit = False
         self._steps = np.zeros(len(layers), native.STEP)

@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from importlib import import_module
+from importlib.metadata import requires
 from typing import Any
 
 import psutil
@@ -14,7 +16,8 @@ import psutil
 from tieredkv.errors import UnsupportedError
 from tieredkv.native import Threads
 
-BINDINGS, LLAMA = "0.3.38", "1.0.0-dev"  # the hook rewrites ggml's nodes, so any other version needs a new look
+# The version that pyproject.toml pins. The hook rewrites ggml's nodes, so another one must pass `make test-llama`.
+(BINDINGS,) = re.findall(r"llama-cpp-python==([\w.]+)", " ".join(requires("tieredkv") or ()))
 F32, F16, I32 = 0, 1, 26  # ggml's types
 
 
@@ -26,16 +29,15 @@ def _bindings() -> Any:
         raise UnsupportedError(f"llama.cpp cannot be loaded ({error}): {remedy}") from None
     if found != BINDINGS:
         raise UnsupportedError(f"llama-cpp-python {found} is not supported: {remedy}")
-    if (built := bindings.llama_version().decode()) != LLAMA:
-        raise UnsupportedError(f"llama.cpp {built} is not supported: {remedy}")
     return bindings
 
 
 api = _bindings()
 # Only on Windows does a library hide the symbols of those that it links. Elsewhere, ggml by name is a second copy.
-_NAMES = ("ggml-base", "ggml-cpu") if sys.platform == "win32" else ()
+_NAMES = ("ggml", "ggml-base", "ggml-cpu") if sys.platform == "win32" else ()
 _LIBRARIES = [api._lib, *(api.load_shared_library(name, api._base_path) for name in _NAMES)]
 POOL = Threads.pool_of(_LIBRARIES[-1])  # ggml's OpenMP
+BUILD = BINDINGS, api.llama_version(), api._lib._name  # LLAMA_CPP_LIB_PATH can name another library
 
 
 class Node(ctypes.Structure):
@@ -101,6 +103,14 @@ def silence_log() -> None:
     api.llama_log_set(ctypes.cast(api.llama_time_us, api.llama_log_callback), None)
 
 
+def _load_back_end() -> None:
+    """llama.cpp itself reads this variable only if no back end is built into it."""
+    if (path := os.environ.get("GGML_BACKEND_PATH")) and not ggml("ggml_backend_load", c_void_p, c_char_p)(
+        os.fsencode(path)
+    ):
+        raise UnsupportedError(f"llama.cpp cannot load the back end {path}, which GGML_BACKEND_PATH names")
+
+
 def _require_layout() -> None:
     """Have ggml fill in a custom op, and find each thing where the hook will look for it."""
     make = ggml("ggml_custom_4d", POINTER(Node), c_void_p, c_int, *[c_int64] * 4, c_void_p, c_int, *_CUSTOM)
@@ -118,4 +128,5 @@ def _require_layout() -> None:
 _CUSTOM = c_void_p, c_int, c_void_p  # a custom op's function, its number of threads, and its argument
 _require_layout()
 silence_log()
+_load_back_end()
 api.llama_backend_init()

@@ -2,64 +2,87 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from tieredkv import calibrations
 from tieredkv.atomic import replace_file
 from tieredkv.checked import parsed
-from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.errors import InputError, OffloadWarning, UnsupportedError
 from tieredkv.memory.architecture import checked_length
 from tieredkv.memory.formats import DTYPES
-from tieredkv.runtimes.gguf import compat, library, metadata
+from tieredkv.runtimes.gguf import compat, library, metadata, offload
 from tieredkv.runtimes.gguf.locating import locate
+from tieredkv.runtimes.gguf.metadata import Header
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
 from tieredkv.runtimes.gguf.survey import Survey, Trial, surveyed
+from tieredkv.runtimes.gguf.trial import MOST_ERROR, error_of, try_on_gpu
 from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 DTYPE = "float16"  # as llama.cpp's own cache
-MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
 _SURVEYORS = [
-    Path(__file__).with_stem(name) for name in ("survey", "probe", "identity", "vocabulary", "compat", "recurrent")
+    Path(__file__).with_stem(name)
+    for name in ("survey", "probe", "identity", "vocabulary", "compat", "recurrent", "trial")
 ]
 
 
 def load_runtime(
-    name: str, device: str | None, dtype: str | None, trained_length: int | None, revision: str | None = None
+    name: str,
+    device: str | None,
+    dtype: str | None,
+    trained_length: int | None,
+    revision: str | None = None,
+    gpu_layers: int | None = None,
 ) -> GgufRuntime:
+    """`gpu_layers` is by default as many as fit, or none if `device` is the CPU."""
     if device not in (None, "cpu", "auto"):
-        raise InputError(f"a GGUF model runs on the CPU, not on {device}")
+        raise InputError(f"a GGUF model takes --gpu-layers for a GPU, not the device {device}")
+    if device == "cpu" and gpu_layers:
+        raise InputError("--gpu-layers cannot go with the device cpu")
     checked_length(trained_length)
     (name, parts, modelfile), threads = locate(name, revision), library.default_threads()
     kept = _kept_at(parts)
     known = _read(kept)
     survey = known or surveyed(parts, threads)
-    values = metadata.read(parts[0]).values
-    model = Model(parts, compat.overrides(values))
+    headers = [metadata.read(part) for part in parts]
+    model = None if device == "cpu" or gpu_layers == 0 else _on_gpu(parts, headers, survey, gpu_layers)
+    values = headers[0].values
+    model = model or Model(parts, compat.overrides(values))
     values |= model.overrides
     runtime = GgufRuntime(name, model, values, survey, DTYPES[dtype or DTYPE], threads, modelfile)
     if not known:
         _require_agreement(runtime, survey.architecture, survey.trial)
-        with suppress(OSError):  # it is then examined each time
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(kept, json.dumps(asdict(survey)).encode())
+        _keep(kept, asdict(survey))
     runtime.trained_length = trained_length or runtime.trained_length
     return runtime
 
 
-def error_of(runtime: GgufRuntime, trial: Trial) -> float:
-    """How far the likeliest tokens' logits are from stock llama.cpp's, with a memory that is exact."""
-    cache, (first, second) = runtime.new_cache("exact"), trial.pieces
-    runtime.predict([(cache, first)], [])
-    logits = runtime.predict([(cache, second)], range(len(second) - len(trial.logits), len(second)))
-    errors = np.take_along_axis(logits, np.array(trial.likeliest), 1) - trial.logits
-    # The median, since rounding can send a token to another expert.
-    return float(np.quantile(errors.std(1, ddof=1), 0.5, method="lower")) / trial.spread
+def _on_gpu(parts: Sequence[Path], headers: Sequence[Header], survey: Survey, layers: int | None) -> Model | None:
+    """The model with so many layers offloaded, by default as many as fit. Warns and gives None if that fails."""
+    gpus = offload.gpus()
+    try:
+        if not gpus:
+            if layers is None:
+                return None
+            raise InputError("this build of llama.cpp finds no GPU")
+        sizes = offload.layer_bytes(headers)
+        layers = min(layers or offload.layers_that_fit(sizes, [*map(offload.free_bytes, gpus)]), len(sizes))
+        if not layers:
+            raise InputError("the GPU has too little free memory for a layer")
+        chosen = offload.Offload(gpus, layers)
+        if not (passed := _kept_at(parts, str(chosen), layers)).exists():
+            try_on_gpu(parts, survey, layers)
+            _keep(passed, {"gpus": str(chosen), "layers": layers})
+        return Model(parts, compat.overrides(headers[0].values), offload=chosen)
+    except InputError as error:
+        where = f" in place of {offload.Offload(gpus)}" if gpus else ""
+        warnings.warn(f"the weights run on the CPU{where}: {error}", OffloadWarning, stacklevel=1)
+        return None
 
 
 def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) -> None:
@@ -71,13 +94,13 @@ def _require_agreement(runtime: GgufRuntime, architecture: str, trial: Trial) ->
         )
 
 
-def _kept_at(parts: Sequence[Path]) -> Path:
+def _kept_at(parts: Sequence[Path], *circumstances: object) -> Path:
     """Any change to a file, to llama.cpp or to the way that files are examined gives another path."""
     try:
         files = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, parts)]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    key = repr((files, library.BINDINGS)).encode() + b"".join(map(Path.read_bytes, _SURVEYORS))
+    key = repr((files, library.BUILD, circumstances)).encode() + b"".join(map(Path.read_bytes, _SURVEYORS))
     return calibrations.cache_folder() / "gguf" / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
 
 
@@ -86,3 +109,9 @@ def _read(path: Path) -> Survey | None:
         return parsed(Survey, path.read_bytes())
     except (OSError, ValueError):
         return None
+
+
+def _keep(path: Path, record: dict[str, Any]) -> None:
+    with suppress(OSError):  # the file is then examined each time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, json.dumps(record).encode())

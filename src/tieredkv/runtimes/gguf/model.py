@@ -1,4 +1,4 @@
-"""A model in llama.cpp, and a context that decodes with it. Both stay on the CPU, whatever the build could use."""
+"""A model in llama.cpp, and a context that decodes with it."""
 
 import ctypes
 import os
@@ -11,17 +11,26 @@ import numpy as np
 
 from tieredkv.errors import InputError, StateError
 from tieredkv.runtimes.gguf.library import api
+from tieredkv.runtimes.gguf.offload import BATCH, ON_CPU, Offload
 
 MOST_BATCH, LEAST_BATCH = 512, 32
 BATCH_WORK = 2e11  # parameters times tokens: a few seconds on a small machine, which is how long Ctrl-C can wait
 
 
 class Model:
-    def __init__(self, parts: Sequence[Path], overrides: Mapping[str, Any], check_weights: bool = False) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Path],
+        overrides: Mapping[str, Any],
+        check_weights: bool = False,
+        offload: Offload = ON_CPU,
+    ) -> None:
         """`overrides` are read in place of the header's values."""
-        self.parts, self.overrides = parts, overrides
-        options, no_devices = api.llama_model_default_params(), (ctypes.c_void_p * 1)()
-        options.devices, options.n_gpu_layers, options.check_tensors = ctypes.addressof(no_devices), 0, check_weights
+        self.parts, self.overrides, self.offload = parts, overrides, offload
+        options = api.llama_model_default_params()
+        gpus = (ctypes.c_void_p * (len(offload.gpus) + 1))(*offload.gpus)  # a null ends it
+        options.devices, options.n_gpu_layers = ctypes.addressof(gpus), offload.layers
+        options.check_tensors = check_weights
         options.kv_overrides = _override_list(overrides)
         paths = (ctypes.c_char_p * len(parts))(*map(os.fsencode, parts))
         self.handle = api.llama_model_load_from_splits(paths, len(parts), options)
@@ -34,7 +43,7 @@ class Model:
         self.shares_keys = self._value(f"{self._value('general.architecture')}.attention.shared_kv_layers") > "0"
         # The most tokens in one pass over the weights.
         affordable = int(BATCH_WORK / max(1, api.llama_model_n_params(self.handle)))
-        self.batch = min(MOST_BATCH, 1 << max(LEAST_BATCH, affordable).bit_length() - 1)
+        self.batch = BATCH if offload.layers else min(MOST_BATCH, 1 << max(LEAST_BATCH, affordable).bit_length() - 1)
 
     def _value(self, key: str) -> str:
         """Of the header, as text. Empty if it is not there."""
@@ -59,8 +68,9 @@ class Context:
         options.n_ctx, options.n_batch, options.n_ubatch = max(room, model.batch), model.batch, model.batch
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED  # which makes attention a single node
-        options.offload_kqv = options.op_offload = False
         self.sequences, options.n_seq_max, options.kv_unified = sequences, sequences, sequences > 1
+        options.op_offload = model.offload.layers > 0  # a GPU multiplies a prompt with the CPU's layers too
+        options.offload_kqv = options.op_offload and room <= model.batch  # `auto` leaves no room for a longer cache
         if callback:
             options.cb_eval = ctypes.cast(callback, api.ggml_backend_sched_eval_callback)
             options.cb_eval_user_data = argument

@@ -1,0 +1,71 @@
+"""Compares a model under the memory with stock llama.cpp. On a GPU that is done in another process, which may crash."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from tieredkv.checked import parsed
+from tieredkv.errors import InputError, TieredKVError
+from tieredkv.memory.formats import DTYPES
+from tieredkv.runtimes.gguf import compat, library, metadata, offload
+from tieredkv.runtimes.gguf.model import Model
+from tieredkv.runtimes.gguf.runtime import GgufRuntime
+from tieredkv.runtimes.gguf.survey import Survey, Trial
+
+MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
+
+
+def error_of(runtime: GgufRuntime, trial: Trial, singly: bool = False) -> float:
+    """How far the likeliest tokens' logits are from stock llama.cpp's, with a memory that is exact.
+
+    `singly` decodes the last tokens one at a time, for which a GPU has other kernels.
+    """
+    cache, (first, second) = runtime.new_cache("exact"), trial.pieces
+    start = len(second) - len(trial.logits)
+    runtime.predict([(cache, first)], [])
+    if singly:
+        logits = np.concatenate([runtime.step([(cache, [token])]) for token in second])[start:]
+    else:
+        logits = runtime.predict([(cache, second)], range(start, len(second)))
+    errors = np.take_along_axis(logits, np.array(trial.likeliest), 1) - trial.logits
+    # The median, since rounding can send a token to another expert.
+    return float(np.quantile(errors.std(1, ddof=1), 0.5, method="lower")) / trial.spread
+
+
+def try_on_gpu(parts: Sequence[Path], survey: Survey, layers: int) -> None:
+    """Raises InputError, with the reason, unless the model gives the survey's logits with so many layers offloaded."""
+    # -P: a file in the working folder must not stand in for a module.
+    command = [sys.executable, "-P", "-m", __name__, str(layers), *map(str, parts)]
+    environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    given = json.dumps(asdict(survey)).encode()
+    done = subprocess.run(command, input=given, capture_output=True, env=environment, check=False)
+    # An assertion begins with its place in llama.cpp's source.
+    last = re.sub(r"^\S+:\d+: ", "", done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    if done.returncode < 0:
+        raise InputError(f"llama.cpp crashed ({signal.strsignal(-done.returncode)}){last and ' after: '}{last}")
+    if done.returncode:
+        raise InputError(last or f"llama.cpp stopped with the code {done.returncode}")
+
+
+def _try(parts: Sequence[Path], survey: Survey, layers: int) -> None:
+    values = metadata.read(parts[0]).values
+    model = Model(parts, compat.overrides(values), offload=offload.Offload(offload.gpus(), layers))
+    values |= model.overrides
+    runtime = GgufRuntime("", model, values, survey, DTYPES["float16"], library.default_threads(), None)
+    if not all(error_of(runtime, survey.trial, singly) <= MOST_ERROR for singly in (False, True)):
+        raise InputError("its predictions differ from stock llama.cpp's on the CPU")
+
+
+if __name__ == "__main__":
+    try:
+        _try([*map(Path, sys.argv[2:])], parsed(Survey, sys.stdin.buffer.read()), int(sys.argv[1]))
+    except TieredKVError as failure:
+        sys.exit(str(failure))
