@@ -1,4 +1,5 @@
-// A node of ggml's graph. It is declared here so that the core builds without llama.cpp. A test holds it to ggml.h.
+// A node of ggml's graph. It is declared here so that the core builds without llama.cpp.
+// tests/gguf/declarations.cpp holds it to ggml.h.
 #pragma once
 
 #include <cstddef>

@@ -12,7 +12,7 @@ from tests.gguf import files
 from tests.gguf.runs import step
 from tieredkv import calibrations
 from tieredkv.archive import semantic
-from tieredkv.runtimes.gguf import library, loading, metadata, survey
+from tieredkv.runtimes.gguf import library, loading, metadata, offload, survey
 from tieredkv.runtimes.loading import load_runtime
 
 
@@ -124,6 +124,27 @@ def test_a_version_or_a_layout_that_is_not_known_is_refused(monkeypatch):
     monkeypatch.setattr(library, "Node", Moved)
     with pytest.raises(tieredkv.UnsupportedError, match="lays out its tensors"):
         library._require_layout()
+
+
+@pytest.mark.filterwarnings("always::tieredkv.OffloadWarning")
+def test_gpu_layers_where_there_is_no_gpu(tiny, command, monkeypatch):
+    monkeypatch.setattr(offload, "gpus", list)
+    made, asking = tiny("llama"), ("run", "--prompt", "Hi", "--max-new-tokens", 2, "--memory", "sink", "--state", "s")
+    note = "the weights run on the CPU: this build of llama.cpp finds no GPU\n"
+    for layers, is_told in (("3", True), ("3", True), ("auto", False), ("0", False)):  # a new state, and resumed ones
+        done = command(*asking, "--model", made.path, "--gpu-layers", layers)
+        assert not done.code and (note in done.err) == is_told and "Warning" not in done.err
+    for model, options, words in (
+        (made.path, {"gpu_layers": -1}, "auto or a number from 0 up, not -1"),
+        (made.path, {"gpu_layers": "all"}, "auto or a number from 0 up, not 'all'"),
+        (made.path, {"gpu_layers": 2, "device": "cpu"}, "cannot go with the device cpu"),
+        (made.folder, {"gpu_layers": 2}, "is for a GGUF model"),
+    ):
+        with pytest.raises(tieredkv.InputError, match=words):
+            tieredkv.Stream.from_pretrained(model, **options)
+    monkeypatch.setenv("GGML_BACKEND_PATH", "none.so")
+    with pytest.raises(tieredkv.UnsupportedError, match="cannot load the back end none"):
+        library._load_back_end()
 
 
 def test_options(tiny):

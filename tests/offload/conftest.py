@@ -4,6 +4,7 @@ They take the GPU of llama.cpp's build or of GGML_BACKEND_PATH. Without one, the
 device is another process on this machine.
 """
 
+import gc
 import os
 import socket
 import subprocess
@@ -14,13 +15,11 @@ from pathlib import Path
 
 import pytest
 
-from scripts.convert import vendored
+from scripts.convert import LLAMA_CPP
 from tests.gguf.conftest import tiny  # noqa: F401
 from tieredkv.runtimes.gguf import library, offload
 
-vendored("gguf")  # before our converter imports the one that pip installed
-
-GGML = Path(__file__).parents[2] / ".llama/source/vendor/llama.cpp/ggml"
+GGML = LLAMA_CPP / "ggml"
 SERVER = """
 import ctypes, sys
 from ctypes import c_char_p, c_int, c_size_t, c_void_p, pointer
@@ -71,3 +70,4 @@ def gpu(tmp_path_factory):
             library._load_back_end()
             patch.setenv("TEST_RPC_SERVER", theirs)
         yield offload.gpus()[0]
+        gc.collect()  # models must be freed while their server runs

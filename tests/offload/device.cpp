@@ -3,4 +3,6 @@
 
 #include "ggml-rpc.h"
 
-extern "C" ggml_backend_reg_t ggml_backend_init() { return ggml_backend_rpc_add_server(std::getenv("TEST_RPC_SERVER")); }
+extern "C" ggml_backend_reg_t ggml_backend_init() {
+    return ggml_backend_rpc_add_server(std::getenv("TEST_RPC_SERVER"));
+}

@@ -1,6 +1,5 @@
 """Weights on a device, with the memory on the CPU."""
 
-import gc
 from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from pydoc_data.topics import topics
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import tieredkv
+from scripts.convert import convert, folder_of
 from tests.gguf.runs import divergence, logits_of, random_ids, step
 from tests.offload.conftest import compiled
 from tieredkv.runtimes.gguf import loading, metadata, offload, trial
@@ -16,22 +16,17 @@ from tieredkv.runtimes.gguf.library import Node, api, ggml, op_named
 from tieredkv.runtimes.gguf.model import Context
 from tieredkv.runtimes.loading import load_runtime
 
-SMOLLM, BUDGET, MOST_KL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", 128, 0.005
+SMOLLM, BUDGET, MOST_KL = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 0.005
 SPEC = f"adaptive:budget={BUDGET}"
 
 pytestmark = pytest.mark.filterwarnings("error::tieredkv.OffloadWarning")
 
 
 @pytest.fixture(scope="module")
-def smollm():
-    """On the CPU, and offloaded."""
-    return load_runtime(SMOLLM, gpu_layers=0), load_runtime(SMOLLM)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _free_models_while_the_device_is_there(gpu):
-    yield
-    gc.collect()
+def smollm(tmp_path_factory):
+    """On the CPU, and offloaded. It is in F16, since each back end rounds a quantised product in its own way."""
+    convert(folder_of(SMOLLM), path := tmp_path_factory.mktemp("smollm") / "model.gguf")
+    return load_runtime(str(path), gpu_layers=0), load_runtime(str(path))
 
 
 @pytest.fixture
@@ -84,18 +79,19 @@ def test_it_predicts_as_on_the_cpu_and_a_state_moves_either_way(smollm, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "placed"),
-    [("llama", 1, {"output"}), ("llama", 2, {1, "output"}), ("gemma3", 99, {*range(7), "output"})],
+    ("name", "layers"),
+    [("llama", 1), ("llama", 2), ("gemma3", 99), ("gpt-oss", 99), ("gemma4-shared", 2), ("qwen3.5", 99)],
 )
-def test_some_layers_rows_in_a_batch_and_python_in_each_layer(gpu, tiny, name, layers, placed):
+def test_some_layers_rows_in_a_batch_and_python_in_each_layer(gpu, tiny, name, layers):
     cpu, offloaded = (load_runtime(str(tiny(name).path), gpu_layers=each) for each in (0, layers))
-    assert layers_on(gpu, offloaded) == placed
+    in_order = ["output", *reversed(range(api.llama_model_n_layer(cpu.model.handle)))]
+    assert layers_on(gpu, offloaded) == set(in_order[:layers])
 
     def logits(runtime, watcher=None):
         first, second = (runtime.new_cache(SPEC + ",bits=16") for _ in range(2))
         first.memory.watcher = watcher
         alone = logits_of(runtime, first, random_ids(600), [597, 1, 1, 1])
-        return torch.cat([alone, step(runtime, [(first, [9, 10]), (second, random_ids(40))])])
+        return torch.cat([alone, step(runtime, [(first, [9, 10, 11]), (second, [12, 13, 14])])])
 
     expected, watched = logits(cpu), set()
     assert divergence(expected, logits(offloaded)) < MOST_KL / 10
