@@ -54,13 +54,16 @@ public:
           stretch(scratch.filled(pitch)),
           light(scratch.filled(lanes)),
           places(scratch.filled<int32_t>(slots.count, -1)),
+          all_value_gaps(scratch.take(slots.count * lanes)),
           among(scratch.take(wanted * lanes)),
           cheapest(scratch.filled(parts * lanes, INFINITE)),
           least(scratch.filled(parts * lanes, INFINITE)),
           nearest(scratch.filled<int32_t>(parts * lanes, -1)) {
         lay_out_candidates(scratch);
-        floor = VALUE_FLOOR * mean_square_of_values(scratch);
-        Team::share(parts, [this](int64_t part) { compare(part); });
+        float* squares = scratch.filled(parts);
+        Team::share(parts, [&](int64_t part) { squares[part] = compare_values(part); });
+        floor = VALUE_FLOOR * sum_of(squares, parts) / static_cast<float>(slots.count);
+        Team::share(parts, [this](int64_t part) { compare_keys(part); });
     }
 
     // Fills in the `surplus` candidates that are cheapest to lose, and the survivor that each joins.
@@ -123,25 +126,6 @@ private:
         });
     }
 
-    float mean_square_of_values(Scratch& scratch) const {
-        float* sums = scratch.filled(parts);
-        Team::share(parts, [&](int64_t part) {
-            Scratch own;
-            float* rows = own.take(TILE * pitch);
-            for (int64_t first = part * PART; first < std::min(slots.count, (part + 1) * PART); first += TILE) {
-                const int64_t some = std::min(TILE, slots.count - first);
-                slots.read(VALUES, first, some, rows);
-                Floats low{}, high{};
-                for (int64_t at = 0; at < some * pitch; at += SHORT_LANES) {
-                    low += load(rows + at) * load(rows + at);
-                    high += load(rows + at + LANES) * load(rows + at + LANES);
-                }
-                sums[part] += total(low + high);
-            }
-        });
-        return sum_of(sums, parts) / static_cast<float>(slots.count);
-    }
-
     // Fills `gaps` [some, lanes] with the squared distances from some slots' keys or values to the candidates'.
     void find_gaps(Part part, int64_t first, int64_t some, float* rows, const Rows<Number>& mine, float* gaps) const {
         slots.read(part, first, some, rows);
@@ -156,15 +140,27 @@ private:
             });
     }
 
-    void compare(int64_t part) const {
+    // Returns the total of the values' squared lengths.
+    float compare_values(int64_t part) const {
+        Scratch scratch;
+        float *rows = scratch.take(TILE * pitch), squares = 0;
+        const auto mine = Rows<Number>::in(scratch, TILE, pitch);
+        for (int64_t first = part * PART; first < std::min(slots.count, (part + 1) * PART); first += TILE) {
+            const int64_t some = std::min(TILE, slots.count - first);
+            find_gaps(VALUES, first, some, rows, mine, all_value_gaps + first * lanes);
+            squares += sum_of(mine.squares, some);
+        }
+        return squares;
+    }
+
+    void compare_keys(int64_t part) const {
         Scratch scratch;
         float *rows = scratch.take(TILE * pitch), *key_gaps = scratch.take(TILE * lanes);
-        float* value_gaps = scratch.take(TILE * lanes);
         const auto mine = Rows<Number>::in(scratch, TILE, pitch);
         for (int64_t first = part * PART; first < std::min(slots.count, (part + 1) * PART); first += TILE) {
             const int64_t some = std::min(TILE, slots.count - first), step = lanes;
+            const float* value_gaps = all_value_gaps + first * step;
             find_gaps(KEYS, first, some, rows, mine, key_gaps);
-            find_gaps(VALUES, first, some, rows, mine, value_gaps);
             for (int64_t lane = 0; lane < step; lane += LANES) {
                 const int64_t at = part * step + lane;
                 const Floats own = load(light + lane), least_gap = fill(floor);
@@ -198,6 +194,7 @@ private:
     float *centre, *stretch;  // of keys, as recent queries see them
     float* light;             // the candidates' weights
     int32_t* places;          // each slot's place among the candidates, or -1
+    float* all_value_gaps;    // [slots, lanes]
     float* among;             // [candidates, lanes]: the costs of merging into a candidate
     // [parts, lanes]: the lowest cost of merging into a heavier slot; and into any but a candidate, with that slot.
     float *cheapest, *least;
