@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from threadpoolctl import ThreadpoolController
 from tokenizers import Encoding, Tokenizer
 
@@ -29,8 +29,11 @@ class Bert:
         config = json.loads((folder / "config.json").read_bytes())
         self._layers, self._heads = config["num_hidden_layers"], config["num_attention_heads"]
         self._epsilon = config["layer_norm_eps"]
-        weights = load_file(folder / "model.safetensors")
-        self._weights = {name.removeprefix("bert."): weight for name, weight in weights.items()}
+        file, mapped = (safe_open(folder / "model.safetensors", "numpy", backend=each) for each in ("pread", "mmap"))
+        names = {name.removeprefix("bert."): name for name in file.keys()}  # noqa: SIM118 (not a dict)
+        # The words' vectors are half of the file, and a text needs few of them.
+        self._words = mapped.get_slice(names.pop("embeddings.word_embeddings.weight"))
+        self._weights = {short: file.get_tensor(name) for short, name in names.items()}
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MOST_TOKENS)
@@ -66,8 +69,10 @@ class Bert:
         return [hidden[span] for span in spans]
 
     def _embeddings(self, text: Encoding) -> Floats:
-        rows = {"word": text.ids, "position": range(len(text)), "token_type": text.type_ids}
-        return np.sum([self._weights[f"embeddings.{kind}_embeddings.weight"][at] for kind, at in rows.items()], axis=0)
+        words: Floats = np.stack([self._words[token] for token in text.ids])
+        for kind, rows in (("position", range(len(text))), ("token_type", text.type_ids)):
+            words += self._weights[f"embeddings.{kind}_embeddings.weight"][rows]
+        return words
 
     def _attend(self, *inputs: Floats) -> Floats:
         queries, keys, values = (each.reshape(len(each), self._heads, -1).swapaxes(0, 1) for each in inputs)
