@@ -34,7 +34,7 @@ class Threads(NamedTuple):
     @staticmethod
     def pool_of(linked: ctypes.CDLL) -> int:
         """The OpenMP that a library links, or 0. Sharing it keeps two pools from spinning on the same cores."""
-        return ctypes.cast(getattr(linked, "GOMP_parallel", None), ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(linked, "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 class Layer:
@@ -52,7 +52,7 @@ class Layer:
         A `scorer` is one head's weights [2 * width, 1 + hidden], biases [1 + hidden] and gains [hidden].
         """
         arrays = [np.ascontiguousarray(each, np.float32) for each in scorer]
-        addresses = [each.ctypes.data for each in arrays] or [None] * 3
+        addresses = [each.ctypes.data for each in arrays] or [0] * 3
         hidden = len(arrays[2]) if arrays else 0
         require_memory(library.core.tkv_layer_score(self.handle, head, novelty_weight, hidden, *addresses))
 
@@ -79,7 +79,7 @@ def attend(
     sink_logits: int,
     threads: Threads,
 ) -> None:
-    """Takes one layer's step. `spans` have the fields of a SPAN, and `tensors` are the queries, keys, values and output.
+    """Takes one layer's step. `spans` have a SPAN's fields, and `tensors` are the queries, keys, values and output.
 
     `sink_logits` is the address of a float32 for each query head, or 0.
     """

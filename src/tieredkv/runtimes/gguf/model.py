@@ -14,7 +14,7 @@ from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.gguf.offload import BATCH, ON_CPU, Offload
 
 MOST_BATCH, LEAST_BATCH = 512, 32
-BATCH_WORK = 2e11  # parameters times tokens: a few seconds on a small machine, which is how long Ctrl-C can wait
+BATCH_WORK = 2.5e11  # parameters times tokens: a few seconds on a small machine, which is how long Ctrl-C can wait
 
 
 class Model:
