@@ -99,6 +99,7 @@ public:
         find_capped(tile, rows.scales, logits, step);
         find_rotated(tile, notes, young, young_count, rows, listed, TILE);
         for (int64_t query = 0; query < asked; ++query) {
+            // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): `list_young` has set so many
             for (int64_t at = 0; at < young_count; ++at) logits[query * step + young[at]] = listed[query * TILE + at];
         }
     }

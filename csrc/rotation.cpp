@@ -120,8 +120,8 @@ void CodedKeys::read(int64_t first, const int32_t* slots, int64_t count, const i
                 prefetch_past(codes, width);
                 const auto unrotated = [&](int64_t at) {
                     const auto code = Shorts(load_short_bytes(codes + at) << 8 ^ 0x8080);  // 256 * (code - 127.5)
-                    return times(load<Shorts>(centres + at), centre_share) +
-                           times(times(code, load<Shorts>(spreads + at)), deviation_share);
+                    return plus(times(load<Shorts>(centres + at), centre_share),
+                                times(times(code, load<Shorts>(spreads + at)), deviation_share));
                 };
                 const auto [fine, coarse] = Rotation::steps_of(phases, pairs, distances[slots[row]]);
                 int16_t* out = numbers + row * width;
@@ -131,8 +131,8 @@ void CodedKeys::read(int64_t first, const int32_t* slots, int64_t count, const i
                     const Shorts cos = times(fine_cos, coarse_cos) - times(fine_sin, coarse_sin);
                     const Shorts sin = times(fine_sin, coarse_cos) + times(fine_cos, coarse_sin);
                     const Shorts x = unrotated(at), y = unrotated(pairs + at);
-                    store(out + at, times(x, cos) - times(y, sin));
-                    store(out + pairs + at, times(y, cos) + times(x, sin));
+                    store(out + at, minus(times(x, cos), times(y, sin)));
+                    store(out + pairs + at, plus(times(y, cos), times(x, sin)));
                 }
                 for (int64_t at = 2 * pairs; at < width; at += SHORT_LANES) store(out + at, unrotated(at));
             }

@@ -80,6 +80,12 @@ TKV_INLINE Ints fill_ints(int32_t value) { return value - Ints{}; }
 TKV_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 TKV_INLINE Floats to_floats(Floats value) { return value; }
 
+// Integers wrap round. Only a damaged state or a NaN makes them overflow, which must not be undefined.
+TKV_INLINE Floats plus(Floats one, Floats other) { return one + other; }
+TKV_INLINE Ints plus(Ints one, Ints other) { return Ints(Bits(one) + Bits(other)); }
+TKV_INLINE Shorts plus(Shorts one, Shorts other) { return Shorts(Words(one) + Words(other)); }
+TKV_INLINE Shorts minus(Shorts one, Shorts other) { return Shorts(Words(one) - Words(other)); }
+
 // If either is NaN, these give `other`.
 template <class Value>
 TKV_INLINE Value greater(Value one, Value other) {
@@ -148,7 +154,7 @@ TKV_INLINE Vector totals(const Vector* vectors) {
         return vectors[0];
     } else {
         const Vector low = totals<STEP / 2>(vectors), high = totals<STEP / 2>(vectors + STEP);
-        return shuffle<Exchange<0, STEP>>(low, high) + shuffle<Exchange<STEP, STEP>>(low, high);
+        return plus(shuffle<Exchange<0, STEP>>(low, high), shuffle<Exchange<STEP, STEP>>(low, high));
     }
 }
 

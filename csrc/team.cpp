@@ -1,8 +1,8 @@
 #include "team.h"
 
+#include <exception>
 #include <memory>
 #include <new>
-#include <system_error>
 #include <thread>
 
 #include "simd.h"
@@ -93,7 +93,7 @@ bool Team::run(int64_t jobs, Task job, int64_t threads, tkv_pool pool) noexcept 
         others.reserve(threads);
         try {
             while (std::ssize(others) + 1 < threads) others.emplace_back(work);
-        } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same result
+        } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same result
         }
         work();
         for (std::thread& other : others) other.join();

@@ -168,7 +168,7 @@ private:
 };
 
 TKV_INLINE Floats if_visible(Floats logits, Floats distance, Floats reach) {
-    return (distance >= 0) & (distance < reach) ? logits : fill(FREE);
+    return ((distance >= 0) & (distance < reach)) ? logits : fill(FREE);
 }
 
 }  // namespace tkv
