@@ -17,7 +17,7 @@ set(TIEREDKV_OUTPUT ${PROJECT_SOURCE_DIR}/src/tieredkv/native CACHE PATH "Where 
 
 set(avx2_options -DTKV_AVX2_BUILD -mavx2 -mfma -mf16c -mbmi2)
 set(avx512_options -DTKV_AVX512_BUILD -mavx2 -mfma -mf16c -mbmi2 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-set(neon_options -DTKV_NEON_BUILD)
+set(neon_options -DTKV_NEON_BUILD -Wno-psabi)
 set(wide_options -DTKV_LANES=16 -Wno-psabi)  # for tests: AVX-512's widths, on any processor
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)

@@ -10,7 +10,7 @@ LLAMA := .llama/source/PKG-INFO
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup core wheel lint test-page test-offload test-llama test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo test setup core wheel lint test-core test-page test-offload test-llama test-oldest test-quantised test-install test-vllm gpu
 
 # It installs no torch, and none of the tools for development.
 demo: $(SMALL) $(CORE)
@@ -29,14 +29,20 @@ core:
 wheel:
 	PYTHON="$(PYTHON)" sh scripts/wheel.sh
 
+# It needs clang-format and clang-tidy.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	sh scripts/lint-core.sh
 
 # It needs Chromium or Chrome, on PATH or named in CHROMIUM.
 test-page: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/page
+
+# The C++ core under sanitisers, and its Arm build under an emulator. It needs g++-aarch64-linux-gnu and qemu-user.
+test-core: $(READY) $(CORE)
+	sh scripts/test-core.sh
 
 # It takes llama.cpp's GPU, or else builds its RPC back end.
 test-offload: $(READY) $(CORE)

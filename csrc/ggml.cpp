@@ -182,7 +182,7 @@ bool tkv_hook_node(void* address, bool ask, void* argument) {
         if (ask) return rewrite(node, hook);
         if (hook.has_failed) return false;
         if (is_on_cpu(node, hook) ? hook.paused(address) : attend_from_device(node, hook)) return true;
-    } catch (const std::bad_alloc&) {
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is a failure like the others
     }
     hook.has_failed = true;
     return false;

@@ -195,10 +195,10 @@ def test_a_bad_scale_in_the_bank_shows_in_the_output(field, tokens):
 @pytest.mark.parametrize("width", [64, 33])  # read in whole vectors, and number by number
 def test_every_float16_is_read_and_rounded_as_numpy_does(width):
     def kept(numbers, dtype):
-        layer = layer_of("sink:0,4", width, dtype=dtype, heads=-(-len(numbers) // width), group=1)
-        values = torch.from_numpy(np.resize(numbers, (1, layer.shape.heads, 1, width)))
+        layer = layer_of("sink:0,64", width, dtype=dtype, heads=-(-len(numbers) // (64 * width)), group=1)
+        values = torch.from_numpy(np.resize(numbers, (1, layer.shape.heads, 64, width)))
         layer.feed(*[torch.zeros(values.shape)] * 2, values)
-        return stored(layer.memory)[0]["values"][:, 0].numpy().flatten()[: len(numbers)]
+        return stored(layer.memory)[0]["values"][:, :64].numpy().flatten()[: len(numbers)]
 
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     floats = halves.astype(np.float32)

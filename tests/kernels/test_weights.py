@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from tieredkv.native import library
-from tieredkv.runtimes.gguf.library import Node
+from tieredkv.runtimes.gguf import hook as hooks
+from tieredkv.runtimes.gguf.library import Node, op_named
 
 NONE, ROPE, ATTENTION, CUSTOM, PRODUCT = OPS = np.arange(5, dtype=np.int32)  # the hook is told ggml's numbers
 F32, Q8_0 = 0, 8
 BLOCK = np.dtype([("scale", "f2"), ("codes", "i1", 32)])
+IS_HOST = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda buffer: True)
+FUNCTIONS = np.array([ctypes.cast(IS_HOST, ctypes.c_void_p).value, 0, 0, 0], np.uint64)  # the rest are for a device
 
 
 class WholeNode(Node):
@@ -29,6 +32,9 @@ class LoadedCore:
     def call(self, name, *arguments):
         function = getattr(library.core, name)
         return function(*(arguments if function.argtypes else map(ctypes.c_void_p, arguments)))
+
+    def new_hook(self, ops):
+        return library.core.tkv_hook_new(ops.ctypes.data, FUNCTIONS.ctypes.data)
 
     def run_custom_op(self, node):
         function, _, argument = (ctypes.c_int64 * 3).from_buffer(Node.from_address(node).op_params)
@@ -50,7 +56,7 @@ def product(core, blocks, inputs):
         node.ne[:], node.nb[:2], node.data = (width, len(array), 1, 1), array.strides[::-1], core.put(array)
     *sources, result = (np.frombuffer(node, np.uint8) for node in nodes)
     nodes[2].src[:2] = [ctypes.cast(core.put(each), ctypes.POINTER(Node)) for each in sources]
-    hook, address = core.call("tkv_hook_new", core.put(OPS)), core.put(result)
+    hook, address = core.new_hook(OPS), core.put(result)
     try:
         core.call("tkv_hook_pause", hook, 0, 3)
         core.call("tkv_hook_node", address, 1, hook)
@@ -94,3 +100,16 @@ def test_a_bad_number_spoils_its_own_token_or_output_and_no_other(core, number):
     inputs[7, 9] = blocks["scale"][11, 1] = number
     expected = (np.arange(20) != 7)[:, None] & (np.arange(50) != 11)
     np.testing.assert_array_equal(np.isfinite(product(core, blocks, inputs)), expected)
+
+
+@pytest.mark.skipif(not library.BUILD.startswith("avx"), reason="only these builds take products")
+@pytest.mark.parametrize(("accelerators", "op"), [([], "CUSTOM"), (["BLAS"], "MUL_MAT")])
+def test_products_are_left_to_a_blas_back_end(accelerators, op, monkeypatch):
+    """It would abort at a custom op."""
+    monkeypatch.setattr(hooks, "devices", lambda kind: accelerators)
+    monkeypatch.setattr(hooks, "ggml", lambda name, result: IS_HOST)
+    weights, inputs = (WholeNode(type=kind, ne=(64, 64, 1, 1), nb=(4,)) for kind in (Q8_0, F32))
+    node, hook = WholeNode(op=op_named("MUL_MAT")), hooks.Hook([])
+    node.src[:2] = [ctypes.cast(ctypes.addressof(each), ctypes.POINTER(Node)) for each in (weights, inputs)]
+    LoadedCore().call("tkv_hook_node", ctypes.addressof(node), 1, hook.argument)
+    assert node.op == op_named(op)
