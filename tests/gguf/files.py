@@ -157,8 +157,11 @@ def split(path, parts):
     return first
 
 
-def edited(path, out, values, weights=()):
-    """A copy whose header has these `values`, less those that are None, and that has more `weights`, by name."""
+def edited(path, out, values, weights=(), renamed=str):
+    """A copy whose header has these `values`, less those that are None, and that has more `weights`, by name.
+
+    They come amid its own weights, each of which is `renamed`.
+    """
     gguf = vendored("gguf")
     whole = gguf.GGUFReader(path)
     writer = gguf.GGUFWriter(out, values.get("general.architecture") or whole.fields["general.architecture"].contents())
@@ -169,10 +172,10 @@ def edited(path, out, values, weights=()):
         if value is not None and key != "general.architecture":
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
-    for tensor in whole.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for name in weights:
-        writer.add_tensor(name, torch.zeros(8).numpy())
+    for number, tensor in enumerate(whole.tensors):
+        writer.add_tensor(renamed(tensor.name), tensor.data, raw_dtype=tensor.tensor_type)
+        for name in weights if number == 3 else ():
+            writer.add_tensor(name, torch.zeros(9).numpy())
     _write(writer)
     return out
 

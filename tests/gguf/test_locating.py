@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from tieredkv.errors import InputError
-from tieredkv.runtimes.gguf import hub, ollama
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.runtimes.gguf import hub, metadata, ollama
 from tieredkv.runtimes.gguf.locating import is_gguf, locate
 
 REPOSITORIES = {
@@ -37,15 +37,16 @@ LIBRARY = "manifests/registry.ollama.ai/library"
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """Each file holds its own name, unless the server is given `contents`."""
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        self.server.requests.append(f"{self.command} {self.path}")
+        self.server.requests.append(f"{'PART' if 'Range' in self.headers else self.command} {self.path}")
         repository, _, file = self.path.removeprefix("/api/models").strip("/").partition("/resolve/")
         status, headers, body = 200, {"X-Repo-Commit": self.server.commit}, file.partition("/")[2].encode()
+        body = self.server.contents or body
         if repository not in REPOSITORIES:
             status, headers = 401, {"X-Error-Code": "RepoNotFound"}
         elif not file:
@@ -75,7 +76,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as running:
-        running.requests, running.commit = [], "a" * 40
+        running.requests, running.commit, running.contents = [], "a" * 40, b""
         point_at(running.server_port, monkeypatch)
         huggingface_hub.close_session()  # which has read the proxy settings
         threading.Thread(target=running.serve_forever, args=(0.005,)).start()
@@ -326,3 +327,34 @@ def test_a_downloaded_model_is_found_without_a_heavy_import():
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, env=offline)
     assert not {"torch", "transformers", "llama_cpp", "huggingface_hub"} & set(done.stdout.split())
+
+
+def header_of(architecture, **values):
+    values = {key.replace("__", "."): value for key, value in values.items()}
+    vocabulary = {"tokenizer.ggml.tokens": ["token"] * hub.HEADER_BYTES}
+    return metadata.encoded(metadata.Header({"general.architecture": architecture} | values | vocabulary, []))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "values", "words"),
+    [
+        ("mamba2", {}, "it is recurrent"),
+        ("deepseek2", {"deepseek2__attention__kv_lora_rank": 512}, "latent attention, .*: choose another model"),
+        ("bert", {"bert__attention__causal": False}, "it is an encoder"),
+        ("of-next-year", {}, "llama.cpp does not know it: use its transformers model"),
+        ("llama", {"tokenizer__ggml__model": "rwkv"}, "tokenizer is 'rwkv', .*: use its transformers model"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_it_is_downloaded(server, tmp_path, architecture, values, words):
+    server.contents = header_of(architecture, **values)
+    with pytest.raises(UnsupportedError, match=f"owner/eight-GGUF was not downloaded, since .*{words}"):
+        locate("owner/eight-GGUF")
+    assert not [*tmp_path.rglob("*.gguf")]
+
+
+def test_a_header_that_shows_no_obstacle_is_downloaded_wherever_it_is_cut(server):
+    server.contents = header_of("qwen35", tokenizer__ggml__model="gpt2", tokenizer__ggml__pre="qwen35")
+    assert locate("owner/eight-GGUF").parts[0].read_bytes() == server.contents
+    whole = metadata.first_values(server.contents)
+    assert len(whole) == 4
+    assert all(metadata.first_values(server.contents[:end]).items() <= whole.items() for end in range(250))

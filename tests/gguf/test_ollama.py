@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from functools import partial
+from functools import partial, reduce
 from hashlib import sha256
 
 import pytest
@@ -78,16 +78,88 @@ def test_ollamas_form_of_a_file_gives_what_the_hubs_does(tiny, tmp_path, name):
     assert torch.equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
 
 
+def gemma_3_with_images(path):
+    values, (hubs, ollamas) = metadata.read(path).values, large_gemma_3(path)
+    more = {"tokens": "<image_soft_token>", "scores": 0.0, "token_type": 3}
+    return hubs, ollamas | {TOKENIZER + key: [*values[TOKENIZER + key], each] for key, each in more.items()}, {}
+
+
+def qwen_3_5(path):
+    changes = {"attention.head_count_kv": [0, 2, 0, 2], "rope.dimension_sections": [3, 3, 2]}
+    changes |= {"ssm.v_head_reordered": True, "attention.recurrent_layers": None, "vision.block_count": 2}
+    return {}, {f"qwen35.{key}": value for key, value in changes.items()}, {"ssm_dt.bias": "ssm_dt"}
+
+
+def gpt_oss(path):
+    own = {key: value for key, value in metadata.read(path).values.items() if key.startswith("gpt-oss.")}
+    changes = dict.fromkeys(own) | {key.replace("-", "", 1): value for key, value in own.items()}
+    changes |= {"gptoss.expert_feed_forward_length": None, "gptoss.rope.scaling.type": None}
+    names = {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"}
+    return {TOKENIZER + "pre": "gpt-4o"}, changes | {"general.architecture": "gptoss"}, names
+
+
+def lfm_2(path):
+    return {TOKENIZER + "pre": "lfm2"}, {"lfm2.feed_forward_length": 288}, {"token_embd_norm": "output_norm"}
+
+
+# As FORMS, and Ollama's names for weights.
+COPIED = {"gemma3-linear": gemma_3_with_images, "qwen3.5": qwen_3_5, "gpt-oss": gpt_oss, "lfm2": lfm_2}
+COPIED["gemma4-shared"] = lambda path: (*gemma_4(path), {})
+MEDIA = ["v.blk.0.attn_q.weight", "mm.input_projection.weight", "a.conv1d.0.weight", "mtp.fc.weight"]
+
+
+@pytest.mark.parametrize("name", COPIED)
+def test_ollamas_own_weights_give_what_the_hubs_do_and_its_file_is_only_read(tiny, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path / "cache"))
+    path, ids = files.quantised(tiny(name).path, "Q8_0"), random_ids(100)
+    hubs, ollamas, names = COPIED[name](path)
+    media = MEDIA if name.startswith(("gemma", "qwen")) else []
+    own = files.edited(path, tmp_path / "own", ollamas, media, lambda x: reduce(replaced, names.items(), x))
+    before, found = own.read_bytes(), []
+    for file in (files.edited(path, tmp_path / "hub", hubs), own):
+        runtime = load_runtime(str(file))
+        assert (runtime.model.parts == (file,)) == (file != own)
+        facts = runtime.vocabulary.encode(loading.PROBE).ids, runtime.end_tokens, runtime.trained_length, runtime.norms
+        found.append((logits_of(runtime, runtime.new_cache("exact"), ids, 60), facts))
+    assert torch.equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
+    assert own.read_bytes() == before and runtime.name == str(own)
+
+
+def replaced(text, change):
+    return text.replace(*change)
+
+
+def test_a_copy_is_made_once_and_again_if_it_is_lost_and_goes_with_its_source(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(loading, "surveyed", survey._survey)  # which is quicker
+    first, second = (files.edited(tiny("gemma3").path, tmp_path / name, {}, MEDIA) for name in "ab")
+    runtime = load_runtime(str(first))
+    (copy,), cache = runtime.model.parts, runtime.new_cache("exact")
+    runtime.step([(cache, [9, 10])])
+    cache.save(tmp_path / "state")
+    made = copy.stat().st_mtime_ns
+    assert load_runtime(str(first)).model.parts[0].stat().st_mtime_ns == made
+    copy.unlink()
+    assert load_runtime(str(first)).load_cache(tmp_path / "state").tokens_seen == 2
+    first.unlink()
+    assert [*load_runtime(str(second)).model.parts] == [*tmp_path.rglob("*.gguf")] != [copy]
+
+    monkeypatch.setenv("TIEREDKV_CACHE", str(second))  # no folder can be made in a file
+    with pytest.raises(tieredkv.InputError, match="weights for text cannot be copied .* TIEREDKV_CACHE"):
+        load_runtime(str(second))
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "weights", "words"),
     [
-        ("gemma3", {}, ["v.patch_embedding.weight"], "Ollama's own gemma3 files do: use its GGUF from the hub"),
+        ("llama", {}, ["v.patch_embedding.weight"], "Ollama's own llama files do: use its GGUF from the hub"),
         ("gemma3", {"gemma3.pooling_type": 1}, ["dense.0.weight"], "gemma3 model is not supported: it is an encoder"),
         ("llama", {"general.architecture": "olmo3"}, [], "own form of olmo3: use its GGUF from the hub"),
-        ("llama", {"general.architecture": "gptoss"}, [], "own form of gptoss: use its transformers model"),
+        ("llama", {"general.architecture": "glm4moelite"}, [], "own form of glm4moelite: .* choose another model"),
+        ("qwen3.5", {"qwen35.ssm.v_head_reordered": False}, ["v.a"], "has its heads in an order"),
     ],
 )
-def test_a_form_that_overrides_cannot_correct_is_refused_by_name(tiny, tmp_path, name, changes, weights, words):
+def test_a_form_that_cannot_be_corrected_is_refused_by_name(tiny, tmp_path, name, changes, weights, words):
     with pytest.raises(tieredkv.TieredKVError, match=words):
         load_runtime(str(files.edited(tiny(name).path, tmp_path / "file", changes, weights)))
 
@@ -193,6 +265,15 @@ def test_a_model_with_only_ollamas_template_is_refused_and_a_base_model_is_not(t
         with pytest.raises(tieredkv.UnsupportedError, match="m:chat has only Ollama's own chat template") as caught:
             load_runtime(create("chat", path, **layers))
     assert load_runtime(str(caught.value).rpartition("--model ")[2].removesuffix(" to continue plain text"))
+
+
+def test_a_family_whose_files_have_no_template_gets_ours(tiny, create, tmp_path):
+    path = files.edited(tiny("gemma3").path, tmp_path / "file", {"tokenizer.chat_template": None})
+    turns = "{{ range .Messages }}<start_of_turn>{{ .Role }}\n{{ .Content }}<end_of_turn>\n{{ end }}"
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    written = load_runtime(create("chat", path, template=turns)).render_chat(chat, None)
+    assert written == "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\n"
+    assert not load_runtime(create("base", path)).has_chat_template
 
 
 def test_a_template_that_the_user_wrote_is_refused(tiny, create):

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gguf import files
 from tests.server.harness import cached, process, text_of, until
 from tests.stream.vocabularies import PROSE
 
@@ -57,3 +58,15 @@ def test_a_conversation_outlasts_a_restart(tiny, tmp_path):
     with process(*options) as second:
         after = second.chat(*history)
     assert cached(before) == 0 and cached(after) > 1000 and text_of(after) == text_of(before)
+
+
+def test_each_turn_of_an_agent_reads_only_what_is_new_into_a_hybrid(tiny):
+    tools, messages, before = [{"type": "function", "function": {"name": "time", "parameters": CITY}}], ["Go"], 0
+    with process(tiny("qwen3.5").path, "--archive", "off") as server:
+        for turn in range(20):
+            reply = server.chat(*messages, max_tokens=99, tools=tools, tool_choice="required")
+            (call,) = reply.choices[0].message.tool_calls
+            assert before <= cached(reply) < reply.usage.prompt_tokens
+            result = {"role": "tool", "tool_call_id": call.id, "content": PROSE[200 * turn :][:200]}
+            messages, before = [*messages, reply.choices[0].message, result], reply.usage.prompt_tokens
+    assert before > 2 * files.TRAINED

@@ -85,11 +85,13 @@ def in_thread(
     tokenizer=None,
     documents=None,
     passage_tokens=None,
+    runtime=None,
     **model,
 ):
-    tokenizer = tokenizer or tokenizer_of(kind, template)
-    model = model_for(tokenizer, **model)
-    runtime = runtime_of(model, tokenizer)
+    if not runtime:
+        tokenizer = tokenizer or tokenizer_of(kind, template)
+        model = model_for(tokenizer, **model)
+        runtime = runtime_of(model, tokenizer)
     store = Store(runtime, spec, states, folder, disk, *[nbytes] * bool(nbytes))
     runner = Runner(runtime, store, batch)
     runner.start()

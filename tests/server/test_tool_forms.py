@@ -13,7 +13,7 @@ from tests.stream.vocabularies import TEMPLATE, record, template_of, tokenizer_o
 from tieredkv.runtimes.transformers import chat
 
 LLAMA, NEMO = "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"
-DEVSTRAL = "unsloth-mistral-Devstral-Small-2507"
+DEVSTRAL, GEMMA_4, LFM = "unsloth-mistral-Devstral-Small-2507", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"
 OSLO, LIMA = '{"city": "Oslo"}', '{"city": "Lima"}'
 BOTH = f'{{"name": "time", "arguments": {OSLO}}}', f'{{"name": "time", "arguments": {LIMA}}}'
 XML = "<tool_call>\n<function=time>\n<parameter=city>\n{}\n</parameter>\n</function>\n</tool_call>"
@@ -28,7 +28,8 @@ WRITTEN = {
     "ibm-granite-granite-3.3-2B-Instruct": f"<|tool_call|>[{', '.join(BOTH)}]",
     "HuggingFaceTB-SmolLM3-3B": "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in BOTH),
     QWEN3_5: "</think>\n\n" + "\n".join(map(XML.format, ("Oslo", "Lima"))),
-    "google-gemma-4-31B-it": "".join(map(GEMMA.format, ("Oslo", "Lima"))),
+    GEMMA_4: "".join(map(GEMMA.format, ("Oslo", "Lima"))),
+    LFM: "<|tool_call_start|>[time(city='Oslo'), time(city=\"Lima\")]<|tool_call_end|>",
     GPT_OSS: f"<|channel|>commentary to=functions.time <|constrain|>json<|message|>{OSLO}",
 }
 
@@ -44,9 +45,12 @@ def family(monkeypatch):
     return pretend
 
 
-@pytest.mark.parametrize("model", WRITTEN)
-def test_calls_are_parsed_and_the_next_turn_shows_each_with_its_result(model, family):
-    family("gemma4" if "gemma" in model else "qwen3_5" if model == QWEN3_5 else "llama")
+KINDS = {QWEN3_5: "qwen3_5", GEMMA_4: "gemma4"}  # the families for which transformers has a parser
+
+
+@pytest.mark.parametrize(("model", "kind"), [(model, KINDS.get(model, "llama")) for model in WRITTEN])
+def test_calls_are_parsed_and_the_next_turn_shows_each_with_its_result(model, kind, family):
+    family(kind)
     with serving(model) as server:
         reply = asked(server, WRITTEN[model], tools=TOOLS, max_tokens=250)
         expected = [("time", json.loads(each)) for each in (OSLO, LIMA) if each[10:14] in WRITTEN[model]]
@@ -69,7 +73,7 @@ def test_calls_are_parsed_and_the_next_turn_shows_each_with_its_result(model, fa
         assert ("You can call these tools" in shown) == ("SmolLM3" in model)  # this copy of its template has none
 
 
-@pytest.mark.parametrize(("model", "kind"), [(QWEN3_5, "qwen3_5"), ("google-gemma-4-31B-it", "gemma4")])
+@pytest.mark.parametrize(("model", "kind"), KINDS.items())
 def test_a_call_that_is_no_json_is_not_passed_as_whole_when_it_is_cut_short(model, kind, family):
     family(kind)
     with serving(model) as server:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tieredkv.errors import InputError
 from tieredkv.runtimes.base import CallParser, Message
+from tieredkv.session import notations
 from tieredkv.session.template import ASSISTANT, MARK, USER, Template
 
 NAME_FIELD, TYPE_FIELD = '{"name":', '{"type": "function",'
@@ -130,12 +131,13 @@ def _as_a_name_and_arguments(written: str) -> ToolSyntax | None:
 def _parsed_by_the_model(
     written: str, template: Template, parser: Callable[[], CallParser | None]
 ) -> ToolSyntax | None:
-    """It must read the sample back."""
+    """By the first parser that reads the sample back: the model's own, or one of ours."""
     for token in template.stops:
         written = written.partition(template.reserved.get(token, MARK))[0]
-    if not ((tag := re.match(r"\s*<[^<>]+>\n?", written)) and _NAME in written and (parse := parser())):
+    if not ((tag := re.match(r"\s*<[^<>]+>\n?", written)) and _NAME in written):
         return None
-    if parse(written, _TOOLS) != [(_NAME, _ARGUMENTS)]:
+    parsers = filter(None, [parser(), *notations.PARSERS])
+    if not (parse := next((each for each in parsers if each(written, _TOOLS) == [(_NAME, _ARGUMENTS)]), None)):
         return None
     name = re.sub(r"_(start|begin)$", "", tag[0].strip().strip("<|>"))
     closer = re.search(rf"<[^<>]*{re.escape(name)}[^<>]*>", written.partition(_NAME)[2])

@@ -1,7 +1,7 @@
 """Files in Ollama's own form, whose headers differ from what llama.cpp expects.
 
 Ollama patches its copy of llama.cpp to translate them (its folder `llama/compat`). Stock llama.cpp loads some of them
-without complaint and computes the wrong thing. Here a file is corrected if overriding keys is enough, or else refused.
+without complaint and computes the wrong thing. This module overrides their keys, and translation.py does the rest.
 """
 
 import re
@@ -28,13 +28,11 @@ _PRE, _EOS, _EOT = (f"tokenizer.ggml.{name}" for name in ("pre", "eos_token_id",
 _USE_GGUF = "use its GGUF from the hub, as in --model owner/repository-GGUF"
 _USE_TRANSFORMERS = "use its transformers model from the hub, as in --model owner/repository"
 _UNSUPPORTED = "its attention is not supported in any GGUF file, so choose another model"
-# What to do about each architecture that Ollama translates, when llama.cpp cannot load its file.
+# What to do about each architecture that Ollama translates and we do not, when llama.cpp cannot load its file.
 _ADVICE = {
-    **dict.fromkeys(["gemma3", "gemma4", "mistral3", "olmo3"], _USE_GGUF),
-    **dict.fromkeys(["gemma3n", "gptoss", "laguna", "lfm2", "nemotron_h_moe"], _USE_TRANSFORMERS),
-    **dict.fromkeys(["qwen35", "qwen35moe", "qwen3next"], _USE_TRANSFORMERS),
+    **dict.fromkeys(["gemma3n", "nemotron_h_moe", "olmo3", "qwen25vl", "qwen3vl", "qwen3vlmoe"], _USE_GGUF),
+    "laguna": _USE_TRANSFORMERS,
     **dict.fromkeys(["deepseekocr", "glm4moelite", "glmocr", "llama4", "nemotron_h_omni"], _UNSUPPORTED),
-    **dict.fromkeys(["qwen25vl", "qwen3vl", "qwen3vlmoe"], _UNSUPPORTED),
 }
 _OTHER_MEDIA = re.compile(r"(v|a|s|mm|model\.vision_tower)\.")  # how the names of such weights begin
 

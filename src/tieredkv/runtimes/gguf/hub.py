@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tieredkv.errors import InputError
+from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.runtimes import revisions
 
 DEFAULTS = ("Q4_K_M", "Q8_0")  # and then whichever comes first
 TIMEOUT = 10  # seconds, for the list of files
+HEADER_BYTES = 1 << 16  # enough for all that comes before a vocabulary
 
 _NAME = re.compile(r"(?P<host>(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.A)
 _PART = re.compile(r"(?P<stem>.+)-(?P<index>[0-9]{5})(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.I)
@@ -159,6 +160,12 @@ def _download(repository: str, file: str, revision: str | None) -> Path:
     """Returns the folder of its commit."""
     from huggingface_hub import HfApi
 
+    from tieredkv.runtimes.gguf import metadata, refusals  # which load llama.cpp
+
+    try:
+        refusals.require_possible(metadata.first_values(_first_bytes(repository, file, revision)))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{repository} was not downloaded, since {error}") from None
     try:
         for part in part_names(file):
             path = HfApi().hf_hub_download(repository, part, revision=revision, cache_dir=_cache())
@@ -167,6 +174,20 @@ def _download(repository: str, file: str, revision: str | None) -> Path:
     except Exception as error:
         raise _explained(error, repository, f"cannot download {file} from {repository}") from None
     return snapshot
+
+
+def _first_bytes(repository: str, file: str, revision: str | None) -> bytes:
+    """Empty if they cannot be had. The download then says why."""
+    from huggingface_hub import get_session, hf_hub_url, utils
+
+    url, data = hf_hub_url(repository, file, revision=revision), b""
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{HEADER_BYTES - 1}"}
+    with (
+        suppress(Exception),
+        get_session().stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True) as reply,
+    ):
+        data = next(reply.raise_for_status().iter_bytes(HEADER_BYTES))
+    return data
 
 
 def _explained(error: Exception, repository: str, otherwise: str) -> InputError:

@@ -27,7 +27,7 @@ from tieredkv.runtimes.gguf.vocabulary import PROBE
 DTYPE = "float16"  # as llama.cpp's own cache
 _SURVEYORS = [
     Path(__file__).with_stem(name)
-    for name in ("survey", "probe", "identity", "vocabulary", "compat", "recurrent", "trial")
+    for name in ("survey", "probe", "identity", "vocabulary", "compat", "recurrent", "translation", "trial")
 ]
 
 
@@ -49,6 +49,7 @@ def load_runtime(
     kept = _kept_at(parts)
     known = _read(kept)
     survey = known or surveyed(parts, threads)
+    parts = (Path(survey.copy),) if survey.copy else parts
     headers = [metadata.read(part) for part in parts]
     model = None if device == "cpu" or gpu_layers == 0 else _on_gpu(parts, headers, survey, gpu_layers)
     values = headers[0].values
@@ -106,9 +107,10 @@ def _kept_at(parts: Sequence[Path], *circumstances: object) -> Path:
 
 def _read(path: Path) -> Survey | None:
     try:
-        return parsed(Survey, path.read_bytes())
+        survey = parsed(Survey, path.read_bytes())
     except (OSError, ValueError):
         return None
+    return None if survey.copy and not Path(survey.copy).is_file() else survey
 
 
 def _keep(path: Path, record: dict[str, Any]) -> None:

@@ -1,10 +1,11 @@
-"""A GGUF file's header, as ggml reads it."""
+"""A GGUF file's header: reading it as ggml does, and writing one."""
 
 import ctypes
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from contextlib import suppress
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from tieredkv.errors import InputError
 from tieredkv.runtimes.gguf.library import ggml
 
-MAGIC = b"GGUF"
+MAGIC, ALIGNMENT = b"GGUF", 32
 _VALUES_START = 16  # after the magic, the version and the number of tensors
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("Q")
@@ -25,6 +26,7 @@ class Weight(NamedTuple):
     type: int
     start: int  # in the file
     nbytes: int
+    shape: tuple[int, ...]  # four sizes, fastest first
 
 
 class Header(NamedTuple):
@@ -51,7 +53,7 @@ def read(path: Path) -> Header:
     try:
         start = ggml("gguf_get_data_offset", c_size_t, c_void_p)(context)
         with path.open("rb") as file:
-            header = Header(_values(file.read(start)), _weights(context, start))
+            header = Header(dict(_values(file.read(start))), _weights(context, start))
     finally:
         ggml("gguf_free", None, c_void_p)(context)
     if size < (whole := max((each.start + each.nbytes for each in header.weights), default=0)):
@@ -66,8 +68,17 @@ def weights(parts: Sequence[Path], headers: Sequence[Header]) -> Iterator[tuple[
         yield from ((weight, data[weight.start : weight.start + weight.nbytes]) for weight in header.weights)
 
 
-def _values(data: bytes) -> dict[str, Any]:
-    """From a header that ggml has accepted. Asking ggml for each token of a vocabulary would take twice as long."""
+def first_values(data: bytes) -> dict[str, Any]:
+    """Those that lie whole within the first bytes of a file, which may be any file."""
+    values = {}
+    with suppress(KeyError, OverflowError, ValueError, struct.error):
+        for key, value in _values(data) if data.startswith(MAGIC) else ():
+            values[key] = value
+    return values
+
+
+def _values(data: bytes) -> Iterator[tuple[str, Any]]:
+    """Asking ggml for each token of a vocabulary would take twice as long."""
     at = _VALUES_START
 
     def numbers(dtype: str, count: int) -> list[Any]:
@@ -83,6 +94,8 @@ def _values(data: bytes) -> dict[str, Any]:
             start = at + 8
             at = start + length_at(data, at)[0]
             found.append(data[start:at])
+        if at > len(data):
+            raise ValueError("a string is cut short")
         if b"\0" in b"".join(found):  # llama.cpp takes each for a C string
             found = [each.partition(b"\0")[0] for each in found]
         return _text(b"\0".join([*found, b""])).split("\0")[:-1]
@@ -90,20 +103,54 @@ def _values(data: bytes) -> dict[str, Any]:
     def listed(kind: int, count: int) -> list[Any]:
         return strings(count) if kind == _STRING else numbers(_NUMBERS[kind], count)
 
-    values = {}
     for _ in range(*numbers("u8", 1)):
         (key,), (kind,) = strings(1), numbers("u4", 1)
-        values[key] = listed(*numbers("u4", 1), *numbers("u8", 1)) if kind == _ARRAY else listed(kind, 1)[0]
-    return values
+        yield key, listed(*numbers("u4", 1), *numbers("u8", 1)) if kind == _ARRAY else listed(kind, 1)[0]
 
 
 def _weights(context: int, start: int) -> list[Weight]:
     results = {"name": c_char_p, "type": c_int, "offset": c_size_t, "size": c_size_t}
     name, kind, offset, size = (ggml(f"gguf_get_tensor_{of}", each, c_void_p, c_int64) for of, each in results.items())
+    shape = ggml("gguf_get_tensor_ne", POINTER(c_int64), c_void_p, c_int64)
     return [
-        Weight(_text(name(context, at)), kind(context, at), start + offset(context, at), size(context, at))
+        Weight(
+            *(_text(name(context, at)), kind(context, at), start + offset(context, at), size(context, at)),
+            tuple(shape(context, at)[:4]),
+        )
         for at in range(ggml("gguf_get_n_tensors", c_int64, c_void_p)(context))
     ]
+
+
+def encoded(header: Header) -> bytes:
+    """The start of a file. Its weights follow in order, each padded to ALIGNMENT."""
+    values = {key: value for key, value in header.values.items() if key != "general.alignment"}
+    pieces = [MAGIC, struct.pack("<IQQ", 3, len(header.weights), len(values))]
+    pieces += [_encoded_string(key) + _encoded_value(value) for key, value in values.items()]
+    offset = 0
+    for weight in header.weights:
+        pieces += [_encoded_string(weight.name), struct.pack("<I4QIQ", 4, *weight.shape, weight.type, offset)]
+        offset += weight.nbytes + -weight.nbytes % ALIGNMENT
+    data = b"".join(pieces)
+    return data + bytes(-len(data) % ALIGNMENT)
+
+
+def _encoded_string(text: str) -> bytes:
+    data = text.encode()
+    return _LENGTH.pack(len(data)) + data
+
+
+def _encoded_value(value: Any) -> bytes:
+    """In the type that llama.cpp expects of such a value."""
+    is_list = isinstance(value, list)
+    items = value if is_list else [value]
+    if not items or isinstance(items[0], str):
+        kind, data = _STRING, b"".join(map(_encoded_string, items))
+    else:
+        dtype = {bool: "?", float: "f4", int: "i4" if is_list or value < 0 else "u4"}[type(items[0])]
+        if dtype in ("i4", "u4") and max(map(abs, items)) > np.iinfo(dtype).max:
+            dtype = "i8" if min(items) < 0 else "u8"
+        kind, data = next(kind for kind, each in _NUMBERS.items() if each == dtype), np.array(items, dtype).tobytes()
+    return (struct.pack("<IIQ", _ARRAY, kind, len(items)) if is_list else struct.pack("<I", kind)) + data
 
 
 def _text(data: bytes) -> str:

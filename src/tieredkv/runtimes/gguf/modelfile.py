@@ -58,12 +58,19 @@ class Modelfile:
             messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
         return messages
 
+    @property
+    def is_for_chat(self) -> bool:
+        return self._frames_chats or bool(self.renderer)
+
+    @property
+    def _frames_chats(self) -> bool:
+        is_for_code = ".Suffix" in self.template and not re.search(r"\.(Messages|System)\b", self.template)
+        return bool(_ACTION.sub(" ", self.template).strip()) and not is_for_code
+
     def require_template(self, name: str, path: str, jinja: str, named_tokens: list[str]) -> None:
         """Go templates are not run, so the file's `jinja` template must be able to stand in for this one."""
         text = _ACTION.sub(" ", self.template)
-        is_for_code = ".Suffix" in self.template and not re.search(r"\.(Messages|System)\b", self.template)
-        frames_chats = bool(text.strip()) and not is_for_code
-        if not jinja and (frames_chats or self.renderer):
+        if not jinja and self.is_for_chat:
             raise UnsupportedError(
                 f"the Ollama model {name} has only Ollama's own chat template, which cannot be run here: use its GGUF "
                 f"from the hub, as in --model owner/repository-GGUF, or --model {path} to continue plain text"
@@ -73,7 +80,7 @@ class Modelfile:
             # It writes the same text around every turn, so a word that the file's template lacks is a change.
             known = set(re.findall(r"\w+", " ".join([jinja.replace("\\n", " "), *named_tokens])))
             is_custom |= not known.union(["system", "user", "assistant"]).issuperset(re.findall(r"\w+", text))
-        if jinja and frames_chats and is_custom:
+        if jinja and self._frames_chats and is_custom:
             raise UnsupportedError(
                 f"the Ollama model {name} has a TEMPLATE of its own, which cannot be run here: create it again "
                 f"without one and with its instructions in SYSTEM, or use the file's template with --model {path}"

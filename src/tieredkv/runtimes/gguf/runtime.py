@@ -28,7 +28,7 @@ from tieredkv.runtimes.gguf.modelfile import Modelfile, sampling_defaults
 from tieredkv.runtimes.gguf.probe import Probe
 from tieredkv.runtimes.gguf.stepper import Stepper
 from tieredkv.runtimes.gguf.survey import Survey
-from tieredkv.runtimes.gguf.template import ChatTemplate
+from tieredkv.runtimes.gguf.template import ChatTemplate, stand_in
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
 
 
@@ -50,6 +50,8 @@ class GgufRuntime(Runtime):
         self.vocabulary = self.tokenizer = tokenizer_of(values)
         self.trained_length, self.dtype = survey.trained_length, dtype
         self.stepper = Stepper(model, survey.layers, threads, survey.recurrent)
+        if modelfile and modelfile.is_for_chat and not values.get("tokenizer.chat_template"):
+            values = {**values, "tokenizer.chat_template": stand_in(values)}
         self._survey, self._template = survey, ChatTemplate(values)
         self._bos = values.get("tokenizer.ggml.bos_token_id")
         self._fingerprint = identity.as_overridden(survey.weights, survey.architecture, model.overrides)

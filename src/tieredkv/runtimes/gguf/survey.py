@@ -15,16 +15,16 @@ import numpy as np
 
 from tieredkv.checked import parsed
 from tieredkv.errors import InputError, TieredKVError, UnsupportedError
-from tieredkv.runtimes.gguf import compat, identity, metadata
-from tieredkv.runtimes.gguf.library import F32, api, silence_log
+from tieredkv.runtimes.gguf import compat, identity, metadata, translation
+from tieredkv.runtimes.gguf.library import F32, api
 from tieredkv.runtimes.gguf.model import LEAST_BATCH, Model
 from tieredkv.runtimes.gguf.probe import Layer, Probe
 from tieredkv.runtimes.gguf.recurrent import StateFormat
+from tieredkv.runtimes.gguf.refusals import logged_errors
 from tieredkv.runtimes.gguf.vocabulary import PROBE
 
 PREDICTED, LIKELIEST = 8, 32  # the last tokens of the trial text, and the logits that are kept of each
 _ERRORS = {kind.__name__: kind for kind in (InputError, UnsupportedError)}
-_LOGGED_ERROR = 4  # ggml's level
 _SHORT_LENGTH = "rope.scaling.original_context_length"
 
 
@@ -58,6 +58,7 @@ class Survey:
     trial: Trial
     recurrent: StateFormat | None = None
     short_rope: ShortRope | None = None
+    copy: str = ""  # the file that llama.cpp loads in place of the user's: see translation.py
 
 
 def surveyed(parts: Sequence[Path], threads: int) -> Survey:
@@ -85,6 +86,8 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
 def _survey(parts: Sequence[Path], threads: int) -> Survey:
     headers = [metadata.read(part) for part in parts]
     compat.require_text_model(headers[0].values)
+    if copy := len(parts) == 1 and translation.copy_of(parts[0], headers[0]):
+        parts, headers = [copy], [metadata.read(copy)]
     overrides, name = compat.overrides(headers[0].values), str(headers[0].values.get("general.architecture"))
     values = headers[0].values | overrides
     if short_rope := _short_rope(parts, headers, values.get(f"{name}.{_SHORT_LENGTH}")):
@@ -116,7 +119,7 @@ def _survey(parts: Sequence[Path], threads: int) -> Survey:
     ).tolist()  # Ollama's key, which llama.cpp does not read
     ends = [token for token in range(model.vocab_size) if token in listed or api.llama_vocab_is_eog(model.vocab, token)]
     digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
-    return Survey(name, layers, trained, ends, *digests, trial, recurrent, short_rope)
+    return Survey(name, layers, trained, ends, *digests, trial, recurrent, short_rope, str(copy or ""))
 
 
 def _short_rope(parts: Sequence[Path], headers: Sequence[metadata.Header], length: Any) -> ShortRope | None:
@@ -132,22 +135,13 @@ def _short_rope(parts: Sequence[Path], headers: Sequence[metadata.Header], lengt
 
 def _load(parts: Sequence[Path], headers: Sequence[metadata.Header], overrides: dict[str, Any]) -> Model:
     """As `Model`, with llama.cpp's own reason for a failure."""
-    errors: list[str] = []
-
-    @api.llama_log_callback
-    def log(level: int, text: bytes, _: int) -> None:
-        if level == _LOGGED_ERROR:
-            errors.append(text.decode(errors="replace"))
-
-    api.llama_log_set(log, None)
-    try:
-        return Model(parts, overrides, check_weights=True)
-    except InputError as error:
-        reason = errors[0].partition(": ")[2].strip() if errors else "it gives no reason"
-        weights = [weight.name for header in headers for weight in header.weights]
-        raise InputError(f"{error}: {compat.explained(headers[0].values, weights, reason)}") from None
-    finally:
-        silence_log()
+    with logged_errors() as errors:
+        try:
+            return Model(parts, overrides, check_weights=True)
+        except InputError as error:
+            reason = errors[0].partition(": ")[2].strip() if errors else "it gives no reason"
+            weights = [weight.name for header in headers for weight in header.weights]
+            raise InputError(f"{error}: {compat.explained(headers[0].values, weights, reason)}") from None
 
 
 if __name__ == "__main__":

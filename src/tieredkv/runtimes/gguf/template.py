@@ -2,12 +2,23 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tieredkv.errors import UnsupportedError
 from tieredkv.runtimes.gguf.vocabulary import named_tokens
 
 _KEY = "tokenizer.chat_template"
+
+
+def stand_in(values: Mapping[str, Any]) -> str:
+    """Our template for the file's family, or none. Ollama's files of these have no template, as it has its own code."""
+    name = str(values.get("general.architecture"))
+    if name not in ("gemma3", "gemma4", "gpt-oss"):
+        return ""
+    has_layer_embeddings = bool(values.get("gemma4.embedding_length_per_layer_input"))
+    source = (Path(__file__).with_name("templates") / f"{name}.jinja").read_text("utf-8")
+    return f"{{% set has_layer_embeddings = {has_layer_embeddings} %}}{source}"
 
 
 class ChatTemplate:

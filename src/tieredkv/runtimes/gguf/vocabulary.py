@@ -41,14 +41,20 @@ _INFILL = {
 }
 
 
-def tokenizer_of(values: Mapping[str, Any]) -> Tokenizer:
-    """Raises UnsupportedError for a kind of tokenizer that is not known here, or a vocabulary that is not sound."""
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}
-    kind, pre = own.get("model"), str(own.get("pre") or "default")
+def require_known_kind(values: Mapping[str, Any]) -> tuple[str, str]:
+    """The names of the tokenizer and of its pre-tokenizer."""
+    kind, pre = values.get("tokenizer.ggml.model"), str(values.get("tokenizer.ggml.pre") or "default")
     if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedError(f"the file's tokenizer is {kind!r}, and only gpt2, llama and gemma4 are supported")
     if kind == "gpt2" and pre not in PATTERNS:
         raise UnsupportedError(f"the file's tokenizer is gpt2 with the pre-tokenizer {pre!r}, which is not supported")
+    return kind, pre
+
+
+def tokenizer_of(values: Mapping[str, Any]) -> Tokenizer:
+    """Raises UnsupportedError for a kind of tokenizer that is not known here, or a vocabulary that is not sound."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}
+    kind, pre = require_known_kind(values)
     if kind != "llama" and own.get("metaspace.prepend_scheme", "never") != "never":
         raise UnsupportedError(f"the file's tokenizer is {kind} with a space before the text, which is not supported")
 
