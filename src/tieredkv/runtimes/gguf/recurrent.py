@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -74,14 +75,14 @@ class State:
     """Stands in a row for the numbers that llama.cpp holds, and copies them out the first time that they are read."""
 
     def __init__(self, owner: "Sequences", sequence: int) -> None:
-        self.nbytes, self._owner, self._sequence = owner.part.nbytes, owner, sequence
-        self._numbers: np.ndarray | None = None
+        self.nbytes, self._turn, self._sequence = owner.part.nbytes, owner.turn, sequence
+        self._source: Sequences | np.ndarray = owner
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        with self._owner.turn:
-            if self._numbers is None:
-                self._numbers = self._owner.read(self._sequence)
-        return self._numbers
+        with self._turn:
+            if isinstance(self._source, Sequences):
+                self._source = self._source.read(self._sequence)
+            return self._source
 
 
 class Sequences:
@@ -103,24 +104,25 @@ class Sequences:
     def prepare(self, rows: Sequence[Row]) -> list[int]:
         """Gives each row a sequence that holds its state, for a step that will change it."""
         name, places = self.part.name, dict[Row, int]()
-        for row in rows:
-            state = row.recurrent.get(name)
-            for sequence, held in enumerate(self._held):
-                if held and state is not None and held() is state and sequence not in places.values():
-                    places[row] = sequence
-        state = None  # or this name would count as a user of it
+        for row, sequence in product(rows, range(self.room)):
+            # A row and its fork share a state, and only one of them can go on in its place.
+            if (
+                name in row.recurrent
+                and row.recurrent[name] is self._state(sequence)
+                and sequence not in places.values()
+            ):
+                places[row] = sequence
         for row in rows:
             if row not in places:
-                places[row] = min(set(range(self.room)) - set(places.values()), key=self._is_used)
+                places[row] = min(set(range(self.room)) - set(places.values()), key=lambda at: bool(self._state(at)))
                 self._release(places[row])
                 self._write(places[row], row.recurrent.get(name))
         for row, sequence in places.items():
-            row.recurrent = {}
+            row.recurrent = {}  # so that only a fork makes the old state worth copying
             self._release(sequence)
             row.recurrent = {name: (changed := State(self, sequence))}
             self._held[sequence] = weakref.ref(changed)
-            empty_attention(self._context, sequence)
-        for sequence in set(range(self.room)) - set(places.values()):
+        for sequence in range(self.room):
             empty_attention(self._context, sequence)
         return [places[row] for row in rows]
 
@@ -128,15 +130,15 @@ class Sequences:
         for sequence in range(self.room):
             self._release(sequence)
 
-    def _is_used(self, sequence: int) -> bool:
+    def _state(self, sequence: int) -> State | None:
         held = self._held[sequence]
-        return bool(held and held() is not None)
+        return held() if held else None
 
     def _release(self, sequence: int) -> None:
         """Copies its state out if anything still refers to it."""
-        held, self._held[sequence] = self._held[sequence], None
-        if held and (state := held()) is not None:
+        if state := self._state(sequence):
             np.asarray(state)
+        self._held[sequence] = None
 
     def _write(self, sequence: int, state: Any) -> None:
         api.llama_memory_seq_rm(self._context.memory, sequence, -1, -1)

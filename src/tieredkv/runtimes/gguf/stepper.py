@@ -60,8 +60,8 @@ class Stepper:
             memory = memory.with_rows([piece.memory.only_row() for piece in pieces])
         own_ids, threads = [piece.ids for piece in pieces], native.Threads(self.threads, POOL)
         step = Step(memory.rows_for_step(len(pieces)), own_ids)
-        spans = step.spans_for_core(threads) if memory.use_kernels else None
         self._prepare_context(step.rows, own_ids)
+        spans = step.spans_for_core(threads) if memory.use_kernels else None
         if spans is None:
             return self._decode_in_torch(memory, own_ids, ids, places)
         if memory.watcher:
