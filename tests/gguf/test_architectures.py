@@ -18,8 +18,7 @@ SPEC = "adaptive:budget=96,bits=16,heads=uniform"
 @pytest.mark.parametrize("name", files.ROTARY)
 def test_it_is_stock_llama_cpp_while_the_text_fits_and_transformers_with_the_memory_after(opened, tiny, name):
     runtime, ids = opened(name), random_ids(400)
-    # With room for more than 512 tokens llama.cpp takes LongRoPE's long factors, as we always do.
-    stock = torch.from_numpy(Stock(runtime.model, 600, 1).predict(ids, range(400)))
+    stock = torch.from_numpy(runtime.stock(400).predict(ids, range(400)))
     exact = logits_of(runtime, runtime.new_cache("exact"), ids, [150, 1, 1, 248])
     assert (exact - stock).abs().mean() < 0.01 * stock.std()
 

@@ -105,11 +105,12 @@ def test_a_damaged_recurrent_state_never_reaches_llama_cpp(opened, tmp_path, dam
         runtime.load_cache(tmp_path / "state")
 
 
-def test_stock_llama_cpp_rewinds_a_hybrid(opened):
-    stock, ids = Stock(opened("lfm2").model, 64, 1), random_ids(40)
-    expected = stock.predict(ids, [39])
-    stock.rewind(30)
-    assert is_close(stock.predict(ids[30:], [9]), expected)
+def test_stock_llama_cpp_forgets_a_branch_of_a_hybrid(opened):
+    stock, ids = opened("qwen3.5").stock(64), random_ids(40)
+    stock.predict(ids[:30], [])
+    with stock.branch():
+        expected = stock.predict(ids[30:], range(10))
+    assert np.array_equal(stock.predict(ids[30:], range(10)), expected)
 
 
 def test_longrope_keeps_its_short_factors_for_a_short_length_and_a_state_that_began_with_them(tiny, opened, tmp_path):

@@ -9,7 +9,6 @@ from torch import Tensor
 from tieredkv.evaluate.subject import Subject, last_places
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
-from tieredkv.runtimes.gguf.stock import Stock
 from tieredkv.torch.arena import torch_dtype
 
 _Row = TypeVar("_Row")
@@ -41,11 +40,13 @@ class GgufSubject(Subject):
 
     def __init__(self, runtime: GgufRuntime) -> None:
         self._runtime, self.dtype, self.trained_length = runtime, torch_dtype(runtime.dtype), runtime.trained_length
-        self._shapes = runtime.new_cache("exact").architecture.shapes
+        model = runtime.new_cache("exact").architecture
+        self._shapes = model.shapes[: len(model.shapes) - runtime.model.shared_layers]  # those with keys of their own
+        self._recurrent_bytes = model.recurrent_bytes
 
     def new_cache(self, spec: str | None, room: int) -> Any:
         if spec is None:
-            return _Rows(lambda: Stock(self._runtime.model, room, self._runtime.stepper.threads))
+            return _Rows(lambda: self._runtime.stock(room))
         return _Memories(self._runtime.new_cache(spec).emptied)
 
     def nbytes(self, cache: Any) -> int:
@@ -55,7 +56,7 @@ class GgufSubject(Subject):
         heads = (
             min(row.tokens, each.window - 1) * each.heads * each.width for row in cache.rows for each in self._shapes
         )
-        return 2 * sum(heads) * torch.float16.itemsize
+        return 2 * sum(heads) * torch.float16.itemsize + len(cache.rows) * self._recurrent_bytes
 
     def read(self, cache: Any, batch: Tensor, last_only: bool) -> Tensor:
         count = 1 if last_only else batch.shape[1]
@@ -65,10 +66,10 @@ class GgufSubject(Subject):
         (text,) = cache.rows
         if isinstance(text, Cache):
             return self._predict([text.fork() for _ in rows], rows, scored)
-        seen, logits = text.tokens, []
+        logits = []
         for row, count in zip(rows, scored, strict=True):
-            logits.append(self._predict([text], [row], [count]))
-            text.rewind(seen)
+            with text.branch():
+                logits.append(self._predict([text], [row], [count]))
         return torch.cat(logits)
 
     def _predict(self, caches: list[Any], rows: list[list[int]], scored: list[int]) -> Tensor:

@@ -30,8 +30,8 @@ _USE_TRANSFORMERS = "use its transformers model from the hub, as in --model owne
 _UNSUPPORTED = "its attention is not supported in any GGUF file, so choose another model"
 # What to do about each architecture that Ollama translates and we do not, when llama.cpp cannot load its file.
 _ADVICE = {
-    **dict.fromkeys(["gemma3n", "nemotron_h_moe", "olmo3", "qwen25vl", "qwen3vl", "qwen3vlmoe"], _USE_GGUF),
-    "laguna": _USE_TRANSFORMERS,
+    **dict.fromkeys(["nemotron_h_moe", "olmo3", "qwen25vl", "qwen3vl", "qwen3vlmoe"], _USE_GGUF),
+    **dict.fromkeys(["gemma3n", "laguna"], _USE_TRANSFORMERS),
     **dict.fromkeys(["deepseekocr", "glm4moelite", "glmocr", "llama4", "nemotron_h_omni"], _UNSUPPORTED),
 }
 _OTHER_MEDIA = re.compile(r"(v|a|s|mm|model\.vision_tower)\.")  # how the names of such weights begin

@@ -40,7 +40,8 @@ class Model:
         self.vocab = api.llama_model_get_vocab(self.handle)
         self.vocab_size: int = api.llama_vocab_n_tokens(self.vocab)
         self.is_hybrid: bool = api.llama_model_is_hybrid(self.handle)
-        self.shares_keys = self._value(f"{self._value('general.architecture')}.attention.shared_kv_layers") > "0"
+        shared = self._value(f"{self._value('general.architecture')}.attention.shared_kv_layers")
+        self.shared_layers = int(shared) if shared.isdecimal() else 0  # the last ones, which use others' keys
         # The most tokens in one pass over the weights.
         affordable = int(BATCH_WORK / max(1, api.llama_model_n_params(self.handle)))
         self.batch = BATCH if offload.layers else min(MOST_BATCH, 1 << max(LEAST_BATCH, affordable).bit_length() - 1)
@@ -79,7 +80,7 @@ class Context:
         if not self.handle:
             raise InputError(f"llama.cpp cannot make a context of {options.n_ctx:,} tokens for this model")
         weakref.finalize(self, _free, self.handle, model).atexit = False
-        if callback and model.shares_keys:
+        if callback and model.shared_layers:
             # Layers that use another's keys would skip the tokens with no logits, and their memories need them all.
             api.llama_set_embeddings_nextn(self.handle, True, False)
         self.memory = api.llama_get_memory(self.handle)

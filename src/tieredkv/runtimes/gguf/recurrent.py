@@ -37,7 +37,7 @@ class StateFormat:
     def of(cls, context: Context) -> "StateFormat":
         """From a context that has read something."""
         empty_attention(context, 0)
-        data = _serialised(context, 0).tobytes()
+        data = serialised(context, 0).tobytes()
         # Seven 32-bit fields, and two more for the empty cache of a sliding window.
         start = at = 36 if api.llama_model_n_swa(context.model.handle) else 28
         sizes = []
@@ -99,7 +99,7 @@ class Sequences:
 
     def read(self, sequence: int) -> np.ndarray:
         empty_attention(self._context, sequence)
-        return self._form.unpacked(_serialised(self._context, sequence))
+        return self._form.unpacked(serialised(self._context, sequence))
 
     def prepare(self, rows: Sequence[Row]) -> list[int]:
         """Gives each row a sequence that holds its state, for a step that will change it."""
@@ -143,10 +143,7 @@ class Sequences:
     def _write(self, sequence: int, state: Any) -> None:
         api.llama_memory_seq_rm(self._context.memory, sequence, -1, -1)
         numbers = np.zeros(self.part.size, np.float32) if state is None else np.ascontiguousarray(state)
-        data = self._form.packed(numbers)
-        address = ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
-        if not api.llama_state_seq_set_data_ext(self._context.handle, address, len(data), sequence, _ONLY_RECURRENT):
-            raise StateError("llama.cpp did not take a recurrent state")
+        restore(self._context, sequence, self._form.packed(numbers))
 
 
 def empty_attention(context: Context, sequence: int) -> None:
@@ -160,8 +157,14 @@ def empty_attention(context: Context, sequence: int) -> None:
         api.llama_memory_seq_rm(context.memory, source, -1, -1)
 
 
-def _serialised(context: Context, sequence: int) -> np.ndarray:
+def serialised(context: Context, sequence: int) -> np.ndarray:
     data = np.empty(api.llama_state_seq_get_size_ext(context.handle, sequence, _ONLY_RECURRENT), np.uint8)
     address = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
     api.llama_state_seq_get_data_ext(context.handle, address, len(data), sequence, _ONLY_RECURRENT)
     return data
+
+
+def restore(context: Context, sequence: int, data: bytes) -> None:
+    address = ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
+    if not api.llama_state_seq_set_data_ext(context.handle, address, len(data), sequence, _ONLY_RECURRENT):
+        raise StateError("llama.cpp did not take a recurrent state")

@@ -27,6 +27,7 @@ from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.modelfile import Modelfile, sampling_defaults
 from tieredkv.runtimes.gguf.probe import Probe
 from tieredkv.runtimes.gguf.stepper import Stepper
+from tieredkv.runtimes.gguf.stock import Stock
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate, stand_in
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
@@ -127,6 +128,12 @@ class GgufRuntime(Runtime):
             if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
                 raise InputError(f"a row takes one or more ids from 0 to {self.vocab_size - 1}")
         return self.stepper.step([(cache.memory, ids) for cache, ids in rows], places)
+
+    def stock(self, room: int) -> Stock:
+        """With llama.cpp's own cache, which takes LongRoPE's long factors only if it has room for a long text."""
+        short = self._survey.short_rope
+        least = short.length + 1 if short and self.trained_length > short.length else 0
+        return Stock(self.model, max(room, least), self.stepper.threads)
 
     def compile(self) -> None:
         """Its steps are native code already."""

@@ -84,7 +84,7 @@ class Stepper:
         with interrupts.put_off():
             if len(rows) > self._sequences.room:
                 self._sequences.release_all()
-                self._open_context(min(MOST_ROWS, 2 * len(rows) - 2))
+                self._open_context(len(rows))
             sequences = np.repeat(self._sequences.prepare(rows), len(ids[0]))
             self._context.sequence_of[: len(sequences)] = sequences
 
