@@ -4,7 +4,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 VLLM=$(sed -n 's/^vllm = .*vllm==\([0-9.]*\).*/\1/p' pyproject.toml)
-# What only a GPU needs, and what .venv has in a version that serves.
+# What only a GPU needs, and what serves in another version than vLLM asks for.
 LEFT_OUT='^(torch|numba|nvidia-|nvtx|flashinfer|apache-tvm|tilelang|quack|tokenspeed|humming|PyNv|fastsafetensors|instanttensor|opencv)'
 
 packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
@@ -17,5 +17,5 @@ echo "import site; site.addsitedir('$(packages .venv)')" > "$(packages .venv-vll
 install --no-deps "vllm==$VLLM"
 .venv-vllm/bin/python -c 'from importlib.metadata import requires; print(*requires("vllm"), sep="\n")' |
     grep -Ev "$LEFT_OUT|extra ==" > .venv-vllm/requirements.txt
-install --requirement .venv-vllm/requirements.txt
-install --no-deps --editable . --editable tests/vllm/rig
+install --requirement .venv-vllm/requirements.txt numba
+install --no-deps --editable tests/vllm/rig
