@@ -98,11 +98,37 @@ def test_beam_scores_are_right_while_folding(model, spec):
     torch.testing.assert_close(out.sequences_scores, scores, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("read", ["nothing", "the start of the ids", "other ids"])
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 9}, {"assistant_model": tiny_model(seed=1)}])
+def test_its_own_drafts_change_no_token(model, options, read):
+    ids, cache = random_ids(90), tieredkv.attach(model, SPEC)
+    if read != "nothing":
+        logits_of(model, ids[:, :20] if "start" in read else random_ids(20, seed=1), cache)
+    plain, taken_back, crop = cache.fork(), [], cache.crop
+    expected = generate(model, ids, plain, 60)
+    cache.crop = lambda count: (taken_back.append(-count), crop(count))
+    assert torch.equal(generate(model, ids, cache, 60, **options), expected)
+    assert sum(taken_back) > 0 and cache.counts == plain.counts and cache.counts["merges"]
+    assert cache.memory.rows[0].history == plain.memory.rows[0].history and not cache.is_croppable
+
+
+def test_crop_takes_back_the_end_of_a_recorded_pass_once(model):
+    cache, ids = tieredkv.attach(model, SPEC), random_ids(200, rows=2)
+    cache.activate_past_recording()
+    expected = logits_of(model, ids, cache)[:, -50:]
+    with pytest.raises(tieredkv.UnsupportedError, match="cannot take back 65"):
+        cache.crop(-65)
+    cache.crop(-50)
+    with pytest.raises(tieredkv.UnsupportedError, match="cannot take back 1 "):
+        cache.crop(-1)
+    torch.testing.assert_close(logits_of(model, ids[:, -50:], cache), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
-        ({"assistant_model": tiny_model(seed=1)}, "assistant_model"),
+        ({"prompt_lookup_num_tokens": 65}, "prompt_lookup_num_tokens can be at most 64"),
+        ({"assistant_early_exit": 1}, "assistant_early_exit"),
         ({"use_cache": False}, "use_cache=False"),
         ({"num_beams": 2, "no_such_option": 1}, "no_such_option"),
     ],

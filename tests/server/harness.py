@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 from functools import cache
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,17 +128,18 @@ def say(server, text):
     """Have the model write `text` and end its turn, in the next request alone."""
     tokens = server.tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
 
-    def step(rows, logits=True):
-        scores = usual(rows, logits)
-        if logits:
-            scores[:, tokens.pop(0)] = 1e4
-        if not tokens:
-            del server.runtime.step
-        return scores
+    def advance(usual, left, logits):
+        if left:
+            logits[left.pop(0)] = 1e4
+        return usual(logits)
 
-    vars(server.runtime).pop("step", None)
-    usual = server.runtime.step
-    server.runtime.step = step
+    def submit(jobs):
+        del server.runner.submit
+        for job in jobs:
+            job.reply.advance = partial(advance, job.reply.advance, list(tokens))
+        server.runner.submit(jobs)
+
+    server.runner.submit = submit
 
 
 def emit(server, *events):

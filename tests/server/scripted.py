@@ -5,20 +5,26 @@ import sys
 from pathlib import Path
 
 from tieredkv.cli import main
-from tieredkv.runtimes.transformers.runtime import TransformersRuntime
+from tieredkv.session.model import ChatModel
 
-script, usual, tokens = Path(sys.argv.pop(1)), TransformersRuntime.step, []
-
-
-def step(self, rows, logits=True):
-    scores = usual(self, rows, logits)
-    if logits and script.exists():
-        tokens[:] = self.tokenizer.encode("".join(json.loads(script.read_text())), add_special_tokens=False)
-        script.unlink()
-    if logits and tokens:
-        scores[:, tokens.pop(0)] = 1e4
-    return scores
+script, usual, tokens = Path(sys.argv.pop(1)), ChatModel.reply, []
 
 
-TransformersRuntime.step = step
+def reply(self, *arguments):
+    scripted = usual(self, *arguments)
+    unscripted = scripted.advance
+
+    def advance(logits):
+        if script.exists():
+            tokens[:] = self.runtime.tokenizer.encode("".join(json.loads(script.read_text())), add_special_tokens=False)
+            script.unlink()
+        if tokens:
+            logits[tokens.pop(0)] = 1e4
+        return unscripted(logits)
+
+    scripted.advance = advance
+    return scripted
+
+
+ChatModel.reply = reply
 main()

@@ -51,7 +51,6 @@ def test_a_stop_sequence_is_named(server):
     say(server, "One. Two")
     message = create(server, stop_sequences=["x", " T"])
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("One.", "stop_sequence", " T")
-    vars(server.runtime).pop("step", None)
 
 
 def test_a_prefill_is_continued_as_plain_text():

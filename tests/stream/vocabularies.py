@@ -112,16 +112,22 @@ def record(model):
 
 def script(model, tokens):
     """Makes `model` predict `tokens[0]` for as long as there is one; each is taken off when the model reads it."""
-    due = []
+    due, read = [], []
 
     def take(_, inputs):
+        read[:] = inputs[0][0].tolist()
         if due and tokens and inputs[0][0, 0] == tokens[0]:
             del tokens[0]
 
     def predict(_, __, logits):
+        draft = read[len(read) + 1 - logits.shape[1] :] if tokens else []
+        for at, drafted in enumerate([*draft, None]):
+            if tokens:
+                logits[:, at:, tokens[0]] = 1e4 * (at + 1)
+            if tokens[:1] != [drafted] or len(tokens) == 1:
+                break
+            del tokens[0]
         due[:] = tokens[:1]
-        if tokens:
-            logits[..., tokens[0]] = 1e4
 
     model.get_input_embeddings().register_forward_pre_hook(take)
     model.get_output_embeddings().register_forward_hook(predict)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any, Self
 
-from tieredkv.archive import records, semantic
+from tieredkv.archive import records, semantic, words
 from tieredkv.archive.cutting import LONGEST, cut
 from tieredkv.archive.index import Change, Index
 from tieredkv.archive.passage import ASSISTANT, CONVERSATION, USER, Entry, Passage
@@ -21,6 +21,8 @@ MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedd
 _STEP = 1 << 18  # characters that are cut at a time
 _BATCH = 1024  # passages that are indexed together
 _SPARE = 16  # a full archive frees this part of itself at once, since each drop costs a save of the whole file
+SHORTEST_PHRASE = 3  # words
+SEARCHED_PASSAGES = 1 << 14  # the newest, for a phrase, so that the time does not grow with the archive
 
 
 def parse_size(size: str | int) -> int:
@@ -149,6 +151,18 @@ class Archive:
         """Every passage, from the last to the first."""
         self.close()
         return map(self.index.passage, reversed(range(self.count)))
+
+    def around(self, text: str) -> str:
+        """A passage that has the last whole words of `text` in their order, with the passage after it. Or nothing."""
+        phrase = words.WORD.findall(words.folded(text))[1 : -1 if text[-1:].isalnum() else None]  # the ends may be cut
+        if len(phrase) < SHORTEST_PHRASE or all(word.lower() in words.STOP_WORDS for word in phrase):
+            return ""
+        for column in ("told", "answer"):
+            for position in self.index.newest_having(" ".join(phrase), column, SEARCHED_PASSAGES):
+                return "".join(
+                    self.index.passage(at).text for at in range(position, min(position + 2, self.index.count))
+                )
+        return ""
 
     def of_source(self, source: str) -> list[int]:
         self.close()

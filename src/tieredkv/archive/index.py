@@ -147,6 +147,13 @@ class Index:
             found.append(start + part.places(part.segment.having(phrases, column, most=limit)))
         return _joined(found)[:most]
 
+    def newest_having(self, phrase: str, column: Column, count: int) -> Iterator[int]:
+        """Among the newest `count` passages, the first of each segment that has a phrase, newest segment first."""
+        for part, start in reversed(self._placed()):
+            if (skipped := max(0, self.count - count - start)) < len(part.rows):
+                rows = part.segment.having([phrase], column, int(part.rows[skipped]), most=1)
+                yield from (start + part.places(rows)).tolist()
+
     def sample(self, phrase: str, column: Column, most: int) -> Sample:
         """The first passages of each segment that have a phrase, up to `most` in each."""
         found, unseen = [], 0.0

@@ -35,6 +35,7 @@ def chat(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     compile: options.Compile = False,
+    draft: options.Draft = True,
     archive: options.Archive = None,
     passage_tokens: options.PassageTokens = None,
     quotes: options.Quotes = False,
@@ -68,7 +69,7 @@ def chat(
             raise InputError(f"--system must come first, and {resumed} has begun already; it keeps what it pinned")
         if not stream.tokens:
             startup.instruct(stream, system or stream.system)
-        sampling = chat_options(stream.runtime.generation_defaults, given)
+        sampling = chat_options(stream.runtime.generation_defaults, given) | {"draft": draft}
         if seed is not None:
             sampling["seed"] = generator(seed)  # with the number itself, every turn would draw the same
         max_new_tokens = max_new_tokens or stream.transcript.model.max_tokens(NEW_TOKENS, stream.transcript.options)

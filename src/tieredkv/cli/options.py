@@ -74,6 +74,10 @@ Compile = Annotated[
         "A GGUF model needs none.",
     ),
 ]
+Draft = Annotated[
+    bool,
+    typer.Option("--draft/--no-draft", help="Check several tokens in one pass where the answer quotes earlier text."),
+]
 Archive = Annotated[
     str | None,
     typer.Option(

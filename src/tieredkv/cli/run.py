@@ -41,6 +41,7 @@ def run(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     compile: options.Compile = False,
+    draft: options.Draft = True,
     archive: options.Archive = None,
     passage_tokens: options.PassageTokens = None,
     quotes: options.Quotes = False,
@@ -99,7 +100,7 @@ def run(
         if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
         job.read(pin, inputs, skim, raw)
-        job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
+        job.write(prompt, max_new_tokens, sampling | {"draft": draft}, must_search=archive not in (None, startup.OFF))
         if state:
             job.save(state)
     tell(job.summary() + (f"; saved to {state}" if state else ""))

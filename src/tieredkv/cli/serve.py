@@ -71,6 +71,7 @@ def serve(
     gpu_layers: options.GpuLayers = "auto",
     dtype: options.Dtype = None,
     compile: options.Compile = False,
+    draft: options.Draft = True,
     archive: Annotated[
         str,
         typer.Option(
@@ -146,7 +147,7 @@ def serve(
         store = Store(runtime, memory, max_states, state_dir, max_disk * MIB, max_memory and max_memory * MIB)
         current = collection.current if collection else None
         name = model or options.DEFAULT_MODEL
-        service = Service(name, runtime, store, archive_size, aliases or (), current, passage_tokens)
+        service = Service(name, runtime, store, archive_size, aliases or (), current, passage_tokens, draft)
         runner = Runner(runtime, store, max_batch)
         if compile:
             runtime.compile()

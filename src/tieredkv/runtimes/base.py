@@ -87,6 +87,10 @@ class Runtime(ABC):
         """
 
     @abstractmethod
+    def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
+        """As `step`, for the logits after any ids. `places` rise, and count among the rows' ids laid end to end."""
+
+    @abstractmethod
     def compile(self) -> None:
         """Decode with a compiled step from now on, which is compiled when it is first needed."""
 

@@ -9,6 +9,7 @@ from tieredkv.server.capacity import MemoryUse
 from tieredkv.server.claims import ANYONE, Owner
 from tieredkv.server.prompt import Prompt, TokenSequence
 from tieredkv.server.search import Found
+from tieredkv.session.drafts import Drafter
 from tieredkv.session.reply import Output, Reply
 from tieredkv.session.turn import Branch, Turn
 
@@ -39,6 +40,7 @@ class Job:
     is_over: bool = False  # any thread may set it
     is_prefilling: bool = True
     found: Found = field(default_factory=Found)
+    drafter: Drafter | None = None
     request: object = None  # the same for all that were submitted together
     owner: Owner = ANYONE  # of the states that it leaves behind
 

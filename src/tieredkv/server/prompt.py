@@ -16,6 +16,8 @@ from tieredkv.session.template import BREAK
 from tieredkv.session.tokenizer import Encoder
 from tieredkv.session.turn import Branch, shared_length
 
+CHARACTERS = 4  # in a token, roughly
+
 
 class Key(NamedTuple):
     anchor: str
@@ -59,6 +61,19 @@ class Prompt:
         if index not in self._tokens:
             self._tokens[index] = array("q", chain.from_iterable(self._windows(index)))
         return self._tokens[index]
+
+    def last_tokens(self, count: int) -> "array[int]":
+        """About so many. A long text that a kept state holds is not tokenised whole for this."""
+        ids = array("q")
+        for index in reversed(range(self.last_anchor + 1)):
+            if len(ids) >= count:
+                break
+            part, special = self._parts[2 * index], self._parts[2 * index + 1 : 2 * index + 2]
+            if index not in self._tokens and len(part) > CHARACTERS * count:  # type: ignore[arg-type]
+                ids[:0] = Prompt(self._encoder, [part[-CHARACTERS * count :], *special]).segment(0)  # type: ignore[index]
+                break
+            ids[:0] = self.segment(index)[-count:]
+        return ids[-count:]
 
     def count(self, enough: int | None = None) -> int:
         """Its tokens. It stops soon after it has counted more than `enough`."""
@@ -105,8 +120,8 @@ class TokenSequence:
     def __len__(self) -> int:
         return self._starts[-1] + len(self._pieces[-1])
 
-    def append(self, token: int) -> None:
-        self._pieces[-1].append(token)
+    def extend(self, ids: Sequence[int]) -> None:
+        self._pieces[-1].extend(ids)
 
     def between(self, start: int, stop: int) -> Iterator[int]:
         return chain.from_iterable(self._slices(start, stop))

@@ -1,4 +1,4 @@
-"""The model's one thread. An iteration prefills a chunk of one prompt, and decodes a token of each answer.
+"""The model's one thread. An iteration prefills a chunk of one prompt, and takes a decode step of each answer.
 
 The two are separate steps, so that a row's logits do not depend on its neighbours.
 """
@@ -115,7 +115,8 @@ class Runner:
     def _start_job(self, job: Job) -> None:
         cache, sequence = self.store.resume(job.prompt, job.pending, job.owner)
         length, cached = len(sequence), cache.tokens_seen
-        turn = Turn(Context(self._runtime, cache, sequence.between(cached, length)), job.reply, job.branch)
+        context = Context(self._runtime, cache, sequence.between(cached, length))
+        turn = Turn(context, job.reply, job.branch, drafter=job.drafter)
         checkpoints = _checkpoints(job, sequence, cached)
         job.is_prefilling = bool(checkpoints)
         self.running.append(Running(job, turn, sequence, length, cached, checkpoints))
@@ -148,12 +149,14 @@ class Runner:
         self._end_if_over(running)
 
     def _decode(self, rows: list[Running]) -> None:
-        self.totals.update(decode_steps=1, completion_tokens=len(rows))
+        self.totals.update(decode_steps=1)
         for each, logits in zip(rows, Turn.predict([each.turn for each in rows]), strict=True):
             each.work += 1
             with self._failing([each.job]):
+                ids, written = each.job.reply.ids, len(each.job.reply.ids)
                 outputs = each.turn.advance(logits)
-                each.sequence.append(each.job.reply.ids[-1])
+                each.sequence.extend(ids[written:])
+                self.totals.update(completion_tokens=len(ids) - written)
                 for output in outputs:
                     each.job.send(output)
                 self._end_if_over(each)

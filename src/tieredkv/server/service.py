@@ -3,7 +3,7 @@
 import secrets
 from array import array
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from tieredkv.errors import UnsupportedError
@@ -21,6 +21,7 @@ from tieredkv.server.schema import CHAT_TOKENS, COMPLETION_TOKENS, ApiError, Cha
 from tieredkv.server.search import Search
 from tieredkv.server.store import Store
 from tieredkv.server.uploads import Uploads
+from tieredkv.session.drafts import WINDOW
 from tieredkv.session.logprobs import Logprobs
 from tieredkv.session.model import ChatModel, ChatOptions
 from tieredkv.session.reply import Reply
@@ -37,6 +38,7 @@ class Service:
         aliases: Sequence[str] = (),
         documents: Documents | None = None,
         passage_tokens: int | None = None,
+        draft: bool = True,
     ) -> None:
         """`archive` is the size of each conversation's archive. Without one, no history is searched.
 
@@ -46,6 +48,7 @@ class Service:
         self.name, self._runtime, self._store, self._capacity = self.names[0], runtime, store, Capacity(store)
         self.archives = None if archive is None else Archives(archive)
         self._model = model = ChatModel(runtime)
+        self.drafts = draft
         self.uploads = Uploads(model.encoder, self._capacity.file_tokens, documents)
         self.can_chat, self.thinks = model.can_chat, model.thinks
         self.usual_tokens = model.max_tokens(CHAT_TOKENS, ChatOptions(effort="none"))  # of an answer with no thoughts
@@ -84,7 +87,7 @@ class Service:
                 for index in range(request.n)
             ]
             jobs += _chained(prompt, replies, self._capacity.state_bytes(prompt, length + most))
-        return jobs
+        return self._with_drafters(jobs)
 
     def chat(self, request: ChatRequest, owner: Owner = ANYONE) -> list[Job]:
         """The states and the archive that it leaves behind belong to `owner`."""
@@ -116,7 +119,7 @@ class Service:
             for index in range(request.n)
         ]
         nbytes = self._capacity.state_bytes(prompt, length + most) * (2 if branch else 1)
-        return _chained(prompt, replies, nbytes, found=found, owner=owner)
+        return self._with_drafters(_chained(prompt, replies, nbytes, found=found, owner=owner))
 
     def count(self, request: ChatRequest) -> int:
         """The tokens of its prompt."""
@@ -168,6 +171,15 @@ class Service:
         if not ids or max(ids) >= size:
             raise ApiError(f"a prompt needs at least one token, and the ids end at {size - 1}", "prompt")
         return ids
+
+    def _with_drafters(self, jobs: list[Job]) -> list[Job]:
+        last_tokens = cache(lambda prompt: prompt.last_tokens(WINDOW))  # the choices of a request share a prompt
+        for job in jobs if self.drafts else ():
+            before = last_tokens(job.prompt)
+            if job.branch:
+                before = before[: -job.branch.replaces] + array("q", job.branch.ids[-WINDOW:])
+            job.drafter = self._model.drafter(job.reply, before)
+        return jobs
 
     def _sampler(self, request: Generation, index: int, ends: list[int]) -> Sampler:
         """Each choice has a seed of its own, so its neighbours in a batch make no difference."""

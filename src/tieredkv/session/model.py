@@ -1,17 +1,19 @@
 """A loaded model as a turn sees it: how its prompts are written, how much of them is pinned, and how it replies."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+from tieredkv.archive.archive import Archive
 from tieredkv.errors import SpecError, UnsupportedError
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.session.calls import ToolOptions
+from tieredkv.session.drafts import Drafter, PassCosts
 from tieredkv.session.logprobs import Logprobs
 from tieredkv.session.messages import Roles, fit_tools
 from tieredkv.session.reply import Prelude, Reply, Stops
@@ -50,6 +52,7 @@ class ChatModel:
             self._template = error
         self.encoder = Encoder(runtime.vocabulary, self.template.markers if self.can_chat else ())
         self.specials = runtime.special_tokens
+        self._costs = PassCosts()
 
     @property
     def can_chat(self) -> bool:
@@ -134,6 +137,19 @@ class ChatModel:
             drops_space=self._opens_with_a_space and not options.prefill,
             logprobs=logprobs,
         )
+
+    def drafter(self, reply: Reply, text: Iterable[int], archive: Archive | None = None) -> Drafter:
+        """For a reply that follows `text`. The lengths of passes affect rounding, so a seed's must not be timed."""
+        known = (token for token in text if token < self.runtime.vocab_size)
+        return Drafter(
+            known, None if reply.sampler.is_seeded else self._costs, archive and partial(self._quotes, archive)
+        )
+
+    def _quotes(self, archive: Archive, ids: Sequence[int]) -> list[int]:
+        if not (text := archive.around(self.runtime.vocabulary.decode(list(ids)))):
+            return []
+        tokens = chain.from_iterable(self._windows([text], markup=False))
+        return [token for token in tokens if token < self.runtime.vocab_size]
 
     def _stops(self, given: Sequence[str]) -> Stops:
         strings = given or self.runtime.generation_defaults.get("stop_strings") or ()

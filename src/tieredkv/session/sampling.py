@@ -166,6 +166,7 @@ class Sampler:
         self.end_tokens, self._suppressed = _listed(values["eos_token_id"]), _listed(values["suppress_tokens"])
         self._torch = sys.modules.get("torch") if values["seed"] is None else None
         self._random = generator(values["seed"])
+        self.is_seeded = values["seed"] is not None
         self._bias = logit_bias or {}
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._counts: Counter[int] = Counter()  # of the reply's own tokens
@@ -226,7 +227,7 @@ class Sampler:
 def _checked(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The value of every option."""
     if unknown := sorted(options.keys() - _OPTIONS.keys()):
-        raise InputError(f"generate has no option {unknown[0]}; it takes max_new_tokens, {', '.join(_OPTIONS)}")
+        raise InputError(f"generate has no option {unknown[0]}; it takes max_new_tokens, draft, {', '.join(_OPTIONS)}")
     given = {"do_sample": False, **options}
     if not given["do_sample"]:
         if idle := [name for name in _ONLY_FOR_SAMPLING if options.get(name) is not None]:

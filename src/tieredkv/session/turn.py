@@ -3,15 +3,18 @@
 The server interleaves the steps of many turns. A `Stream` runs one at a time.
 """
 
+import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple, Self
 
+from tieredkv import interrupts
 from tieredkv.errors import InputError
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Runtime
+from tieredkv.session.drafts import Drafter
 from tieredkv.session.reply import Output, Reply
 from tieredkv.session.sampling import RECENT, Logits
 
@@ -34,22 +37,47 @@ class Context:
         while len(self.pending) > (CHUNK if whole_chunks else 1):
             step([self], min(CHUNK, len(self.pending) - 1), logits=False)
 
+    @property
+    def room_for_draft(self) -> int:
+        """How many tokens can follow the pending one, and be taken back with no copy of the cache."""
+        model = self.cache.architecture
+        if model.mixers:
+            return 0
+        return min(self.cache.memory.only_row().tokens_in_place, model.limit - self.cache.tokens_seen) - 1
+
+    def follow_cache(self, seen: int) -> None:
+        """Moves on past the pending tokens that the cache has read since it had `seen` so many."""
+        taken = self.cache.tokens_seen - seen
+        self.recent.extend(self.pending[:taken])
+        del self.pending[:taken]
+
 
 def step(contexts: Sequence[Context], count: int, logits: bool) -> Sequence[Logits]:
     """Runs the next `count` pending tokens of each context through the model, as one batch."""
     runtime = contexts[0].runtime
     rows = [(context.cache, context.pending[:count].tolist()) for context in contexts]
-    if (highest := max(max(ids) for _, ids in rows)) >= runtime.vocab_size:
-        raise InputError(f"the tokenizer is not this model's: it gave id {highest} of {runtime.vocab_size}")
+    _require_known(runtime, rows)
     before = [context.cache.tokens_seen for context in contexts]
     try:
         return list(runtime.step(rows, logits))
     finally:
         # Go by the cache: Ctrl-C can come after the last layer has taken some or all of the tokens.
         for context, seen in zip(contexts, before, strict=True):
-            taken = context.cache.tokens_seen - seen
-            context.recent.extend(context.pending[:taken])
-            del context.pending[:taken]
+            context.follow_cache(seen)
+
+
+def _require_known(runtime: Runtime, rows: Sequence[tuple[Cache, list[int]]]) -> None:
+    if (highest := max(max(ids) for _, ids in rows)) >= runtime.vocab_size:
+        raise InputError(f"the tokenizer is not this model's: it gave id {highest} of {runtime.vocab_size}")
+
+
+class _Pass(NamedTuple):
+    """A decode step, as one of its turns sees it."""
+
+    context: Context
+    draft: list[int]
+    seen: int  # by the cache before it
+    written: int  # of the reply before it
 
 
 class Branch(NamedTuple):
@@ -75,6 +103,9 @@ class Turn:
 
     With a `branch`, the reply is decoded on a fork of the cache. The commit then drops the fork, and queues the reply
     behind the plain prompt: by `read_back`, or else token for token.
+
+    With a `drafter`, a decode step also reads a draft. Each token is still drawn from its own logits, and the step
+    goes on while that gives the draft's next, so drafts do not change what is sampled. The rest is taken back.
     """
 
     def __init__(
@@ -83,9 +114,12 @@ class Turn:
         reply: Reply,
         branch: Branch | None = None,
         read_back: Callable[[Reply], None] | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.context, self.reply, self.branch, self._read_back = context, reply, branch, read_back
+        self.drafter = drafter
         self._fork: Context | None = None
+        self._pass: _Pass | None = None  # between `predict` and `advance`
 
     @property
     def to_prefill(self) -> int:
@@ -106,24 +140,65 @@ class Turn:
         step([context], min(CHUNK, most, len(context.pending) - kept_back), logits=False)
 
     @staticmethod
-    def predict(turns: Sequence["Turn"]) -> Sequence[Logits]:
+    def predict(turns: Sequence["Turn"]) -> list[Sequence[Logits]]:
         """One decode step for turns that have nothing to prefill. Each must then be given its logits, by `advance`."""
-        return step([turn._current() for turn in turns], 1, logits=True)
+        rows, drafted, expected = [], 0, float(len(turns))
+        for turn in turns:
+            context, draft = turn._current(), list[int]()
+            if turn.drafter:
+                most = min(turn.reply.max_tokens - len(turn.reply.ids) - 1, context.room_for_draft)
+                draft, expected = turn.drafter.draft(most, len(turns), drafted, expected)
+            if draft:
+                context.cache.memory.only_row().set_mark(1 + len(draft))
+            turn._pass = _Pass(context, draft, context.cache.tokens_seen, len(turn.reply.ids))
+            rows.append((context.cache, [context.pending[0], *draft]))
+            drafted += len(draft)
+        runtime, started = turns[0].context.runtime, time.perf_counter()
+        _require_known(runtime, rows)
+        logits = runtime.predict(rows, range(len(rows) + drafted)) if drafted else runtime.step(rows, True)
+        for costs in {turn.drafter.costs for turn in turns if turn.drafter and turn.drafter.costs}:
+            costs.note(len(rows), drafted, time.perf_counter() - started)
+        bounds = pairwise(accumulate((len(ids) for _, ids in rows), initial=0))
+        return [list(logits[start:stop]) for start, stop in bounds]
 
-    def advance(self, logits: Logits) -> list[Output]:
-        """Samples the next token, and returns what can now be shown of the reply."""
-        outputs = self.reply.advance(logits)
-        self._current().pending.append(self.reply.ids[-1])
-        if self.reply.finish_reason:
+    def advance(self, logits: Sequence[Logits]) -> list[Output]:
+        """Samples the next token and those that the draft has right, and returns what can now be shown of the reply."""
+        assert self._pass
+        outputs, reply = list[Output](), self.reply
+        try:
+            for own, drafted in zip(logits, [*self._pass.draft, None], strict=True):
+                outputs += reply.advance(own)
+                if self.drafter:
+                    self.drafter.add(reply.ids[-1])
+                if reply.finish_reason or reply.ids[-1] != drafted:
+                    break
+        finally:
+            self._end_pass()
+        if reply.finish_reason:
             self.commit()
         return outputs
 
     def decode(self) -> list[Output]:
-        """For a turn that runs alone: prefills what is left, and advances by one token."""
+        """For a turn that runs alone: prefills what is left, and advances by one step."""
         while self.to_prefill:
             self.prefill()
         with self.context.runtime.uninterrupted():
-            return self.advance(self.predict([self])[0])
+            try:
+                return self.advance(self.predict([self])[0])
+            finally:
+                self._end_pass()
+
+    def _end_pass(self) -> None:
+        """Leaves the reply's last token pending, and the cache just before it, even if the step was interrupted."""
+        if not self._pass:
+            return
+        with interrupts.put_off():
+            context, draft, seen, written = self._pass
+            self._pass, new, row = None, self.reply.ids[written:], context.cache.memory.only_row()
+            if draft and not row.is_stepping:
+                row.take_back(context.cache.tokens_seen - seen - len(new))
+            context.pending.extend(new)
+            context.follow_cache(seen)
 
     def commit(self) -> None:
         """Ends the reply where it is. The context may then have tokens to prefill."""

@@ -295,19 +295,19 @@ class Stream:
 
     # Writing
 
-    def generate(self, max_new_tokens: int = NEW_TOKENS, **options: Any) -> Iterator[str]:
+    def generate(self, max_new_tokens: int = NEW_TOKENS, *, draft: bool = True, **options: Any) -> Iterator[str]:
         """Yield the continuation in pieces of whole characters, up to an end token or `max_new_tokens`.
 
         Greedy unless `do_sample=True`. The options are transformers': temperature, top_k, top_p, min_p, typical_p,
         repetition_penalty, no_repeat_ngram_size, min_new_tokens, eos_token_id and suppress_tokens. It also takes seed,
-        frequency_penalty and presence_penalty.
+        frequency_penalty and presence_penalty. With `draft`, a pass also checks a guess at the next tokens.
         What is generated becomes part of the stream, and the iterator can be dropped at any point.
         """
         sampler = self._sampler(max_new_tokens, options)
         self.keep_answer()
         if self.last_token is None:
             raise InputError("there is nothing to read: feed some text before generating")
-        return self._continue(sampler, max_new_tokens)
+        return self._continue(sampler, max_new_tokens, draft)
 
     def ask(
         self,
@@ -316,6 +316,7 @@ class Stream:
         *,
         leave_open: bool = False,
         progress: Progress = iter,
+        draft: bool = True,
         **options: Any,
     ) -> Answer:
         """One turn in the model's chat template, with the options of `generate`. Iterating the answer writes it.
@@ -335,7 +336,8 @@ class Stream:
         if self.runtime.default_messages and not self.tokens:
             self.instruct(None)
         found, reply = self._retrieve(question), transcript.reply(sampler, max_new_tokens)
-        return Answer(self._answer(question, found, reply, leave_open, progress, self._forgettings), reply, found)
+        pieces = self._answer(question, found, reply, leave_open, progress, draft, self._forgettings)
+        return Answer(pieces, reply, found)
 
     def _retrieve(self, question: str) -> Retrieval:
         exact, count = self.cache.memory.exact_tokens, self.transcript.model.count_tokens
@@ -376,23 +378,32 @@ class Stream:
             raise InputError(f"max_new_tokens must be a whole number, 0 or more, not {max_new_tokens!r}")
         return Sampler(self.runtime.generation_defaults, options)
 
-    def _continue(self, sampler: Sampler, max_new_tokens: int) -> Iterator[str]:
+    def _continue(self, sampler: Sampler, max_new_tokens: int, draft: bool) -> Iterator[str]:
         transcript, context = self.transcript, self.transcript.context
-        sampler.look_back(chain(context.recent, context.pending, transcript.encoder.peek()))
-        turn = Turn(context, Reply(sampler, transcript.decoder, max_new_tokens))
+        before = [*context.recent, *context.pending, *transcript.encoder.peek()]
+        sampler.look_back(before)
+        reply = Reply(sampler, transcript.decoder, max_new_tokens)
+        turn = Turn(context, reply, drafter=transcript.model.drafter(reply, before, self.archive) if draft else None)
         while not turn.reply.finish_reason and transcript is self.transcript:
             yield from (piece for piece in self._decode(turn) if isinstance(piece, str))
         self.keep_answer()
 
     def _answer(
-        self, question: str, found: Retrieval, reply: Reply, leave_open: bool, progress: Progress, forgettings: int
+        self,
+        question: str,
+        found: Retrieval,
+        reply: Reply,
+        leave_open: bool,
+        progress: Progress,
+        draft: bool,
+        forgettings: int,
     ) -> Iterator[Thought | str]:
         if forgettings != self._forgettings:  # its passages may be gone
             return
         self.keep_answer()
         if self.archive and found.whole:
             self._read_through(self.archive, found.whole, progress)
-        turn = self._begin_turn(question, found, reply, leave_open)
+        turn = self._begin_turn(question, found, reply, leave_open, draft)
         self._turn, self._leaves_open = turn, leave_open
         if self.archive:
             self.archive.add_message(question, USER, self.embeds_questions, defer=True)
@@ -412,25 +423,27 @@ class Stream:
         if pieces and is_all:
             archive.mark_as_read(sources)
 
-    def _begin_turn(self, question: str, found: Retrieval, reply: Reply, leave_open: bool) -> Turn:
+    def _begin_turn(self, question: str, found: Retrieval, reply: Reply, leave_open: bool, draft: bool) -> Turn:
         """Queues the question, and on a branch what the model is shown in its place."""
-        transcript, shown = self.transcript, self.transcript.draft()
+        transcript, shown = self.transcript, self.transcript.preview()
         if found.shown and not found.shown.startswith(question):
             shown.set_apart(has_passages=bool(found.passages))
         shown.ask(found.shown or question)
         shown.end_message()
         shown.flush()
         reply.sampler.look_back(chain(shown.context.recent, shown.context.pending))
+        before = chain(shown.context.recent, shown.context.pending)
+        drafter = transcript.model.drafter(reply, before, self.archive) if draft else None
         transcript.ask(question)
         if not found.shown and transcript.keeps_its_tokens(leave_open):
             transcript.end_message()
             transcript.decoder = reply.decoder  # so that `generate` can finish a character
-            return Turn(transcript.context, reply)
+            return Turn(transcript.context, reply, drafter=drafter)
         branch = Branch.between(transcript.context.pending, shown.context.pending)
-        return Turn(transcript.context, reply, branch, partial(transcript.read_back, leave_open=leave_open))
+        return Turn(transcript.context, reply, branch, partial(transcript.read_back, leave_open=leave_open), drafter)
 
     def _decode(self, turn: Turn) -> list[Thought | str]:
-        """One more token of the reply."""
+        """One more step of the reply. Its text is one piece, so the stream holds nothing that was not handed out."""
         is_in_place = not turn.branch
         if is_in_place:
             self.transcript.flush()
@@ -442,7 +455,10 @@ class Stream:
                 self.transcript.encoder.follow(turn.reply.ids[-1])
             if self.archive:
                 self._generated += [each for each in outputs if isinstance(each, str)]
-        return [each for each in outputs if isinstance(each, Thought | str)]
+        thought = "".join(each.text for each in outputs if isinstance(each, Thought))
+        text = "".join(each for each in outputs if isinstance(each, str))
+        pieces: list[Thought | str] = [Thought(thought)] if thought else []
+        return [*pieces, text] if text else pieces
 
     # The archive
 

@@ -70,7 +70,7 @@ class Transcript:
         """An independent copy."""
         return self._copy(self.context.cache.fork())
 
-    def draft(self) -> Self:
+    def preview(self) -> Self:
         """A copy that shares the cache, to see which tokens a text would give. It must not `read`."""
         return self._copy(self.context.cache)
 
@@ -102,23 +102,23 @@ class Transcript:
         """
         if not self.is_opening:
             raise InputError("only the opening of a stream can be pinned: feed it before any other text")
-        draft, cache = self.draft(), self.context.cache
-        for ids in draft._tokenise(text, markup):
-            draft.context.pending.extend(ids)
-            if len(draft.context) > LONGEST_OPENING:
+        preview, cache = self.preview(), self.context.cache
+        for ids in preview._tokenise(text, markup):
+            preview.context.pending.extend(ids)
+            if len(preview.context) > LONGEST_OPENING:
                 raise SpecError(f"instructions can have at most {LONGEST_OPENING:,} tokens")
             if not may_overflow:  # so that the refusal does not wait for the end of the text
-                cache.emptied().pin(len(draft.context))
+                cache.emptied().pin(len(preview.context))
         if self.is_all_pinned:
             unpinned = self._unpinned or cache.emptied()
-            pins = pinnable(unpinned, draft.tokens) if may_overflow else draft.tokens
-            if pins < draft.tokens:  # earlier calls may have pinned more than leaves room for a conversation
+            pins = pinnable(unpinned, preview.tokens) if may_overflow else preview.tokens
+            if pins < preview.tokens:  # earlier calls may have pinned more than leaves room for a conversation
                 cache.memory = unpinned.emptied().memory
             cache.pin(pins)
-            self._unpinned, self.is_all_pinned = unpinned, pins == draft.tokens
-        if self.speaker == "ready" and draft.tokens > self.tokens:
+            self._unpinned, self.is_all_pinned = unpinned, pins == preview.tokens
+        if self.speaker == "ready" and preview.tokens > self.tokens:
             self.speaker = "user"
-        self.encoder, self.context.pending = draft.encoder, draft.context.pending
+        self.encoder, self.context.pending = preview.encoder, preview.context.pending
 
     def instruct(self, system: str | None, may_overflow: bool = False) -> None:
         """Opens with instructions, which are pinned."""

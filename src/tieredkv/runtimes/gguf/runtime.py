@@ -121,7 +121,6 @@ class GgufRuntime(Runtime):
         return np.empty((len(rows), 0), np.float32)
 
     def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
-        """As `step`, for the logits after any ids. `places` rise, and count among the rows' ids laid end to end."""
         for cache, ids in rows:  # llama.cpp would abort, and the kernels trust the sizes
             if cache.architecture.weights != self._survey.weights:
                 raise InputError(f"this cache belongs to another model than {self.name}")

@@ -14,7 +14,7 @@ from tieredkv.runtimes import free_memory, sizing
 from tieredkv.runtimes.transformers import calibration, forward, mixers, routes
 from tieredkv.runtimes.transformers.cache import TieredCache
 from tieredkv.runtimes.transformers.families import EXAMINING, describe, length_by_hand, probed, short_length
-from tieredkv.runtimes.transformers.generate import Generate, KeepCache
+from tieredkv.runtimes.transformers.generate import Generate, PrepareInputs
 from tieredkv.runtimes.transformers.positions import TruePositions
 from tieredkv.runtimes.transformers.trial import require_agreement
 from tieredkv.runtimes.transformers.versions import decoder_of, require_supported, text_part
@@ -111,7 +111,7 @@ def detach(model: Any) -> None:
     forward.Forward.remove(decoder_of(model))
     for module in model.modules():
         Generate.remove(module)
-        KeepCache.remove(module)
+        PrepareInputs.remove(module)
         TruePositions.remove(module)
         mixers.Mixer.remove(module)
         routes.restore(module)
@@ -144,5 +144,4 @@ def _wrap(model: Any, architecture: Architecture) -> None:
     generators = [module for module in model.modules() if hasattr(type(module), "prepare_inputs_for_generation")]
     if generators:
         Generate.install(generators[-1])
-        if model.config.model_type in ("phi3", "phimoe", "phi4_multimodal"):
-            KeepCache.install(generators[-1])
+        PrepareInputs.install(generators[-1])

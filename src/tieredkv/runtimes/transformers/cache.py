@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tieredkv.errors import StateError, UnsupportedError
+from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.memory import files, snapshot
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.arena import Arena
@@ -16,7 +16,8 @@ from tieredkv.memory.cache import Cache
 from tieredkv.memory.memory import Memory
 from tieredkv.torch.recurrent import in_numpy
 
-NO_ROLLBACK = "needs to take tokens back, and a memory that has folded them cannot"
+MOST_TAKEN_BACK = 64  # columns at the end of a pass
+NOT_IN_A_HYBRID = "needs to take tokens back, which a hybrid's recurrent layers cannot"
 _BY_HANDLE: "WeakValueDictionary[int, TieredCache]" = WeakValueDictionary()
 
 
@@ -26,6 +27,8 @@ class TieredCache(Cache, transformers.Cache):
     def __init__(self, architecture: Architecture, memory: Memory) -> None:
         transformers.Cache.__init__(self, layers=[])
         super().__init__(architecture, memory)
+        self.records_past = False  # so that `crop` can take back the end of a pass
+        self.is_given_its_past = False  # by the `generate` in progress, at the start of its ids
         self._take_handle()
 
     @staticmethod
@@ -76,11 +79,26 @@ class TieredCache(Cache, transformers.Cache):
 
     @property
     def is_croppable(self) -> bool:
-        return False
+        return self.records_past
+
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        """From now on, `crop` can take back the last MOST_TAKEN_BACK columns of each pass, once."""
+        if self.architecture.mixers:
+            raise UnsupportedError(f"crop {NOT_IN_A_HYBRID}; fork() the cache beforehand instead")
+        self.records_past = True
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            raise UnsupportedError(f"crop {NO_ROLLBACK}; fork() the cache beforehand instead")
+        """A negative number takes back so many columns."""
+        count = -int(tokens_to_remove)
+        if count < 0:
+            raise InputError(f"crop takes the number of tokens to remove as a negative number, not {-count}")
+        if count > min((len(row.mark.ids) if row.mark else 0 for row in self.memory.rows), default=0):
+            raise UnsupportedError(
+                f"crop cannot take back {count} tokens: only up to {MOST_TAKEN_BACK} of the last pass, once, and after "
+                "activate_past_recording(). For more, fork() the cache beforehand"
+            )
+        for row in self.memory.rows:
+            row.take_back(count)
 
     def reset(self) -> None:
         self.memory = self.memory.with_rows([])

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.transformers import identity, mixers, operators
-from tieredkv.runtimes.transformers.cache import TieredCache
+from tieredkv.runtimes.transformers.cache import MOST_TAKEN_BACK, TieredCache
 from tieredkv.runtimes.transformers.routes import ATTENTION, RoutedConfig, our_step, prepare_checkpoints
 from tieredkv.runtimes.transformers.steps import Columns, Step
 from tieredkv.runtimes.transformers.versions import cache_argument, is_checkpointing, parameters
@@ -84,8 +85,15 @@ class Forward(Wrapper):
             prepare_checkpoints(self.module)
         whole = differentiable or lengths or _option(self.module.config, arguments, "output_hidden_states")
         chunk, hidden = columns if whole else CHUNK, None
-        for start in range(0, columns, chunk):
-            span = slice(start, start + chunk)
+        starts = {*range(0, columns, chunk)}
+        mark = max(0, columns - MOST_TAKEN_BACK) if cache.records_past and not (differentiable or lengths) else None
+        if mark is not None:  # a tape of the whole prompt would be as large as the ordinary cache
+            mark = 0 if whole else mark
+            starts.add(mark)
+        for start, stop in pairwise([*sorted(starts), columns]):
+            span = slice(start, stop)
+            for row in cache.memory.rows_for_step(rows) if start == mark else ():
+                row.set_mark(columns - mark)
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
             step = Step(cache, everything.within(span))
             step.batch.differentiable, step.batch.repeats, step.batch.device_map = (
@@ -98,7 +106,7 @@ class Forward(Wrapper):
             with mixers.serving(step):
                 output = self._layers(arguments, positions.to(tokens.device), step)
             step.finish()
-            if columns > chunk:
+            if len(starts) > 1:
                 part = output.last_hidden_state
                 hidden = part.new_empty((rows, columns, part.shape[2])) if hidden is None else hidden
                 hidden[:, span] = part

@@ -1,4 +1,4 @@
-"""The stock `generate`, kept from skipping or re-reading tokens and from features that need a rollback."""
+"""The stock `generate`, kept from skipping or re-reading tokens and from features that the memory cannot serve."""
 
 import warnings
 from typing import Any
@@ -10,11 +10,12 @@ from transformers import GenerationMixin
 
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.memory.history import EMBEDDING, History
-from tieredkv.runtimes.transformers.cache import NO_ROLLBACK, TieredCache
+from tieredkv.runtimes.transformers.cache import MOST_TAKEN_BACK, NOT_IN_A_HYBRID, TieredCache
 from tieredkv.runtimes.transformers.versions import cache_argument
 from tieredkv.runtimes.transformers.wrapper import Wrapper, take_cache
 
-ROLLBACK_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "penalty_alpha")
+DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens")
+REFUSED_OPTIONS = ("assistant_early_exit", "use_mtp", "penalty_alpha")
 
 
 class Generate(Wrapper):
@@ -24,15 +25,28 @@ class Generate(Wrapper):
         cache = take_cache(kwargs)
         if cache is None:
             return self.__wrapped__(inputs, generation_config, *args, **kwargs)
+        recorded_past = cache.records_past
+        try:
+            return self._generate(cache, inputs, generation_config, args, kwargs)
+        finally:
+            cache.records_past, cache.is_given_its_past = recorded_past, False
 
+    def _generate(
+        self, cache: TieredCache, inputs: Tensor | None, generation_config: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         def option(name: str) -> Any:
             given = (getattr(config, name, None) for config in (generation_config, self.module.generation_config))
             return kwargs[name] if name in kwargs else next((each for each in given if each is not None), None)
 
         cache.memory.require_whole()
-        for name in ROLLBACK_OPTIONS:
-            if option(name):
-                raise UnsupportedError(f"generate with {name} {NO_ROLLBACK}")
+        if refused := next(filter(option, REFUSED_OPTIONS), None):
+            raise UnsupportedError(f"generate with {refused} is not supported with this cache")
+        if drafts := next(filter(option, DRAFT_OPTIONS), None):
+            if cache.architecture.mixers:
+                raise UnsupportedError(f"generate with {drafts} {NOT_IN_A_HYBRID}")
+            if (option("prompt_lookup_num_tokens") or 0) > MOST_TAKEN_BACK:
+                raise UnsupportedError(f"prompt_lookup_num_tokens can be at most {MOST_TAKEN_BACK} with this cache")
+            cache.activate_past_recording()
         if kwargs.get("use_cache") is False:
             raise InputError("use_cache=False would read every token again; leave it out, or leave the cache out")
         ids = inputs if inputs is not None else kwargs.get("input_ids")
@@ -51,7 +65,10 @@ class Generate(Wrapper):
         if len(tokens) != cache.batch_size:
             raise InputError(f"this cache holds a batch of {cache.batch_size}, and was given a batch of {len(tokens)}")
         if embeddings is None:
-            kwargs["attention_mask"] = _mask_with_past(cache, tokens, mask)
+            mask = kwargs["attention_mask"] = _mask_with_past(cache, tokens, mask)
+            cache.is_given_its_past = mask is None or mask.shape == tokens.shape
+            if drafts and mask is not None:  # assisted decoding takes a mask to be as long as the ids
+                kwargs["attention_mask"] = mask[:, -tokens.shape[1] :]
         elif tokens.shape[1] <= cache.tokens_seen or (mask is not None and mask.shape != tokens.shape[:2]):
             # transformers always skips as many embeddings as the cache has read.
             raise InputError(
@@ -67,15 +84,20 @@ class Generate(Wrapper):
                 cache.memory.rows = cache.memory.rows[::copies]
 
 
-class KeepCache(Wrapper):
-    """Phi-3 drops its cache at its short length, to read everything again with other phases."""
+class PrepareInputs(Wrapper):
+    """Has a pass take just the tokens that the cache has not read."""
 
     method = "prepare_inputs_for_generation"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, TieredCache) for each in kwargs.values()):
-            return GenerationMixin.prepare_inputs_for_generation(self.module, *args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        cache = next((each for each in kwargs.values() if isinstance(each, TieredCache)), None)
+        # The first pass of assisted decoding would read all its ids, whatever the cache holds.
+        if cache is not None and cache.is_given_its_past and kwargs.get("next_sequence_length", 0) is None:
+            kwargs["next_sequence_length"] = input_ids.shape[1] - cache.tokens_seen
+        # Phi-3 drops its cache at its short length, to read everything again with other phases.
+        if cache is not None and self.module.config.model_type in ("phi3", "phimoe", "phi4_multimodal"):
+            return GenerationMixin.prepare_inputs_for_generation(self.module, input_ids, *args, **kwargs)
+        return self.__wrapped__(input_ids, *args, **kwargs)
 
 
 def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) -> Tensor | None:

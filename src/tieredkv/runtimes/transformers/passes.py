@@ -1,7 +1,8 @@
 """Passes over an attached model that are not compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,8 +30,14 @@ def read(model: Any, ids: list[int], cache: TieredCache, lengths: list[int] | No
     decoder_of(model)(packed, tieredkv_lengths=lengths, **cache_argument(model, cache))
 
 
-def predict(model: Any, ids: Tensor, cache: TieredCache, lengths: list[int] | None = None) -> Tensor:
-    """Read ids [rows, tokens], or [1, tokens] of rows with these `lengths` -> logits [rows, vocabulary]."""
-    last = torch.tensor(lengths, device=ids.device).cumsum(0) - 1 if lengths else 1
-    output = model(ids, use_cache=True, logits_to_keep=last, tieredkv_lengths=lengths, **cache_argument(model, cache))
+def predict(
+    model: Any, ids: Tensor, cache: TieredCache, lengths: list[int] | None = None, places: Sequence[int] = ()
+) -> Tensor:
+    """Read ids [rows, tokens], or [1, tokens] of rows with these `lengths` -> logits [rows, vocabulary].
+
+    With `places`, the logits are those after these columns, in place of each row's last.
+    """
+    places = places or [end - 1 for end in accumulate(lengths or ())]
+    kept = torch.tensor(places, device=ids.device) if places else 1
+    output = model(ids, use_cache=True, logits_to_keep=kept, tieredkv_lengths=lengths, **cache_argument(model, cache))
     return output.logits.flatten(0, 1)

@@ -69,8 +69,7 @@ class TransformersRuntime(Runtime):
 
     @torch.no_grad()
     def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> np.ndarray:
-        cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
-        ids, lengths = [token for _, tokens in rows for token in tokens], [len(tokens) for _, tokens in rows]
+        ids, cache, lengths = _packed(rows)
         if not logits:
             hf.read(self.model, ids, cache, lengths)
             return np.empty((len(rows), 0), np.float32)
@@ -81,9 +80,21 @@ class TransformersRuntime(Runtime):
             result = hf.predict(self.model, packed, cache, lengths)
         return result.float().numpy(force=True)
 
+    @torch.no_grad()
+    def predict(self, rows: Sequence[tuple[Any, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
+        ids, cache, lengths = _packed(rows)
+        packed = torch.tensor([ids], device=hf.input_device(self.model))
+        return hf.predict(self.model, packed, cache, lengths, places).float().numpy(force=True)
+
     def compile(self) -> None:
         self._compiled, self.compiles = hf.CompiledStep(self.model), True
 
     def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
         self._calibration = None
         return hf.calibrate(self.model, first_tokens(tokens_wanted(self.trained_length)) if first_tokens else None)
+
+
+def _packed(rows: Sequence[tuple[Any, Sequence[int]]]) -> tuple[list[int], hf.TieredCache, list[int]]:
+    """Their ids end to end, one cache for them all, and the length of each."""
+    cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
+    return [token for _, ids in rows for token in ids], cache, [len(ids) for _, ids in rows]
