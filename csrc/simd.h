@@ -205,6 +205,7 @@ TKV_INLINE uint16_t to_bfloat16(float value) {
 //   load_bytes       LANES unsigned bytes, widened
 //   load_shorts      LANES unsigned 16-bit numbers, widened
 //   load_short_bytes SHORT_LANES unsigned bytes, widened to 16 bits
+//   load_signed_bytes the same of signed bytes
 //   byte_dots        in each 16-bit lane, the dot product of a pair of unsigned bytes and a pair that are under 64
 //   add_dots         to each lane of `sums`, the dot product of that lane's pairs in `left` and `right`
 //   times            the rounded product of fractions of 32,768
@@ -215,6 +216,7 @@ TKV_INLINE Ints load_bytes(const void* from) { return Ints(_mm512_cvtepu8_epi32(
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(_mm512_cvtph_ps(load<__m256i>(from))); }
 TKV_INLINE Words load_short_bytes(const void* from) { return Words(_mm512_cvtepu8_epi16(load<__m256i>(from))); }
+TKV_INLINE Shorts load_signed_bytes(const void* from) { return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
 TKV_INLINE Words byte_dots(Words bytes, Words small) {
     return Words(_mm512_maddubs_epi16(__m512i(bytes), __m512i(small)));
 }
@@ -231,6 +233,7 @@ TKV_INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepu8_epi32(
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(_mm256_cvtph_ps(load<__m128i>(from))); }
 TKV_INLINE Words load_short_bytes(const void* from) { return Words(_mm256_cvtepu8_epi16(load<__m128i>(from))); }
+TKV_INLINE Shorts load_signed_bytes(const void* from) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 TKV_INLINE Words byte_dots(Words bytes, Words small) {
     return Words(_mm256_maddubs_epi16(__m256i(bytes), __m256i(small)));
 }
@@ -249,6 +252,7 @@ TKV_INLINE Ints load_bytes(const void* from) {
 TKV_INLINE Bits load_shorts(const void* from) { return Bits(vmovl_u16(load<uint16x4_t>(from))); }
 TKV_INLINE Floats load_float16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
 TKV_INLINE Words load_short_bytes(const void* from) { return Words(vmovl_u8(load<uint8x8_t>(from))); }
+TKV_INLINE Shorts load_signed_bytes(const void* from) { return Shorts(vmovl_s8(load<int8x8_t>(from))); }
 TKV_INLINE Words byte_dots(Words bytes, Words small) {
     const auto one = uint8x16_t(bytes), other = uint8x16_t(small);
     return Words(vpaddq_u16(vmull_u8(vget_low_u8(one), vget_low_u8(other)), vmull_high_u8(one, other)));
@@ -306,6 +310,9 @@ TKV_INLINE Floats load_float16(const void* from) {
 }
 TKV_INLINE Words load_short_bytes(const void* from) {
     return __builtin_convertvector(load<uint8_t __attribute__((vector_size(SHORT_LANES)))>(from), Words);
+}
+TKV_INLINE Shorts load_signed_bytes(const void* from) {
+    return __builtin_convertvector(load<int8_t __attribute__((vector_size(SHORT_LANES)))>(from), Shorts);
 }
 TKV_INLINE Words byte_dots(Words bytes, Words small) {
     return (bytes & 255) * (small & 255) + (bytes >> 8) * (small >> 8);

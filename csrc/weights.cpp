@@ -1,5 +1,7 @@
 #include "weights.h"
 
+#include <array>
+
 #include "product.h"
 
 namespace tkv {
@@ -7,7 +9,8 @@ namespace {
 
 constexpr int32_t GGML_F32 = 0, GGML_Q8_0 = 8;
 constexpr int64_t BLOCK = 32, BLOCK_BYTES = 2 + BLOCK;  // of Q8_0: a float16 scale, and then signed bytes
-constexpr int64_t LEAST_TOKENS = 16;                    // with fewer, widening the weights costs more than it saves
+constexpr int64_t MANY_TOKENS = 32;  // with fewer, widening whole rows of weights costs more than it saves
+constexpr int64_t TILE_ROWS = 2, TILE_TOKENS = 4, FEW_BAND = 64;        // of a product with fewer
 constexpr int64_t PANEL = int64_t{PRODUCT_VECTORS} * LANES, BAND = 48;  // tokens, and rows of weights, in one product
 
 bool is_matrix(const Node& node) { return node.ne[2] == 1 && node.ne[3] == 1; }
@@ -25,18 +28,79 @@ void widen(const uint8_t* blocks, int64_t width, float* row) {
     }
 }
 
+// The products of two rows of weights with some tokens, a block at a time. `out` is [TILE_ROWS * TILE_TOKENS].
+template <int TOKENS>
+TKV_INLINE void multiply_tile(std::array<const uint8_t*, TILE_ROWS> rows, const int16_t* tokens, int64_t width,
+                              Floats* out) {
+    constexpr int64_t VECTORS = BLOCK / SHORT_LANES;
+    Floats sums[TILE_ROWS][TOKENS] = {};
+    for (int64_t start = 0, at = 0; start < width; start += BLOCK, at += BLOCK_BYTES) {
+        prefetch_past(rows[0] + TILE_ROWS * at);
+#pragma GCC unroll 2
+        for (int64_t row = 0; row < TILE_ROWS; ++row) {
+            const Floats scale = fill(from_float16(load<uint16_t>(rows[row] + at)));
+            Shorts codes[VECTORS];
+#pragma GCC unroll 4
+            for (int64_t j = 0; j < VECTORS; ++j) codes[j] = load_signed_bytes(rows[row] + at + 2 + j * SHORT_LANES);
+#pragma GCC unroll 4
+            for (int64_t token = 0; token < TOKENS; ++token) {
+                Ints dot{};
+#pragma GCC unroll 4
+                for (int64_t j = 0; j < VECTORS; ++j) {
+                    dot = add_dots(dot, codes[j], load<Shorts>(tokens + token * width + start + j * SHORT_LANES));
+                }
+                sums[row][token] += to_floats(dot) * scale;
+            }
+        }
+    }
+#pragma GCC unroll 8
+    for (int64_t each = 0; each < TILE_ROWS * TOKENS; ++each) out[each] = sums[each % TILE_ROWS][each / TILE_ROWS];
+}
+
+// For a draft, or a batch of decoding rows. The weights pass through the registers, while memory brings the next.
+void multiply_few(const Node& product) {
+    const Node &weights = *product.src[0], &inputs = *product.src[1];
+    const int64_t width = weights.ne[0], outputs = weights.ne[1], tokens = inputs.ne[1];
+    Scratch scratch;
+    const auto shorts = Rows<int16_t>::in(scratch, tokens, width);
+    for (int64_t token = 0; token < tokens; ++token) {
+        shorts.from(token).set(1, reinterpret_cast<const float*>(row_of(inputs, token)));
+    }
+    Team::share(blocks_for(outputs, FEW_BAND), [&](int64_t band) {
+        for (int64_t first = band * FEW_BAND; first < std::min(outputs, (band + 1) * FEW_BAND); first += TILE_ROWS) {
+            const int64_t last = std::min(first + 1, outputs - 1);
+            const std::array rows{row_of(weights, first), row_of(weights, last)};
+            for (int64_t start = 0; start < tokens; start += TILE_TOKENS) {
+                const int64_t some = std::min(TILE_TOKENS, tokens - start);
+                const int16_t* numbers = shorts.from(start).numbers;
+                Floats sums[TILE_ROWS * TILE_TOKENS];
+                if (some == 4) multiply_tile<4>(rows, numbers, width, sums);
+                if (some == 3) multiply_tile<3>(rows, numbers, width, sums);
+                if (some == 2) multiply_tile<2>(rows, numbers, width, sums);
+                if (some == 1) multiply_tile<1>(rows, numbers, width, sums);
+                for (int64_t token = start; token < start + some; ++token) {
+                    float* out = static_cast<float*>(product.data) + token * outputs;
+                    out[first] = total(sums[(token - start) * TILE_ROWS]) * shorts.scales[token];
+                    out[last] = total(sums[(token - start) * TILE_ROWS + 1]) * shorts.scales[token];
+                }
+            }
+        }
+    });
+}
+
 }  // namespace
 
 bool suits_short_product(const Node& product) {
     const Node &weights = *product.src[0], &inputs = *product.src[1];
     const bool is_plain = weights.type == GGML_Q8_0 && weights.extra == nullptr && is_matrix(weights);
     const bool has_rows = inputs.type == GGML_F32 && inputs.nb[0] == sizeof(float) && is_matrix(inputs);
-    return HAS_FAST_DOTS && is_plain && has_rows && inputs.ne[1] >= LEAST_TOKENS;
+    return HAS_FAST_DOTS && is_plain && has_rows && inputs.ne[1] > 1;
 }
 
 void multiply_weights(const Node& product) {
     const Node &weights = *product.src[0], &inputs = *product.src[1];
     const int64_t width = weights.ne[0], outputs = weights.ne[1], tokens = inputs.ne[1];
+    if (tokens < MANY_TOKENS) return multiply_few(product);
     const int64_t panels = blocks_for(tokens, PANEL);
     const auto lanes_of = [&](int64_t panel) { return round_up(std::min(PANEL, tokens - panel * PANEL), LANES); };
 

@@ -1,4 +1,4 @@
-// A prompt's product with Q8_0 weights. On x86 llama.cpp has tuned products for most other types, but takes this one
+// The product of several tokens with Q8_0 weights. On x86 llama.cpp has tuned products for most other types, but takes this one
 // 32 numbers at a time, each with a scale. Whole rows of 16-bit integers are quicker, and round the inputs less.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""The core's product of a prompt with Q8_0 weights is held to one in float64."""
+"""The core's product of several tokens with Q8_0 weights is held to one in float64."""
 
 import ctypes
 
@@ -83,7 +83,7 @@ def widened(blocks):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "width"), [(16, 1, 32), (17, 47, 64), (49, 49, 128), (100, 203, 576), (33, 96, 8192)]
+    ("tokens", "outputs", "width"), [(5, 1, 32), (6, 47, 64), (7, 131, 960), (16, 6, 8192), (32, 1, 32), (33, 47, 64), (49, 49, 128), (100, 203, 576), (33, 96, 8192)]
 )
 def test_the_error_is_small_beside_the_lengths_of_the_rows(core, tokens, outputs, width):
     blocks, inputs = random_weights(outputs, width), np.random.default_rng(1).standard_normal((tokens, width), "f4")
@@ -95,10 +95,11 @@ def test_the_error_is_small_beside_the_lengths_of_the_rows(core, tokens, outputs
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_a_bad_number_spoils_its_own_token_or_output_and_no_other(core, number):
-    blocks, inputs = random_weights(50, 64), np.random.default_rng(1).standard_normal((20, 64), "f4")
+@pytest.mark.parametrize("tokens", [9, 40])
+def test_a_bad_number_spoils_its_own_token_or_output_and_no_other(core, tokens, number):
+    blocks, inputs = random_weights(50, 64), np.random.default_rng(1).standard_normal((tokens, 64), "f4")
     inputs[7, 9] = blocks["scale"][11, 1] = number
-    expected = (np.arange(20) != 7)[:, None] & (np.arange(50) != 11)
+    expected = (np.arange(tokens) != 7)[:, None] & (np.arange(50) != 11)
     np.testing.assert_array_equal(np.isfinite(product(core, blocks, inputs)), expected)
 
 
