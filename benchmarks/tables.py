@@ -226,10 +226,34 @@ def tuning(records):
         yield row | {"minutes": f"{figures['minutes']:.0f}"}
 
 
+def gain(totals):
+    """How many times as fast decoding is with drafts."""
+    return totals["drafts tokens"] / totals["drafts seconds"] / (totals["plain tokens"] / totals["plain seconds"])
+
+
+def drafts(records):
+    """Tokens a second, and then what a pass costs."""
+    ((_, arguments, figures),) = _each(records)
+    rows, at = [], f"at {arguments['position']:,}"
+    for name, own in figures["tasks"].items():
+        short, deep = own["short"], own["deep"]
+        row = {"task": f"{name} ({short['plain tokens']} tokens)"}
+        row["no drafts"] = digits(short["plain tokens"] / short["plain seconds"])
+        row["drafts"] = f"{digits(short['drafts tokens'] / short['drafts seconds'])} ({gain(short):.2f} ×)"
+        row["tokens a pass"] = f"{short['drafts tokens'] / short['drafts passes']:.2f}"
+        columns = {"plain": "no drafts", "drafts": "drafts", "stock": "stock", "stock lookup": "stock with lookup"}
+        rows.append(
+            row
+            | {f"{at}: {text}": digits(deep["plain tokens"] / deep[f"{key} seconds"]) for key, text in columns.items()}
+        )
+    passes = {"tokens in a pass": f"ms {at}"} | {str(size): digits(ms) for size, ms in figures["ms a pass"].items()}
+    return f"{markdown(rows)}\n\n{markdown([passes])}"
+
+
 TABLES = {
     table.__name__: table
     for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, tuning_memory, speed)
-} | {table.__name__: table for table in (search, serving, serving_limits, tuning)}
+} | {table.__name__: table for table in (search, serving, serving_limits, tuning, drafts)}
 TABLES |= {
     "gguf_kl": fidelity,
     "agent": serving,

@@ -83,7 +83,18 @@ def widened(blocks):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "width"), [(5, 1, 32), (6, 47, 64), (7, 131, 960), (16, 6, 8192), (32, 1, 32), (33, 47, 64), (49, 49, 128), (100, 203, 576), (33, 96, 8192)]
+    ("tokens", "outputs", "width"),
+    [
+        (5, 1, 32),
+        (6, 47, 64),
+        (7, 131, 960),
+        (16, 6, 8192),
+        (32, 1, 32),
+        (33, 47, 64),
+        (49, 49, 128),
+        (100, 203, 576),
+        (33, 96, 8192),
+    ],
 )
 def test_the_error_is_small_beside_the_lengths_of_the_rows(core, tokens, outputs, width):
     blocks, inputs = random_weights(outputs, width), np.random.default_rng(1).standard_normal((tokens, width), "f4")

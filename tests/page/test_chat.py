@@ -42,18 +42,19 @@ def held(server, start, rest):
     It gives a function that returns when the model has got that far.
     """
     script(server, start + rest)
-    left, gate, scripted = len(server.tokenizer.encode(start)), threading.Event(), server.runtime.step
+    left, gate, usual = len(server.tokenizer.encode(start)), threading.Event(), server.runtime.step
 
     def step(rows, logits=True):
         nonlocal left
         if logits and (left := left - 1) < 0:
             gate.wait()
-        return scripted(rows, logits)
+        return usual(rows, logits)
 
-    server.runtime.step = step
+    server.runtime.step, server.service.drafts = step, False  # so that a step is one token
     try:
         yield lambda: until(lambda: left < 0, SECONDS)
     finally:
+        server.runtime.step, server.service.drafts = usual, True
         gate.set()
 
 

@@ -7,8 +7,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from functools import cache
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 

@@ -39,9 +39,10 @@ def shown(server, *messages, **options):
             prompt.extend(seen + rows[0][1])
         return step(rows, logits)
 
-    server.runtime.step = noted
+    server.runtime.step, server.service.drafts = noted, False  # so that every step of the answer is a `step`
     reply = server.chat(*messages, **options)
     del server.runtime.step
+    server.service.drafts = True
     return reply, server.tokenizer.decode(prompt)
 
 

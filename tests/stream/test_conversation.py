@@ -27,7 +27,10 @@ def answer(conversation, message, text, pieces=None):
     vocabulary = stream.tokenizer.get_vocab()
     spelled = [vocabulary[character] for character in text.replace(" ", "▁" if "▁" in vocabulary else "Ġ")]
     script(stream.model, tokens := [*spelled, stream.tokenizer.eos_token_id])
-    got = "".join(piece for _, piece in zip(range(pieces or 99), conversation.answer(message, 99), strict=False))
+    got = "".join(
+        piece
+        for _, piece in zip(range(pieces or 99), conversation.answer(message, 99, draft=pieces is None), strict=False)
+    )
     tokens.clear()
     assert conversation.keep()
     return got

@@ -1,7 +1,7 @@
 """Small tokenizers of each family, and tiny models to go with them."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from string import printable
@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.models import tiny_model
+from tieredkv.memory.cache import Cache
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:60_000]
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -104,8 +105,19 @@ def whole(tokenizer, text, **options):
 
 
 def record(model):
-    """A list that gathers every token that goes through `model` from now on."""
+    """A list that gathers every token that goes through `model` from now on, and is not taken back."""
     seen = []
+
+    def take_back(row, columns):
+        del seen[len(seen) - columns :], row.take_back
+        row.take_back(columns)
+
+    def watch_drafts(_, __, options):
+        rows = (row for each in options.values() if isinstance(each, Cache) for row in each.memory.rows)
+        for row in filter(lambda row: row.mark, rows):
+            row.take_back = partial(take_back, row)
+
+    model.register_forward_pre_hook(watch_drafts, with_kwargs=True)
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.extend(inputs[0][0].tolist()))
     return seen
 

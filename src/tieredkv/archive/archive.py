@@ -21,7 +21,7 @@ MOST_EMBEDDED = 16_000  # characters that can arrive at once and still be embedd
 _STEP = 1 << 18  # characters that are cut at a time
 _BATCH = 1024  # passages that are indexed together
 _SPARE = 16  # a full archive frees this part of itself at once, since each drop costs a save of the whole file
-SHORTEST_PHRASE = 3  # words
+PHRASE_WORDS = 3  # by which a quotation is recognised
 SEARCHED_PASSAGES = 1 << 14  # the newest, for a phrase, so that the time does not grow with the archive
 
 
@@ -155,7 +155,8 @@ class Archive:
     def around(self, text: str) -> str:
         """A passage that has the last whole words of `text` in their order, with the passage after it. Or nothing."""
         phrase = words.WORD.findall(words.folded(text))[1 : -1 if text[-1:].isalnum() else None]  # the ends may be cut
-        if len(phrase) < SHORTEST_PHRASE or all(word.lower() in words.STOP_WORDS for word in phrase):
+        phrase = phrase[-PHRASE_WORDS:]
+        if len(phrase) < PHRASE_WORDS or all(word.lower() in words.STOP_WORDS for word in phrase):
             return ""
         for column in ("told", "answer"):
             for position in self.index.newest_having(" ".join(phrase), column, SEARCHED_PASSAGES):

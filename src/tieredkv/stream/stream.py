@@ -382,6 +382,8 @@ class Stream:
         transcript, context = self.transcript, self.transcript.context
         before = [*context.recent, *context.pending, *transcript.encoder.peek()]
         sampler.look_back(before)
+        if self.archive and draft:  # so that drafts can quote what was skimmed
+            self.archive.store()
         reply = Reply(sampler, transcript.decoder, max_new_tokens)
         turn = Turn(context, reply, drafter=transcript.model.drafter(reply, before, self.archive) if draft else None)
         while not turn.reply.finish_reason and transcript is self.transcript:
