@@ -43,15 +43,24 @@ def assert_same_state(stream, other):
     torch.testing.assert_close(stored(stream.cache.memory), stored(other.cache.memory), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "top_k": 2, "seed": 1}], ids=["greedy", "sampled"])
-def test_the_tokens_and_the_state_are_the_same_across_folds_and_the_repack(passes, sampling):
-    drafted = Stream(model_for(TOKENIZER), TOKENIZER, SPEC)
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "seed": 1}], ids=["greedy", "sampled"])
+def test_the_tokens_and_the_state_are_the_same_across_folds_and_the_repack(passes, sampling, monkeypatch):
+    """The drafts are given, since a text that repeats itself has ties between merges, which any rounding breaks."""
+    drafted, chance = Stream(model_for(TOKENIZER), TOKENIZER, SPEC), random.Random(0)
     drafted.feed(TOKENIZER.decode(whole(TOKENIZER, PROSE[:1000])[:40]))
     plain, repack_at = drafted.fork(), drafted.cache.memory.plans[0][0].repack_at
-    options = sampling | {"suppress_tokens": [*range(60), *range(66, len(TOKENIZER))]}  # so that it repeats itself
-    expected = "".join(plain.generate(200, draft=False, **options))
+    # At the end of a block. Within one, a count that is never read depends on where steps end.
+    count, options = 193 - drafted.tokens, sampling | {"no_repeat_ngram_size": 1}
+    expected = "".join(plain.generate(count, draft=False, **options))
     assert not passes and 40 < repack_at < plain.tokens - 64 and plain.cache.counts["merges"]
-    assert "".join(drafted.generate(200, **options)) == expected
+    ids = [*plain.transcript.context.recent, plain.last_token][-count:]
+
+    def draft(drafter, most, *_):
+        right = ids[drafter._written :][: max(0, min(most, chance.randint(1, LONGEST)))]
+        return [token if chance.random() < 0.85 else 9 for token in right], 1
+
+    monkeypatch.setattr(Drafter, "draft", draft)
+    assert "".join(drafted.generate(count, **options)) == expected
     assert sum(kept > 1 for kept, _ in passes) > 5 < sum(back > 0 for _, back in passes)
     assert_same_state(drafted, plain)
 
