@@ -88,9 +88,10 @@ def test_some_layers_rows_in_a_batch_and_python_in_each_layer(gpu, tiny, name, l
     assert layers_on(gpu, offloaded) == set(in_order[:layers])
 
     def logits(runtime, watcher=None):
-        first, second = (runtime.new_cache(SPEC + ",bits=16") for _ in range(2))
+        # Rounding would change what an adaptive memory merges, among random keys.
+        first, second = (runtime.new_cache("sink:4,60") for _ in range(2))
         first.memory.watcher = watcher
-        alone = logits_of(runtime, first, random_ids(600), [597, 1, 1, 1])
+        alone = logits_of(runtime, first, random_ids(100), [97, 1, 1, 1])
         return torch.cat([alone, step(runtime, [(first, [9, 10, 11]), (second, [12, 13, 14])])])
 
     expected, watched = logits(cpu), set()
