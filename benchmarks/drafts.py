@@ -6,10 +6,10 @@ docs/benchmarks.md has the method.
 """
 
 import argparse
+import colorsys
 import inspect
 import os
 import sys
-import textwrap
 from collections import Counter
 from pathlib import Path
 from statistics import median
@@ -66,10 +66,9 @@ def tasks(model, args):
     archive.close()
     asked = [each.text for each in conversation.sample({"single-hop": args.questions})]
     shown = [retrieve(Question(text), archive, args.passage_tokens, model.count_tokens).shown or text for text in asked]
-    change = "Rewrite this function with the variable `indents` renamed to `found`. Change nothing else."
-    body = inspect.getsource(textwrap.dedent).split('"""')
+    change = "Rewrite this function with its name changed to `to_hls`. Keep the rest of the code as it is."
     messages = {
-        EDIT: [f"```python\n{body[0].rstrip()}{body[2]}```\n\n{change}"],
+        EDIT: [f"{change}\n\n```python\n{inspect.getsource(colorsys.rgb_to_hls)}```"],
         ANSWERS: shown,
         STORY: ["Write a long story about a lighthouse keeper who finds a letter."],
     }
