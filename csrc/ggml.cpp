@@ -49,6 +49,10 @@ bool is_on_cpu(const Node& node, const tkv_hook& hook) {
     return hook.ggml.is_host((node.view_src ? node.view_src : &node)->buffer);
 }
 
+bool is_repacked(const Node& weights, const tkv_hook& hook) {
+    return weights.extra != nullptr && std::strcmp(hook.ggml.name(weights.buffer), "CPU_REPACK") == 0;
+}
+
 void attend(Node* /*node*/, int /*thread*/, int /*threads*/, void* argument) {
     if (auto* layer = static_cast<tkv_hook::Layer*>(argument)) {
         layer->team.work(tkv::count_jobs(layer->step), [&](int64_t job) { tkv::run_job(layer->step, job); });
@@ -156,7 +160,8 @@ bool attend_from_device(Node& node, tkv_hook& hook) {
 // Returns whether the graph must pause at this node.
 bool rewrite(Node& node, tkv_hook& hook) {
     if (node.op == hook.ops.rope) stop_rotating(node, hook);
-    const bool is_short_product = node.op == hook.ops.product && tkv::suits_short_product(node);
+    const bool is_short_product =
+        node.op == hook.ops.product && tkv::suits_short_product(node, is_repacked(*node.src[0], hook));
     if ((is_short_product && is_on_cpu(node, hook)) || runs(node, hook.ops, multiply)) take_product(node, hook);
     return (node.op == hook.ops.flash_attention || runs(node, hook.ops, attend)) && take_attention(node, hook);
 }

@@ -1,4 +1,4 @@
-// Vectors of numbers, in the extensions that GCC and Clang share. Only this file has any processor's instructions.
+// Vectors of numbers, in the extensions that GCC and Clang share. Only this and k_quants.cpp name instructions.
 #pragma once
 
 #include <bit>

@@ -118,11 +118,12 @@ typedef struct {
     int32_t none, rope, flash_attention, custom, product;
 } tkv_ggml_ops;
 
-// What the hook calls for a node that is on a device.
+// What the hook calls to learn where a node is, and to reach one on a device.
 typedef struct {
     bool (*is_host)(void* buffer);                                           // ggml_backend_buffer_is_host
     void (*get)(const void* node, void* data, size_t offset, size_t bytes);  // ggml_backend_tensor_get
     void (*set)(void* node, const void* data, size_t offset, size_t bytes);  // ggml_backend_tensor_set
+    const char* (*name)(void* buffer);                                       // ggml_backend_buffer_name
     tkv_pool pool;                                                           // ggml's threads, or null
 } tkv_ggml_functions;
 

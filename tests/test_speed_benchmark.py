@@ -1,8 +1,10 @@
 """The benchmarks that run beside a stock runtime measure what they say."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
+import drafts
 import gguf_kl
 import numpy as np
 import publish
@@ -51,6 +53,19 @@ def test_a_run_takes_every_measure_and_can_be_published(tiny, text, tmp_path, mo
     assert publish.main(["--results", str(results), "--docs", str(docs)]) and (docs / "images" / "speed.png").exists()
     ours, stock = (sum(seconds) for seconds in parts["prefill"]["seconds"].values())
     assert f"({stock / ours:.2f} ×)" in (docs / "benchmarks.md").read_text("utf-8")
+
+
+def test_drafts_are_measured_on_the_same_replies_as_the_peer(tiny, tmp_path):
+    turns = [{"id": str(at), "speaker": "Ann", "text": f"My heron number {at} is called Zed."} for at in range(3)]
+    asked = [{"category": 4, "question": "What is the heron called?", "answer": "Zed", "evidence": ["1"]}]
+    (tmp_path / "chat").write_text(json.dumps([{"sessions": [{"date": "May", "turns": turns}], "questions": asked}]))
+    sizes = "--memory adaptive:budget=128 --tokens 20 --position 320 --threads 1"
+    drafts.main([str(tiny.path), str(tmp_path / "chat"), "--results", str(tmp_path), *sizes.split()])
+    (record,) = records.load(tmp_path, "drafts").values()
+    for own in record["figures"]["tasks"].values():
+        assert own["deep"]["drafts tokens"] == own["deep"]["plain passes"] == own["short"]["plain tokens"] > 0
+    assert "at 320: stock with lookup" in tables.render("drafts", {"model": record})
+    assert list(drafts.peer_passes([1, 2, 3, 4, 5, 1], [2, 3, 9, 8, 7], 2, 10)) == [5, 1, 1]
 
 
 def test_ours_reads_each_token_once_and_decodes_from_each_position(tiny, tmp_path):

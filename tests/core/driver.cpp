@@ -63,7 +63,7 @@ void run_custom_op(tkv::Node* node, int threads) {
 
 // For nodes that are all on the CPU.
 int64_t new_hook(void* library, int64_t ops) {
-    const tkv_ggml_functions functions{[](void* /*buffer*/) { return true; }, nullptr, nullptr, nullptr};
+    const tkv_ggml_functions functions{[](void* /*buffer*/) { return true; }, nullptr, nullptr, nullptr, nullptr};
     const auto make = reinterpret_cast<decltype(&tkv_hook_new)>(dlsym(library, "tkv_hook_new"));
     return int64_t(make(as<const tkv_ggml_ops*>(ops), &functions));
 }

@@ -13,7 +13,7 @@ NONE, ROPE, ATTENTION, CUSTOM, PRODUCT = OPS = np.arange(5, dtype=np.int32)  # t
 F32, Q8_0 = 0, 8
 BLOCK = np.dtype([("scale", "f2"), ("codes", "i1", 32)])
 IS_HOST = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda buffer: True)
-FUNCTIONS = np.array([ctypes.cast(IS_HOST, ctypes.c_void_p).value, 0, 0, 0], np.uint64)  # the rest are for a device
+FUNCTIONS = np.array([ctypes.cast(IS_HOST, ctypes.c_void_p).value, 0, 0, 0, 0], np.uint64)  # the rest are for a device
 
 
 class WholeNode(Node):

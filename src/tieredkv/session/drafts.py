@@ -100,7 +100,7 @@ class Drafter:
             ends, self._matched = longer, self._matched + 1
         self._guess = []
         if len(ends):
-            onward = ends[ends >= before + self._source] if self._source else ()
+            onward = ends[ends >= before + self._source] if self._source else ends[:0]
             start = 1 + int(onward[0] if len(onward) else ends[-1])
             self._guess = ids[start : start + LONGEST].tolist()
             if self._matched > WEAK_MATCH:

@@ -141,9 +141,8 @@ class ChatModel:
     def drafter(self, reply: Reply, text: Iterable[int], archive: Archive | None = None) -> Drafter:
         """For a reply that follows `text`. The lengths of passes affect rounding, so a seed's must not be timed."""
         known = (token for token in text if token < self.runtime.vocab_size)
-        return Drafter(
-            known, None if reply.sampler.is_seeded else self._costs, archive and partial(self._quotes, archive)
-        )
+        quotes = partial(self._quotes, archive) if archive else None
+        return Drafter(known, None if reply.sampler.is_seeded else self._costs, quotes)
 
     def _quotes(self, archive: Archive, ids: Sequence[int]) -> list[int]:
         if not (text := archive.around(self.runtime.vocabulary.decode(list(ids)))):

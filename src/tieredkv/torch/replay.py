@@ -17,11 +17,11 @@ class Replay:
     def __init__(self, row: Row, batch_of: Callable[[list[Row], list[range]], Any]) -> None:
         self._row = weakref.proxy(row)  # which holds this
         self._copy, self._batch_of = row.copy(), batch_of
-        self._inputs: dict[int, list[Projections]] = defaultdict(list)  # by layer, and then by step
+        self._inputs: dict[int, list[list[Any]]] = defaultdict(list)  # by layer, and then by step
 
     def note(self, layer: int, inputs: Projections, tokens: slice) -> None:
         own = (each[tokens].detach().clone() for each in inputs[:3])
-        self._inputs[layer].append(Projections._make([*own, *inputs[3:]]))
+        self._inputs[layer].append([*own, *inputs[3:]])
 
     @torch.no_grad()
     def take_back(self, position: int) -> None:

@@ -14,7 +14,7 @@ from tieredkv.runtimes.gguf.offload import ACCELERATOR, devices
 from tieredkv.runtimes.gguf.probe import Layer
 
 _OPS = "NONE", "ROPE", "FLASH_ATTN_EXT", "CUSTOM", "MUL_MAT"  # in the order of tkv_ggml_ops
-_FUNCTIONS = "buffer_is_host", "tensor_get", "tensor_set"  # in the order of tkv_ggml_functions
+_FUNCTIONS = "buffer_is_host", "tensor_get", "tensor_set", "buffer_name"  # in the order of tkv_ggml_functions
 _Attend = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 
 
@@ -27,7 +27,7 @@ class Hook:
             ops[_OPS.index("MUL_MAT")] = -1
         functions = [ctypes.cast(ggml(f"ggml_backend_{name}", None), ctypes.c_void_p) for name in _FUNCTIONS]
         self.callback = core.tkv_hook_node
-        self.argument = core.tkv_hook_new(ops.ctypes.data, (ctypes.c_void_p * 4)(*functions, POOL))
+        self.argument = core.tkv_hook_new(ops.ctypes.data, (ctypes.c_void_p * 5)(*functions, POOL))
         native.require_memory(self.argument)
         weakref.finalize(self, core.tkv_hook_free, self.argument).atexit = False
         self._steps = np.zeros(len(layers), native.STEP)

@@ -93,7 +93,7 @@ class Forward(Wrapper):
         for start, stop in pairwise([*sorted(starts), columns]):
             span = slice(start, stop)
             for row in cache.memory.rows_for_step(rows) if start == mark else ():
-                row.set_mark(columns - mark)
+                row.set_mark(columns - start)
             arguments |= {name: tensor[:, span] for name, tensor in by_column.items() if tensor is not None}
             step = Step(cache, everything.within(span))
             step.batch.differentiable, step.batch.repeats, step.batch.device_map = (
