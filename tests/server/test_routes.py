@@ -143,12 +143,13 @@ def test_a_client_that_leaves_frees_its_row(server, path):
         scores[:, 100:101] = 1e4
         return scores
 
-    server.runtime.step = step
+    server.runtime.step, server.service.drafts = step, False  # so that every pass is a `step`
     try:
         with server.http.stream("POST", path, json={"model": "tiny"} | POSTS[path] | endless | {"stream": True}):
             until(lambda: server.runner.running)
         until(lambda: not server.runner.running)
     finally:
+        server.service.drafts = True
         del server.runtime.step
 
 

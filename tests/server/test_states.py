@@ -113,6 +113,7 @@ def test_states_in_memory_are_bounded_by_bytes():
 
 def test_answers_wait_until_there_is_memory_for_their_states():
     with in_thread(nbytes=1) as server, ThreadPoolExecutor(4) as pool:
+        server.service.drafts = False  # so that a step is one token
         replies = pool.map(lambda index: server.chat(f"Conversation {index}"), range(4))
         assert [each.usage.completion_tokens for each in replies] == [8] * 4
         assert server.metric("decode_steps_total") == 4 * 8  # one at a time

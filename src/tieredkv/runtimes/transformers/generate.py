@@ -114,7 +114,7 @@ def _mask_with_past(cache: TieredCache, ids: Tensor, given_mask: Tensor | None) 
     if same and columns > seen:
         if histories[0].embedded == seen and set(histories[0].first) == {EMBEDDING}:
             new = f"if all are new, say so with an attention_mask of {seen + columns} columns"
-            warnings.warn(f"the first {seen} ids are taken for the embeddings that were read; {new}", stacklevel=3)
+            warnings.warn(f"the first {seen} ids are taken for the embeddings that were read; {new}", stacklevel=4)
         return given_mask
     # Any ids match embeddings, so no more of them than were read must be new ones.
     if (same and not histories[0].embedded) or any(map(History.begins_like, histories, given)):
