@@ -16,8 +16,9 @@ from tieredkv.runtimes.loading import load_runtime
 from tieredkv.session import notations
 
 TYPES = {"text": "string", "digits": "string", "count": "integer", "on": "boolean", "list": "array", "map": "object"}
+TYPES |= {"from": "string", "max-age": "string"}
 ARGUMENTS = {"text": 'a "b": {c},\nNone </function> 日', "digits": "12", "count": -3, "on": True}
-ARGUMENTS |= {"list": [1.5, "x"], "map": {"a b": [False, None]}}
+ARGUMENTS |= {"list": [1.5, "x"], "map": {"a b": [False, None]}, "from": "f(a=1)", "max-age": "2"}
 CITY = {"city": {"type": "string", "description": "Where", "enum": ["Oslo", "Lima"]}}
 CITY |= {"days": {"type": "array", "items": {"type": "integer"}}, "late": {"type": "boolean"}}
 
@@ -53,9 +54,25 @@ def test_a_parser_reads_back_what_the_template_writes_and_no_call_that_is_cut_sh
     assert all(parse(written[:end], tools) in ([], parse(written, tools)) for end in range(len(written)))
 
 
-@pytest.mark.parametrize("call", ["f(1)", "f(a=open('x'))", "f(a={1})", "f(**{})", "f(a=b)", "1", "[" * 999, "\0"])
+@pytest.mark.parametrize(
+    "call", ["f(1)", "f(a=open('x'))", "f(a={1})", "f(**{})", "f(a=b)", "f()-g()", "1", "[" * 999, "\0"]
+)
 def test_python_that_is_no_plain_call_is_not_one(call):
     assert notations.in_python(f"<|tool_call_start|>[{call}]<|tool_call_end|>", []) == []
+
+
+def test_a_string_in_other_quotes_than_the_templates_is_left_as_it_is():
+    text, wanted = "None of x,y: f(a=1)", [("f", {"a": "None of x,y: f(a=1)", "b": None})]
+    assert notations.in_gemmas_json(f'<|tool_call>call:f{{ "a":"{text}",b:None}}<tool_call|>', []) == wanted
+    for quote in ("'", '"', "'''", '"""'):
+        call = f"<|tool_call_start|>[f(a={quote}{text}{quote},\n b=None)]<|tool_call_end|>"
+        assert notations.in_python(call, []) == wanted
+
+
+@pytest.mark.parametrize("properties", [["a"], "a", None, {"a": True}])
+def test_a_schema_that_tells_no_types_does_not_stop_a_call(properties):
+    call = "<function=f><parameter=a>1</parameter></function>"
+    assert notations.in_xml(call, [tool("f", properties)]) == [("f", {"a": 1})]
 
 
 @pytest.mark.parametrize(("family", "model"), [("gemma4", "google-gemma-4-31B-it"), ("gpt-oss", "openai-gpt-oss-120b")])

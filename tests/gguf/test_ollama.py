@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from hashlib import sha256
 
@@ -13,8 +14,9 @@ from tests.gguf import files
 from tests.gguf.runs import logits_of, random_ids
 from tests.layers import stored
 from tieredkv import calibrations
+from tieredkv.atomic import DRAFT
 from tieredkv.memory.files import read_header
-from tieredkv.runtimes.gguf import loading, metadata, survey
+from tieredkv.runtimes.gguf import loading, metadata, survey, translation
 from tieredkv.runtimes.loading import load_runtime
 
 TOKENIZER = "tokenizer.ggml."
@@ -131,7 +133,7 @@ def replaced(text, change):
 
 def test_a_copy_is_made_once_and_again_if_it_is_lost_and_goes_with_its_source(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(loading, "surveyed", survey._survey)  # which is quicker
+    monkeypatch.setattr(survey, "_survey_in_child", survey._survey)  # which is quicker
     first, second = (files.edited(tiny("gemma3").path, tmp_path / name, {}, MEDIA) for name in "ab")
     runtime = load_runtime(str(first))
     (copy,), cache = runtime.model.parts, runtime.new_cache("exact")
@@ -147,6 +149,25 @@ def test_a_copy_is_made_once_and_again_if_it_is_lost_and_goes_with_its_source(ti
     monkeypatch.setenv("TIEREDKV_CACHE", str(second))  # no folder can be made in a file
     with pytest.raises(tieredkv.InputError, match="weights for text cannot be copied .* TIEREDKV_CACHE"):
         load_runtime(str(second))
+
+
+def test_openings_at_once_make_one_copy_and_remove_one_that_was_left_unfinished(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path / "cache"))
+    path = files.edited(tiny("gemma3").path, tmp_path / "file", {}, MEDIA)
+    copy, write, writes = translation.copy_of(path), translation._write, []
+    unfinished = copy.rename(copy.with_name(f".earlier{DRAFT}"))
+    monkeypatch.setattr(translation, "_write", lambda *given: writes.append(given) or write(*given))
+    with ThreadPoolExecutor() as pool:
+        assert set(pool.map(translation.copy_of, [path] * 4)) == {copy}
+    assert len(writes) == 1 and copy.exists() and not unfinished.exists()
+
+
+def test_a_copy_that_llama_cpp_refuses_is_not_kept_and_the_error_names_the_users_file(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path / "cache"))
+    path = files.edited(tiny("gemma3").path, tmp_path / "file", {}, [*MEDIA, "unknown.weight"])
+    with pytest.raises(tieredkv.InputError, match=f"cannot load {path}"):
+        load_runtime(str(path))
+    assert path.exists() and [*tmp_path.rglob("source")] and not [*tmp_path.rglob("*.gguf")]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +62,26 @@ class Survey:
 
 
 def surveyed(parts: Sequence[Path], threads: int) -> Survey:
+    """A copy is made in this process, which can show its progress, and is not kept if it is refused."""
+    if survey := _survey_in_child(parts, threads):
+        return survey
+    copy = translation.copy_of(parts[0])
+    try:
+        survey = _survey_in_child([copy], threads)
+    except TieredKVError as refusal:
+        copy.unlink(missing_ok=True)
+        raise type(refusal)(str(refusal).replace(str(copy), str(parts[0]))) from None
+    assert survey, "a copy is in the hub's form"
+    return replace(survey, copy=str(copy))
+
+
+def _survey_in_child(parts: Sequence[Path], threads: int) -> Survey | None:
     # -P: a file in the working folder must not stand in for a module.
     command = [sys.executable, "-P", "-m", __name__, str(threads), *map(str, parts)]
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
     if not done.returncode:
-        return parsed(Survey, done.stdout)
+        return parsed(Survey, done.stdout) if done.stdout else None
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     kind, _, message = last.partition(": ")
     if kind in _ERRORS:
@@ -83,11 +97,12 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
     raise InputError(f"{parts[0]} is damaged, or not a model that llama.cpp can run: it stopped with {cause}")
 
 
-def _survey(parts: Sequence[Path], threads: int) -> Survey:
+def _survey(parts: Sequence[Path], threads: int) -> Survey | None:
+    """None for a file that llama.cpp can load only from a copy."""
     headers = [metadata.read(part) for part in parts]
     compat.require_text_model(headers[0].values)
-    if copy := len(parts) == 1 and translation.copy_of(parts[0], headers[0]):
-        parts, headers = [copy], [metadata.read(copy)]
+    if len(parts) == 1 and translation.needs_copy(headers[0]):
+        return None
     overrides, name = compat.overrides(headers[0].values), str(headers[0].values.get("general.architecture"))
     values = headers[0].values | overrides
     if short_rope := _short_rope(parts, headers, values.get(f"{name}.{_SHORT_LENGTH}")):
@@ -114,12 +129,10 @@ def _survey(parts: Sequence[Path], threads: int) -> Survey:
     trained = max(layer.longest for layer in layers) or api.llama_model_n_ctx_train(model.handle)
     if values.get(f"{name}.attention.temperature_scale"):  # past this length it scales queries by their position
         trained = min(trained, values.get(f"{name}.rope.scaling.original_context_length", trained))
-    listed = np.ravel(
-        values.get("tokenizer.ggml.eos_token_ids", [])
-    ).tolist()  # Ollama's key, which llama.cpp does not read
+    listed = np.ravel(values.get("tokenizer.ggml.eos_token_ids", [])).tolist()  # Ollama's key, unknown to llama.cpp
     ends = [token for token in range(model.vocab_size) if token in listed or api.llama_vocab_is_eog(model.vocab, token)]
     digests = identity.of_weights(parts, headers), identity.of_source(parts, headers)
-    return Survey(name, layers, trained, ends, *digests, trial, recurrent, short_rope, str(copy or ""))
+    return Survey(name, layers, trained, ends, *digests, trial, recurrent, short_rope)
 
 
 def _short_rope(parts: Sequence[Path], headers: Sequence[metadata.Header], length: Any) -> ShortRope | None:
@@ -146,6 +159,7 @@ def _load(parts: Sequence[Path], headers: Sequence[metadata.Header], overrides: 
 
 if __name__ == "__main__":
     try:
-        json.dump(asdict(_survey([*map(Path, sys.argv[2:])], int(sys.argv[1]))), sys.stdout)
+        if found := _survey([*map(Path, sys.argv[2:])], int(sys.argv[1])):
+            json.dump(asdict(found), sys.stdout)
     except TieredKVError as refusal:
         sys.exit(f"{type(refusal).__name__}: {' '.join(str(refusal).split())}")

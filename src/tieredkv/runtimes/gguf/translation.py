@@ -11,9 +11,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tieredkv.atomic import replacing
+from tieredkv.atomic import DRAFT, replacing
 from tieredkv.errors import InputError, UnsupportedError
 from tieredkv.folders import cache_folder
+from tieredkv.progress import progress_bar
 from tieredkv.runtimes.gguf import metadata
 from tieredkv.runtimes.gguf.metadata import Header
 
@@ -36,21 +37,26 @@ _NAMES: dict[str, dict[str, str]] = {
 _CHUNK = 1 << 24
 
 
-def copy_of(path: Path, header: Header) -> Path | None:
-    """Makes it if it is not there. None if llama.cpp can load the file itself."""
-    usual = _in_hubs_form(header)
-    if usual == header:
-        return None
-    source, status = path.resolve(), path.stat()
-    key = repr((source, status.st_size, status.st_mtime_ns, usual.weights)).encode() + Path(__file__).read_bytes()
+def needs_copy(header: Header) -> bool:
+    return _in_hubs_form(header) != header
+
+
+def copy_of(path: Path) -> Path:
+    """Makes it if it is not there, or waits for the process that is making it."""
+    from filelock import FileLock  # slow to import
+
+    usual, source, status = _in_hubs_form(metadata.read(path)), path.resolve(), path.stat()
+    key = repr((status.st_size, status.st_mtime_ns, usual)).encode()
     folder = cache_folder() / "translated" / hashlib.sha256(os.fsencode(source)).hexdigest()[:32]
     copy = folder / f"{hashlib.sha256(key).hexdigest()[:16]}.gguf"
     if not copy.exists():
         try:
-            _remove_stale(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "source").write_bytes(os.fsencode(source))
-            _write(copy, usual, source)
+            with FileLock(folder / "lock"):
+                if not copy.exists():
+                    (folder / "source").write_bytes(os.fsencode(source))
+                    _remove_stale(folder)
+                    _write(copy, usual, source)
         except OSError as error:
             size = sum(weight.nbytes for weight in usual.weights) / 2**30
             raise InputError(
@@ -96,20 +102,20 @@ def _in_hubs_form(header: Header) -> Header:
 
 
 def _remove_stale(own: Path) -> None:
-    """The copies of files that are gone, and the earlier ones in the folder `own`."""
+    """The copies of files that are gone, and the earlier or unfinished ones in the folder `own`."""
     for record in own.parent.glob("*/source"):
         with suppress(OSError):
             if record.parent == own:
-                for earlier in own.glob("*.gguf"):
+                for earlier in [*own.glob("*.gguf"), *own.glob(f"*{DRAFT}")]:
                     earlier.unlink()
             elif not Path(os.fsdecode(record.read_bytes())).exists():
                 shutil.rmtree(record.parent)
 
 
 def _write(path: Path, header: Header, source: Path) -> None:
-    with replacing(path) as out, source.open("rb") as file:
+    with replacing(path) as out, source.open("rb") as file, progress_bar() as bar:
         out.write(metadata.encoded(header))
-        for weight in header.weights:
+        for weight in bar.track(header.weights, description="Copying the weights into llama.cpp's form, once"):
             file.seek(weight.start)
             for done in range(0, weight.nbytes, _CHUNK):
                 out.write(file.read(min(_CHUNK, weight.nbytes - done)))
