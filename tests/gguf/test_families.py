@@ -80,6 +80,29 @@ def test_rows_in_a_batch_are_as_they_are_alone(opened, name, use_kernels):
             assert is_close(mine, runtime.step([(alone[row], ids)])[0])
 
 
+@pytest.mark.parametrize("name", files.HYBRIDS)
+def test_a_batch_that_fails_leaves_the_recurrent_states_of_other_rows_whole(opened, name):
+    runtime = opened(name)
+    expected = runtime.step([(read(runtime, "exact", random_ids(10, 1)), [9])])
+    first, other, last = caches = [runtime.new_cache("exact") for _ in range(3)]
+    runtime.step([(cache, random_ids(10, row)) for row, cache in enumerate(caches)])
+    first.memory.watcher = lambda layer, inputs: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        runtime.step([(first, [9]), (last, [9])])
+    assert is_close(runtime.step([(other, [9])]), expected)
+
+
+def test_a_row_is_refused_if_its_batch_failed_before_the_first_attention(opened, monkeypatch):
+    runtime = opened("lfm2")
+    cache = read(runtime, "exact", random_ids(10))
+    cache.memory.use_kernels = False
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tieredkv.torch.batch.Batch.attend", lambda *given: 1 / 0)
+        runtime.step([(cache, [9])])
+    with pytest.raises(StateError, match="interrupted"):
+        runtime.step([(cache, [9])])
+
+
 def test_a_recurrent_state_is_not_copied_while_its_rows_keep_stepping(opened, monkeypatch):
     runtime, copies = opened("qwen3.5"), []
     rows = [(runtime.new_cache(SPEC), [9]) for _ in range(2)]

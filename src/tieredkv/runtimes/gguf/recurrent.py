@@ -126,9 +126,11 @@ class Sequences:
             empty_attention(self._context, sequence)
         return [places[row] for row in rows]
 
-    def release_all(self) -> None:
+    def release_all_but(self, rows: Sequence[Row]) -> None:
+        staying = [row.recurrent[self.part.name] for row in rows]
         for sequence in range(self.room):
-            self._release(sequence)
+            if self._state(sequence) not in staying:
+                self._release(sequence)
 
     def _state(self, sequence: int) -> State | None:
         held = self._held[sequence]

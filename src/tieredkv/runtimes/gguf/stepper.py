@@ -83,7 +83,7 @@ class Stepper:
             return
         with interrupts.put_off():
             if len(rows) > self._sequences.room:
-                self._sequences.release_all()
+                self._sequences.release_all_but([])
                 self._open_context(len(rows))
             sequences = np.repeat(self._sequences.prepare(rows), len(ids[0]))
             self._context.sequence_of[: len(sequences)] = sequences
@@ -122,6 +122,10 @@ class Stepper:
             return not failures
 
         with interrupts.put_off():  # in a callback, ctypes would print Ctrl-C and drop it
+            if self._sequences:  # llama.cpp moves other rows' states within a batch, which a failure would cut short
+                self._sequences.release_all_but(step.rows)
+                for row in step.rows:  # their recurrent layers run before any attention marks them
+                    row.is_stepping = True
             with self._hook.in_python(fill, self.threads):
                 logits = self._context.decode(ids, places)
             if failures:
