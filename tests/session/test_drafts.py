@@ -1,6 +1,7 @@
 """Drafts save passes, and change neither the reply nor the memory."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,8 +14,9 @@ from tieredkv import Stream
 from tieredkv.archive import archive as archives
 from tieredkv.memory.row import Row
 from tieredkv.session import drafts
-from tieredkv.session.drafts import LONGEST, WINDOW, Drafter, PassCosts
+from tieredkv.session.drafts import LONGEST, WINDOW, Drafter, PassCosts, TimedCosts
 from tieredkv.session.reply import Reply
+from tieredkv.session.sampling import Sampler
 
 TOKENIZER = tokenizer_of("bytes", TEMPLATE)
 SPEC = "adaptive:budget=128,bits=16"  # rounding could move a quantised number by a whole step
@@ -23,7 +25,7 @@ QUOTE = "The heron of Zanzibar counted seventeen purple lanterns before the ferr
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each pass with a draft, the tokens that it kept and those that it took back. No pass is timed."""
+    """For each pass with a draft, the tokens that it kept and those that it took back."""
     found, usual = [], Row.take_back
 
     def take_back(row, columns):
@@ -31,7 +33,6 @@ def passes(monkeypatch):
         usual(row, columns)
 
     monkeypatch.setattr(Row, "take_back", take_back)
-    monkeypatch.setattr(PassCosts, "note", lambda *_: None)
     return found
 
 
@@ -153,7 +154,7 @@ def test_a_draft_follows_the_longest_match_and_an_edit_goes_on_where_it_left_off
 
 def test_a_draft_is_as_long_as_pays():
     def length(cost_of):
-        costs = PassCosts()
+        costs = TimedCosts()
         for drafted in [*range(LONGEST + 1)] * 3:
             costs.note(1, drafted, cost_of(drafted))
         return len(drafted_by(Drafter([*range(50), *range(20)], costs)))
@@ -163,8 +164,41 @@ def test_a_draft_is_as_long_as_pays():
     assert length(lambda drafted: 1 if drafted < 4 else 9) == 3
 
 
+@pytest.mark.parametrize(
+    ("options", "has_torch", "is_timed"),
+    [
+        ({}, False, False),
+        ({"do_sample": True, "seed": 1}, False, False),
+        ({"do_sample": True}, True, False),
+        ({"do_sample": True}, False, True),
+    ],
+    ids=["greedy", "seed", "torch's seed", "no seed"],
+)
+def test_only_a_reply_that_cannot_be_repeated_goes_by_the_clock(monkeypatch, options, has_torch, is_timed):
+    model = Stream(model_for(TOKENIZER), TOKENIZER, SPEC).transcript.model
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", torch if has_torch else None)
+        sampler = Sampler({}, options)
+    drafter = model.drafter(model.continuation(sampler, 9), [*range(50), *range(20)])
+    before = drafted_by(drafter)
+    for drafted in [*range(LONGEST + 1)] * 3:
+        drafter.costs.note(1, drafted, 1 + drafted)
+    assert before and drafted_by(drafter) == ([] if is_timed else before)
+
+
+def test_only_a_strong_match_is_worth_leaving_a_compiled_step():
+    model = Stream(model_for(TOKENIZER), TOKENIZER, SPEC).transcript.model
+
+    def drafts_after(matched):
+        return drafted_by(model.drafter(model.continuation(Sampler({}, {}), 9), [*range(50), *range(matched)]))
+
+    assert drafts_after(2)
+    model.runtime.compiles = True
+    assert drafts_after(20) and not drafts_after(2)
+
+
 def test_a_length_that_was_slow_is_tried_again_in_time():
-    costs = PassCosts()
+    costs = TimedCosts()
     for drafted in (0, 3, 3, 3):
         costs.note(1, drafted, 1 + drafted)
     assert costs.of(1, 3) == 4

@@ -1,7 +1,7 @@
 """Guesses the next tokens of a reply from text that it may be quoting, so that one pass can check several.
 
 A draft is what followed the longest earlier match of the reply's last tokens. Its length is the one that should give
-the most tokens a second, by how often such matches have been right and by what longer passes have cost.
+the most tokens a second, by how often such matches have been right and by what longer passes cost.
 """
 
 from array import array
@@ -16,7 +16,8 @@ WINDOW = 8192  # the last tokens, in which matches are looked for
 # For a match of 1 token, of 2 and so on: the chance that the token after it is right, before the reply has shown it.
 CHANCES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.9, 0.93)
 LEARNING_RATE = 0.12  # of those chances
-TOKEN_COST = 0.15  # of each further token in a pass, as a share of a pass of one, until it has been measured
+TOKEN_COST = 0.15  # of each further token in a pass, as a share of a pass of one, unless it has been measured
+UNCOMPILED_COST = 1  # in the same unit, of leaving a compiled step, which takes only one token a row
 SAMPLES = 7  # of each kind of pass
 SAMPLE_LIFE = 200  # passes after which the oldest sample is dropped, so that an unlucky length is tried again
 PHRASE = 16  # tokens by which the archive is searched...
@@ -28,16 +29,29 @@ Quotes = Callable[[Sequence[int]], Sequence[int]]  # from a reply's last tokens 
 
 
 class PassCosts:
-    """What a pass with drafts costs on this machine, as a multiple of a pass of the same rows without any."""
+    """A fixed estimate of what a pass with drafts costs, as a multiple of a pass of the same rows without any."""
+
+    def __init__(self, surcharge: float = 0) -> None:
+        self._surcharge = surcharge  # for any draft at all
+
+    def of(self, rows: int, drafted: int) -> float:
+        return 1 + (self._surcharge * bool(drafted) + TOKEN_COST * drafted) / (1 + TOKEN_COST * (rows - 1))
+
+    def note(self, rows: int, drafted: int, seconds: float) -> None:
+        """It goes by no clock, so its drafts are the same in every run."""
+
+
+class TimedCosts(PassCosts):
+    """Corrects that estimate by what passes have taken on this machine."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._plain: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))  # seconds, by rows
         self._ratios: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._passes = 0
 
     def of(self, rows: int, drafted: int) -> float:
-        guess = 1 + TOKEN_COST * drafted / (1 + TOKEN_COST * (rows - 1))
-        return median_low([guess, *self._ratios.get((rows, drafted), ())])
+        return median_low([super().of(rows, drafted), *self._ratios.get((rows, drafted), ())])
 
     def note(self, rows: int, drafted: int, seconds: float) -> None:
         if not drafted:
@@ -51,10 +65,10 @@ class PassCosts:
 
 
 class Drafter:
-    """Drafts for one reply, which follows `text`. Without `costs` it goes by no clock, so its drafts are repeatable."""
+    """Drafts for one reply, which follows `text`."""
 
     def __init__(self, text: Iterable[int], costs: PassCosts | None = None, quotes: Quotes | None = None) -> None:
-        self.costs, self._quotes = costs, quotes
+        self.costs, self._quotes = costs or PassCosts(), quotes
         self._text, self._quoted = array("q", deque(text, WINDOW)), array("q")
         self._chances = list(CHANCES)
         self._written = self._next_search = self._wait = 0  # in tokens of the reply
@@ -81,7 +95,7 @@ class Drafter:
 
         Also returns what the pass is then expected to give.
         """
-        costs, chance = self.costs or PassCosts(), 1.0
+        costs, chance = self.costs, 1.0
         best = expected / costs.of(rows, drafted), 0, expected
         for length in range(1, min(most, LONGEST - drafted, len(self._guess)) + 1):
             chance *= self._chances[min(self._matched + length - 1, len(CHANCES)) - 1]

@@ -13,7 +13,7 @@ from tieredkv.errors import SpecError, UnsupportedError
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Message, Runtime
 from tieredkv.session.calls import ToolOptions
-from tieredkv.session.drafts import Drafter, PassCosts
+from tieredkv.session.drafts import UNCOMPILED_COST, Drafter, PassCosts, TimedCosts
 from tieredkv.session.logprobs import Logprobs
 from tieredkv.session.messages import Roles, fit_tools
 from tieredkv.session.reply import Prelude, Reply, Stops
@@ -52,7 +52,7 @@ class ChatModel:
             self._template = error
         self.encoder = Encoder(runtime.vocabulary, self.template.markers if self.can_chat else ())
         self.specials = runtime.special_tokens
-        self._costs = PassCosts()
+        self._timed_costs = TimedCosts()
 
     @property
     def can_chat(self) -> bool:
@@ -139,10 +139,11 @@ class ChatModel:
         )
 
     def drafter(self, reply: Reply, text: Iterable[int], archive: Archive | None = None) -> Drafter:
-        """For a reply that follows `text`. The lengths of passes affect rounding, so a seed's must not be timed."""
+        """For a reply that follows `text`. A pass's length affects rounding, so a repeatable reply is not timed."""
         known = (token for token in text if token < self.runtime.vocab_size)
         quotes = partial(self._quotes, archive) if archive else None
-        return Drafter(known, None if reply.sampler.is_seeded else self._costs, quotes)
+        estimate = PassCosts(UNCOMPILED_COST if self.runtime.compiles else 0)
+        return Drafter(known, estimate if reply.sampler.is_repeatable else self._timed_costs, quotes)
 
     def _quotes(self, archive: Archive, ids: Sequence[int]) -> list[int]:
         if not (text := archive.around(self.runtime.vocabulary.decode(list(ids)))):

@@ -166,7 +166,8 @@ class Sampler:
         self.end_tokens, self._suppressed = _listed(values["eos_token_id"]), _listed(values["suppress_tokens"])
         self._torch = sys.modules.get("torch") if values["seed"] is None else None
         self._random = generator(values["seed"])
-        self.is_seeded = values["seed"] is not None
+        # Whether the user can expect the same tokens from a second run. `torch.manual_seed` may have been called.
+        self.is_repeatable = not values["do_sample"] or values["seed"] is not None or self._torch is not None
         self._bias = logit_bias or {}
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._counts: Counter[int] = Counter()  # of the reply's own tokens

@@ -156,7 +156,7 @@ class Turn:
         runtime, started = turns[0].context.runtime, time.perf_counter()
         _require_known(runtime, rows)
         logits = runtime.predict(rows, range(len(rows) + drafted)) if drafted else runtime.step(rows, True)
-        for costs in {turn.drafter.costs for turn in turns if turn.drafter and turn.drafter.costs}:
+        for costs in {turn.drafter.costs for turn in turns if turn.drafter}:
             costs.note(len(rows), drafted, time.perf_counter() - started)
         bounds = pairwise(accumulate((len(ids) for _, ids in rows), initial=0))
         return [list(logits[start:stop]) for start, stop in bounds]
