@@ -38,12 +38,8 @@ TARGETS = {EDIT: 2, ANSWERS: 1.3, STORY: 0.97}
 PASSES = (1, 2, 4, 8, 16)  # tokens
 PEER_PASSES = (1, 4, 11)  # the others are interpolated
 PEER_CACHES = (Settings(), Settings("q8_0", "q8_0"), Settings(flash=False))
-PEER_LOOKUPS = (
-    (2, 10),
-    (2, 3),
-    (8, 10),
-    (8, 3),
-)  # the longest n-gram, and the tokens drafted. The first is its default
+# The longest n-gram, and the tokens drafted. The first is its default.
+PEER_LOOKUPS = ((2, 10), (2, 3), (8, 10), (8, 3))
 
 
 class Script(Sampler):
@@ -163,7 +159,7 @@ def measure(args):
         figures[name], exchanges[name] = {"short": sum(totals, Counter())}, list(zip(own, replies, strict=True))
         print(f"{name}: {dict(figures[name]['short'])}", flush=True)
 
-    model, cache = ChatModel(runtime), filled(runtime, args)  # a new model has timed no pass
+    cache = filled(runtime, args)
     for name, own in exchanges.items():
         pairs = (
             decode_pair(model, cache, prompt, archive, [Script(ids), Script(ids)], len(ids)) for prompt, ids in own

@@ -16,7 +16,7 @@ WINDOW = 8192  # the last tokens, in which matches are looked for
 # For a match of 1 token, of 2 and so on: the chance that the token after it is right, before the reply has shown it.
 CHANCES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.9, 0.93)
 LEARNING_RATE = 0.12  # of those chances
-TOKEN_COST = 0.15  # of each further token in a pass, as a share of a pass of one, unless it has been measured
+TOKEN_COST = 0.25  # of each further token in a pass, as a share of a pass of one, unless it has been measured
 UNCOMPILED_COST = 1  # in the same unit, of leaving a compiled step, which takes only one token a row
 SAMPLES = 7  # of each kind of pass
 SAMPLE_LIFE = 200  # passes after which the oldest sample is dropped, so that an unlucky length is tried again
