@@ -17,6 +17,9 @@ set(TIEREDKV_OUTPUT ${PROJECT_SOURCE_DIR}/src/tieredkv/native CACHE PATH "Where 
 
 set(avx2_options -DTKV_AVX2_BUILD -mavx2 -mfma -mf16c -mbmi2)
 set(avx512_options -DTKV_AVX512_BUILD -mavx2 -mfma -mf16c -mbmi2 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # GCC 12 warns about its own AVX-512 headers
+    list(APPEND avx512_options -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
 set(neon_options -DTKV_NEON_BUILD -Wno-psabi)
 set(wide_options -DTKV_LANES=16 -Wno-psabi)  # for tests: AVX-512's widths, on any processor
 

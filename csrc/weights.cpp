@@ -10,7 +10,7 @@ namespace {
 
 constexpr int32_t GGML_F32 = 0, GGML_Q8_0 = 8;
 constexpr int64_t BLOCK = 32, BLOCK_BYTES = 2 + BLOCK;            // of Q8_0: a float16 scale, and then signed bytes
-constexpr int64_t TILE_ROWS = 2, TILE_TOKENS = 4, FEW_BAND = 64;  // of a product with few tokens
+constexpr int64_t TILE_ROWS = 2, TILE_TOKENS = 4, FEW_BAND = 32;  // of a product with few tokens
 constexpr int64_t PANEL = int64_t{PRODUCT_VECTORS} * LANES, BAND = 48;  // tokens, and rows of weights, in one product
 
 bool is_matrix(const Node& node) { return node.ne[2] == 1 && node.ne[3] == 1; }
@@ -93,9 +93,10 @@ void multiply_few(const Node& product) {
 bool suits_short_product(const Node& product, bool is_repacked) {
     const Node &weights = *product.src[0], &inputs = *product.src[1];
     const bool is_plain = weights.type == GGML_Q8_0 && weights.extra == nullptr;
-    const bool is_served = is_plain || (inputs.ne[1] < MANY_TOKENS && is_served_k_quant(weights, is_repacked));
+    const bool are_few = inputs.ne[1] > 1 && inputs.ne[1] < MANY_TOKENS;
+    const bool is_served = is_plain || (are_few && is_served_k_quant(weights, is_repacked));
     const bool has_rows = inputs.type == GGML_F32 && inputs.nb[0] == sizeof(float) && is_matrix(inputs);
-    return HAS_FAST_DOTS && is_served && is_matrix(weights) && has_rows && inputs.ne[1] > 1;
+    return HAS_FAST_DOTS && is_served && is_matrix(weights) && has_rows && inputs.ne[1] > 0;
 }
 
 void multiply_weights(const Node& product) {

@@ -1,4 +1,4 @@
-// The product of several tokens with Q8_0 weights. On x86 llama.cpp has tuned products for most other types, but takes
+// The product of tokens with Q8_0 weights. On x86 llama.cpp has tuned products for most other types, but takes
 // this one 32 numbers at a time, each with a scale. Whole rows of 16-bit integers are quicker. They also round the
 // inputs less, unless one input is far larger than all the rest.
 #pragma once

@@ -1,4 +1,4 @@
-"""The core's product of several tokens with Q8_0 weights is held to one in float64."""
+"""The core's product of tokens with Q8_0 weights is held to one in float64."""
 
 import ctypes
 
@@ -85,6 +85,7 @@ def widened(blocks):
 @pytest.mark.parametrize(
     ("tokens", "outputs", "width"),
     [
+        (1, 65, 576),
         (5, 1, 32),
         (6, 47, 64),
         (7, 131, 960),
