@@ -6,18 +6,32 @@ READY := .venv/.ready
 VLLM_READY := .venv-vllm/.ready
 CORE := src/tieredkv/native/core-portable.so
 LLAMA := .llama/source/PKG-INFO
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
+SERVER_TESTS := tests/server tests/collection
+# They run real models, compilers, training, benchmarks or whole processes.
+SLOW_TESTS := tests/hf/test_pretrained.py tests/hf/test_compiled.py $(wildcard tests/kernels/test_gpu*.py) \
+	tests/engine/test_gradients.py tests/train tests/experiments $(wildcard tests/test_*benchmark*.py) \
+	tests/stream/test_peak_memory.py tests/cli/test_chat.py
 
 # The set-up compiles no module, so without bytecode every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup core wheel lint test-core test-page test-offload test-llama test-oldest test-quantised test-install test-vllm gpu
+.PHONY: demo setup core wheel lint gpu
+.PHONY: test test-server test-slow test-core test-page test-offload test-llama test-oldest test-quantised test-install test-vllm
 
 # It installs no torch, and none of the tools for development.
 demo: $(SMALL) $(CORE)
 	@$(BIN)/python examples/demo.py
 
 test: $(READY) $(CORE)
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(SERVER_TESTS) $(SLOW_TESTS))
+
+test-server: $(READY) $(CORE)
+	$(PYTEST) $(SERVER_TESTS)
+
+test-slow: $(READY) $(CORE)
+	$(PYTEST) $(SLOW_TESTS)
 
 setup: $(READY)
 
@@ -50,7 +64,7 @@ test-offload: $(READY) $(CORE)
 
 # After a change to the pin of llama-cpp-python in pyproject.toml. The set-up fetches and compiles that version.
 test-llama: test-offload
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal tests/gguf
+	$(PYTEST) tests/gguf
 
 test-oldest: $(READY)
 	sh scripts/test-oldest.sh
