@@ -85,7 +85,7 @@ def launches(spans: list[Span], inputs: Projections, out: Tensor, shared: Shared
     tensors = [each.detach() if each.stride(-1) == 1 else each.detach().contiguous() for each in inputs[:3]]
     strides, scores = [stride for each in tensors for stride in each.stride()[:2]], _scores(spans, shared)
     sink_logits = None if inputs.sink_logits is None else inputs.sink_logits.detach().float().contiguous()
-    heads, arenas, positions, firsts, counts, _ = zip(*spans, strict=True)
+    heads, arenas, positions, firsts, counts, *_ = zip(*spans, strict=True)
     distinct, addresses = dict.fromkeys(heads), tuple(map(Tensor.data_ptr, arenas))
     # This runs for every layer, so what it does for each row is left to `map` and `zip`.
     for kind in dict.fromkeys(kind for each in distinct for kind in each.records):
