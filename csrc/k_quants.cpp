@@ -10,7 +10,7 @@ namespace {
 
 constexpr int32_t GGML_Q4_K = 12, GGML_Q6_K = 14;
 constexpr int64_t SUPER = 256;  // numbers in a block
-constexpr int64_t K_BAND = 32;  // rows of weights that a thread takes at a time
+constexpr int64_t K_BAND = 32;  // a thread takes a multiple of so many rows of weights at a time
 
 // A block of one token.
 struct alignas(32) Rounded {
@@ -200,9 +200,10 @@ void multiply_k_quants(const Node& product) {
         const uint8_t* token = static_cast<const uint8_t*>(inputs.data) + at % tokens * inputs.nb[1];
         round_block(reinterpret_cast<const float*>(token) + at / tokens * SUPER, rounded[at]);
     }
-    Team::share(blocks_for(outputs, K_BAND), [&](int64_t band) {
+    const int64_t band_rows = round_up(blocks_for(outputs, 2 * Team::size()), K_BAND);
+    Team::share(blocks_for(outputs, band_rows), [&](int64_t band) {
         const bool is_q4 = weights.type == GGML_Q4_K;
-        for (int64_t row = band * K_BAND; row < std::min(outputs, (band + 1) * K_BAND);
+        for (int64_t row = band * band_rows; row < std::min(outputs, (band + 1) * band_rows);
              row += is_q4 ? Q4Blocks::ROWS : 1) {
             const void* first = static_cast<const uint8_t*>(weights.data) + row * weights.nb[1];
             float* out = static_cast<float*>(product.data) + row;

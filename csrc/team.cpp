@@ -80,6 +80,7 @@ void* Scratch::bytes(size_t count) {
 }
 
 thread_local Team::Board* Team::own_board = nullptr;
+thread_local int64_t Team::own_size = 0;
 
 bool Team::run(int64_t jobs, Task job, int64_t threads, tkv_pool pool) noexcept {
     try {
@@ -108,6 +109,7 @@ void Team::work(int64_t jobs, Task job) {
     if (seat >= std::ssize(boards)) return;
     [[maybe_unused]] const FlushToZero flush;
     own_board = &boards[seat];
+    own_size = std::ssize(boards);
     for (int64_t index = taken++; index < jobs; index = taken++) {
         if (!succeeds(job, index)) failed = true;
         ++finished;

@@ -70,6 +70,9 @@ public:
 
     bool has_finished(int64_t jobs) const { return finished == jobs && !failed; }
 
+    // From within a job: how many threads its team can have.
+    static int64_t size() { return own_size; }
+
     // From within a job: runs each of its `parts`, on any threads, and returns when they have all ended.
     static void share(int64_t parts, Task part);
 
@@ -85,6 +88,7 @@ private:
     };
 
     static thread_local Board* own_board;
+    static thread_local int64_t own_size;
     std::vector<Board> boards;
     std::atomic<int64_t> arrived, taken, finished;
     std::atomic<bool> failed;

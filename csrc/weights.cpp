@@ -9,8 +9,9 @@ namespace tkv {
 namespace {
 
 constexpr int32_t GGML_F32 = 0, GGML_Q8_0 = 8;
-constexpr int64_t BLOCK = 32, BLOCK_BYTES = 2 + BLOCK;            // of Q8_0: a float16 scale, and then signed bytes
-constexpr int64_t TILE_ROWS = 2, TILE_TOKENS = 4, FEW_BAND = 32;  // of a product with few tokens
+constexpr int64_t BLOCK = 32, BLOCK_BYTES = 2 + BLOCK;  // of Q8_0: a float16 scale, and then signed bytes
+constexpr int64_t TILE_ROWS = 2, TILE_TOKENS = 4;       // of a product with few tokens
+constexpr int64_t LINE_FLOATS = 16;                     // so that no two threads write to one cache line
 constexpr int64_t PANEL = int64_t{PRODUCT_VECTORS} * LANES, BAND = 48;  // tokens, and rows of weights, in one product
 
 bool is_matrix(const Node& node) { return node.ne[2] == 1 && node.ne[3] == 1; }
@@ -66,8 +67,10 @@ void multiply_few(const Node& product) {
     for (int64_t token = 0; token < tokens; ++token) {
         shorts.from(token).set(1, reinterpret_cast<const float*>(row_of(inputs, token)));
     }
-    Team::share(blocks_for(outputs, FEW_BAND), [&](int64_t band) {
-        for (int64_t first = band * FEW_BAND; first < std::min(outputs, (band + 1) * FEW_BAND); first += TILE_ROWS) {
+    // Few bands, since a thread reads memory at full speed only in a long run.
+    const int64_t band_rows = round_up(blocks_for(outputs, 2 * Team::size()), LINE_FLOATS);
+    Team::share(blocks_for(outputs, band_rows), [&](int64_t band) {
+        for (int64_t first = band * band_rows; first < std::min(outputs, (band + 1) * band_rows); first += TILE_ROWS) {
             const int64_t last = std::min(first + 1, outputs - 1);
             const std::array rows{row_of(weights, first), row_of(weights, last)};
             for (int64_t start = 0; start < tokens; start += TILE_TOKENS) {
