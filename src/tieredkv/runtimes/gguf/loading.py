@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +23,7 @@ from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
 from tieredkv.runtimes.gguf.survey import Survey, Trial, surveyed
 from tieredkv.runtimes.gguf.trial import MOST_ERROR, error_of, try_on_gpu
-from tieredkv.runtimes.gguf.vocabulary import PROBE
+from tieredkv.runtimes.gguf.vocabulary import PROBE, tokenizer_of
 
 DTYPE = "float16"  # as llama.cpp's own cache
 _SURVEYORS = [
@@ -52,10 +53,13 @@ def load_runtime(
     parts = (Path(survey.copy),) if survey.copy else parts
     headers = [metadata.read(part) for part in parts]
     model = None if device == "cpu" or gpu_layers == 0 else _on_gpu(parts, headers, survey, gpu_layers)
-    values = headers[0].values
-    model = model or Model(parts, compat.overrides(values))
-    values |= model.overrides
-    runtime = GgufRuntime(name, model, values, survey, DTYPES[dtype or DTYPE], threads, modelfile)
+    overrides = compat.overrides(headers[0].values)
+    values = headers[0].values | overrides
+    with ThreadPoolExecutor(1) as pool:  # the two take about as long, and llama.cpp needs no GIL
+        loading = pool.submit(lambda: model or Model(parts, overrides))
+        vocabulary = tokenizer_of(values)
+    dtype_of_memory = DTYPES[dtype or DTYPE]
+    runtime = GgufRuntime(name, loading.result(), vocabulary, values, survey, dtype_of_memory, threads, modelfile)
     if not known:
         _require_agreement(runtime, survey.architecture, survey.trial)
         _keep(kept, asdict(survey))

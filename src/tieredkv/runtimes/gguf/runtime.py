@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from tieredkv import calibrations, interrupts
 from tieredkv.calibrations import Scores
@@ -30,7 +31,6 @@ from tieredkv.runtimes.gguf.stepper import Stepper
 from tieredkv.runtimes.gguf.stock import Stock
 from tieredkv.runtimes.gguf.survey import Survey
 from tieredkv.runtimes.gguf.template import ChatTemplate, stand_in
-from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
 
 
 class GgufRuntime(Runtime):
@@ -40,6 +40,7 @@ class GgufRuntime(Runtime):
         self,
         name: str,
         model: Model,
+        vocabulary: Tokenizer,
         values: Mapping[str, Any],
         survey: Survey,
         dtype: np.dtype,
@@ -48,7 +49,7 @@ class GgufRuntime(Runtime):
     ) -> None:
         """`values` are the file's metadata, and `dtype` is the memory's."""
         self.name, self.model, self.vocab_size = name, model, model.vocab_size
-        self.vocabulary = self.tokenizer = tokenizer_of(values)
+        self.vocabulary = self.tokenizer = vocabulary
         self.trained_length, self.dtype = survey.trained_length, dtype
         self.stepper = Stepper(model, survey.layers, threads, survey.recurrent)
         if modelfile and modelfile.is_for_chat and not values.get("tokenizer.chat_template"):

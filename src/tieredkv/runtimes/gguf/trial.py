@@ -19,6 +19,7 @@ from tieredkv.runtimes.gguf import compat, library, metadata, offload
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
 from tieredkv.runtimes.gguf.survey import Survey, Trial
+from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
 
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
 
@@ -59,7 +60,8 @@ def _try(parts: Sequence[Path], survey: Survey, layers: int) -> None:
     values = metadata.read(parts[0]).values
     model = Model(parts, compat.overrides(values), offload=offload.Offload(offload.gpus(), layers))
     values |= model.overrides
-    runtime = GgufRuntime("", model, values, survey, DTYPES["float16"], library.default_threads(), None)
+    threads = library.default_threads()
+    runtime = GgufRuntime("", model, tokenizer_of(values), values, survey, DTYPES["float16"], threads, None)
     if not all(error_of(runtime, survey.trial, singly) <= MOST_ERROR for singly in (False, True)):
         raise InputError("its predictions differ from stock llama.cpp's on the CPU")
 
