@@ -48,7 +48,6 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Always ends in SystemExit. typer itself turns Ctrl-C into 130 and a closed pipe into 1."""
     use_utf8()
-    gc.set_threshold(100_000)  # a vocabulary is that many new objects, and none of them is garbage
     gc.set_threshold(50_000)  # imports and vocabularies make many objects, and no garbage
     try:
         with telling_warnings(), explaining_imports():
