@@ -85,7 +85,6 @@ def widened(blocks):
 @pytest.mark.parametrize(
     ("tokens", "outputs", "width"),
     [
-        (1, 65, 576),
         (5, 1, 32),
         (6, 47, 64),
         (7, 131, 960),
@@ -104,6 +103,12 @@ def test_the_error_is_small_beside_the_lengths_of_the_rows(core, tokens, outputs
     inputs[2], inputs[3], inputs[4] = 0, weights[0], -1e6 * weights[0]  # the last two give the largest sums
     lengths = np.linalg.norm(inputs, axis=1)[:, None] * np.linalg.norm(weights, axis=1)
     assert (np.abs(product(core, blocks, inputs) - inputs @ weights.T) <= 1e-4 * lengths).all()
+
+
+def test_a_token_alone_gets_what_it_gets_with_a_draft(core):
+    blocks, inputs = random_weights(65, 576), np.random.default_rng(1).standard_normal((5, 576), "f4")
+    alone = product(core, blocks, inputs[:1])
+    assert alone.all() and np.array_equal(alone, product(core, blocks, inputs)[:1])
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf])
