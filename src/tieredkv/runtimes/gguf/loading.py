@@ -52,8 +52,8 @@ def load_runtime(
     survey = known or surveyed(parts, threads)
     parts = (Path(survey.copy),) if survey.copy else parts
     headers = [metadata.read(part) for part in parts]
-    model = None if device == "cpu" or gpu_layers == 0 else _on_gpu(parts, headers, survey, gpu_layers)
     overrides = compat.overrides(headers[0].values)
+    model = None if device == "cpu" or gpu_layers == 0 else _on_gpu(parts, headers, overrides, survey, gpu_layers)
     values = headers[0].values | overrides
     with ThreadPoolExecutor(1) as pool:  # the two take about as long, and llama.cpp needs no GIL
         loading = pool.submit(lambda: model or Model(parts, overrides))
@@ -67,7 +67,9 @@ def load_runtime(
     return runtime
 
 
-def _on_gpu(parts: Sequence[Path], headers: Sequence[Header], survey: Survey, layers: int | None) -> Model | None:
+def _on_gpu(
+    parts: Sequence[Path], headers: Sequence[Header], overrides: dict[str, Any], survey: Survey, layers: int | None
+) -> Model | None:
     """The model with so many layers offloaded, by default as many as fit. Warns and gives None if that fails."""
     gpus = offload.gpus()
     try:
@@ -83,7 +85,7 @@ def _on_gpu(parts: Sequence[Path], headers: Sequence[Header], survey: Survey, la
         if not (passed := _kept_at(parts, str(chosen), layers)).exists():
             try_on_gpu(parts, survey, layers)
             _keep(passed, {"gpus": str(chosen), "layers": layers})
-        return Model(parts, compat.overrides(headers[0].values), offload=chosen)
+        return Model(parts, overrides, offload=chosen)
     except InputError as error:
         where = f" in place of {offload.Offload(gpus)}" if gpus else ""
         warnings.warn(f"the weights run on the CPU{where}: {error}", OffloadWarning, stacklevel=1)

@@ -75,14 +75,22 @@ def surveyed(parts: Sequence[Path], threads: int) -> Survey:
     return replace(survey, copy=str(copy))
 
 
-def _survey_in_child(parts: Sequence[Path], threads: int) -> Survey | None:
+def run_in_child(
+    module: str, arguments: Sequence[object], given: bytes = b""
+) -> tuple["subprocess.CompletedProcess[bytes]", str]:
+    """Runs one of our modules in a process that llama.cpp may abort. Also returns the last line of its errors."""
     # -P: a file in the working folder must not stand in for a module.
-    command = [sys.executable, "-P", "-m", __name__, str(threads), *map(str, parts)]
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
+    done = subprocess.run(command, input=given, capture_output=True, env=environment, check=False)
+    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return done, re.sub(r"^\S+:\d+: ", "", last)  # an assertion begins with its place in llama.cpp's source
+
+
+def _survey_in_child(parts: Sequence[Path], threads: int) -> Survey | None:
+    done, last = run_in_child(__name__, [threads, *parts])
     if not done.returncode:
         return parsed(Survey, done.stdout) if done.stdout else None
-    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     kind, _, message = last.partition(": ")
     if kind in _ERRORS:
         raise _ERRORS[kind](message)
@@ -92,8 +100,7 @@ def _survey_in_child(parts: Sequence[Path], threads: int) -> Survey | None:
         )
     if done.returncode == 1:  # an exception in Python
         raise InputError(f"{parts[0]} could not be examined: {last}")
-    # An assertion begins with its place in llama.cpp's source.
-    cause = re.sub(r"^\S+:\d+: ", "", last) or signal.strsignal(abs(done.returncode))
+    cause = last or signal.strsignal(abs(done.returncode))
     raise InputError(f"{parts[0]} is damaged, or not a model that llama.cpp can run: it stopped with {cause}")
 
 

@@ -1,10 +1,7 @@
 """Compares a model under the memory with stock llama.cpp. On a GPU that is done in another process, which may crash."""
 
 import json
-import os
-import re
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,7 +15,7 @@ from tieredkv.memory.formats import DTYPES
 from tieredkv.runtimes.gguf import compat, library, metadata, offload
 from tieredkv.runtimes.gguf.model import Model
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
-from tieredkv.runtimes.gguf.survey import Survey, Trial
+from tieredkv.runtimes.gguf.survey import Survey, Trial, run_in_child
 from tieredkv.runtimes.gguf.vocabulary import tokenizer_of
 
 MOST_ERROR = 0.15  # of a logit, against the spread of logits. Quantised activations alone cause some
@@ -43,13 +40,7 @@ def error_of(runtime: GgufRuntime, trial: Trial, singly: bool = False) -> float:
 
 def try_on_gpu(parts: Sequence[Path], survey: Survey, layers: int) -> None:
     """Raises InputError, with the reason, unless the model gives the survey's logits with so many layers offloaded."""
-    # -P: a file in the working folder must not stand in for a module.
-    command = [sys.executable, "-P", "-m", __name__, str(layers), *map(str, parts)]
-    environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    given = json.dumps(asdict(survey)).encode()
-    done = subprocess.run(command, input=given, capture_output=True, env=environment, check=False)
-    # An assertion begins with its place in llama.cpp's source.
-    last = re.sub(r"^\S+:\d+: ", "", done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    done, last = run_in_child(__name__, [layers, *parts], json.dumps(asdict(survey)).encode())
     if done.returncode < 0:
         raise InputError(f"llama.cpp crashed ({signal.strsignal(-done.returncode)}){last and ' after: '}{last}")
     if done.returncode:
