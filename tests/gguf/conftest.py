@@ -1,9 +1,13 @@
+import os
 from functools import cache
 
 import pytest
 
 from tests.gguf import files
 from tieredkv.runtimes.loading import load_runtime
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, and llama.cpp's threads spin
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
