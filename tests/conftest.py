@@ -23,6 +23,12 @@ def _calibrations_apart(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A sampler with no seed draws from torch's generator, whose state would depend on the tests that ran before."""
+    torch.manual_seed(0)
+
+
 def pytest_collection_modifyitems(items):
     """The slowest tests go first, so that no worker is left with them at the end."""
     items.sort(key=lambda item: item.path.name != "test_pretrained.py")

@@ -3,9 +3,10 @@ import warnings
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.state.fuzzing import fuzzed
 from tests.stream.vocabularies import PROSE
 from tieredkv import ArchiveFullWarning, InputError, StateError, container
 from tieredkv.archive import index, records, semantic, storage
@@ -14,7 +15,7 @@ from tieredkv.archive.cutting import LONGEST
 from tieredkv.archive.passage import ASSISTANT, USER
 from tieredkv.archive.ranking import search
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+quick = fuzzed(60)
 
 
 def holding(*pieces, source="a", size="1MiB"):

@@ -2,12 +2,14 @@ import json
 import os
 import signal
 import sys
-import time
 
 import pexpect
+import psutil
 import pytest
+from transformers import GenerationConfig
 
-from tests.stream.vocabularies import PROSE, TEMPLATE, save_model
+from tests.server.harness import until
+from tests.stream.vocabularies import PROSE, SPECIALS, TEMPLATE, save_model
 from tieredkv.memory.files import read_header
 
 UP, START_OF_LINE, ERASE_LINE = "\x1b[A", "\x01", "\x15"
@@ -15,14 +17,16 @@ UP, START_OF_LINE, ERASE_LINE = "\x1b[A", "\x01", "\x15"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    """It never ends an answer by itself."""
     folder = save_model(tmp_path_factory.mktemp("model"), TEMPLATE)
+    GenerationConfig(suppress_tokens=list(range(len(SPECIALS)))).save_pretrained(folder)
     return ["--model", str(folder), "--memory", "adaptive:budget=128"]
 
 
 def test_a_conversation_on_a_terminal(model, command, tmp_path):
     (tmp_path / "a file.txt").write_text(PROSE[:3000], encoding="utf-16")
     assert command("chat", *model, "--state", "s", "--max-new-tokens", 3, stdin=b"Remembered\n").code == 0
-    line = ["-m", "tieredkv", "chat", "--state", "s", "--max-new-tokens", "1000000"]
+    line = ["-m", "tieredkv", "chat", "--state", "s", "--max-new-tokens", "1000000", "--seed", "0"]
     environment = os.environ | {"TERM": "xterm", "OMP_NUM_THREADS": "1"}
     options = {"env": environment, "encoding": "utf-8", "codec_errors": "replace", "timeout": 120}
     # A shell's background job ignores Ctrl-C, and so would its children.
@@ -44,7 +48,8 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
         child.expect(r"resumed after \d+ tokens.*> ")
         child.send(UP)
         child.expect("Remembered")  # the history came with the state
-        time.sleep(1)  # Python's readline misses a signal that comes before it is back to waiting for a key
+        # Python's readline misses a signal that comes before it is back to waiting for a key.
+        until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_SLEEPING)
         child.sendintr()  # drops the line, and no more
         child.expect_exact("> ")
         before = tokens(f"stats{START_OF_LINE}/")
@@ -53,7 +58,7 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
         enter("/read 'a file.txt'", r"read [\d,]+ tokens")
         with_file = tokens()
         child.sendline("Go on")
-        child.expect(r"(?s)Go on.{60}")  # it streams
+        child.expect(r"(?s)Go on.{200}")  # it streams
         child.sendintr()
         child.expect(r"stopped.*> ")
         assert tokens() > with_file + 10 > before + 500
@@ -73,7 +78,7 @@ def test_a_conversation_on_a_terminal(model, command, tmp_path):
 
 
 def test_pasted_lines_are_one_message(model, tmp_path):
-    line = ["-m", "tieredkv", "chat", *model, "--state", str(tmp_path / "s"), "--max-new-tokens", "1"]
+    line = ["-m", "tieredkv", "chat", *model, "--state", str(tmp_path / "s"), "--max-new-tokens", "1", "--seed", "0"]
     child = pexpect.spawn(sys.executable, line, env=os.environ | {"TERM": "xterm"}, timeout=120)
     texts = ["one\n/undo\nthree", "/exit\n\n\tmake \\\n// all", "\n".join(f"line {n}" for n in range(40))]
     ways = [["\x1b[200~{}\x1b[201~", "\r"], ["{}\r"], ["{}", "\r"]]  # marked, and not; with its last line end or not

@@ -36,7 +36,7 @@ def faulty(monkeypatch, tmp_path):
 
 
 def wait_until(condition):
-    for _ in range(3000):
+    for _ in range(12_000):
         if condition():
             return
         time.sleep(0.01)

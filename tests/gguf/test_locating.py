@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -256,9 +255,15 @@ def test_refusals(name, said):
 def test_a_hub_out_of_reach_is_reported_at_once(unplug, monkeypatch, silent):
     monkeypatch.setattr(hub, "TIMEOUT", 0.2)
     unplug(silent)
-    start = time.monotonic()
+    waits, connect = [], socket.create_connection
+
+    def connect_and_note(address, timeout, **options):
+        waits.append(timeout)
+        return connect(address, timeout, **options)
+
+    monkeypatch.setattr(socket, "create_connection", connect_and_note)
     assert "owner/many-GGUF:Q8_0 is not downloaded, and the hub cannot be reached" in refusal("owner/many-GGUF:Q8_0")
-    assert time.monotonic() - start < 5
+    assert waits.count(0.2) == 1 and sum(waits) < 5  # the library makes a request of its own, once in a process
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.layers import Layer, rotary, stored
+from tests.state.fuzzing import fuzzed
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory.layout import Rotary
 from tieredkv.torch import reference
@@ -108,7 +109,7 @@ def test_a_deferred_leak_is_paid_alike_at_the_end_of_an_epoch():
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@fuzzed(25)
 @given(
     st.sampled_from([*SPECS, "adaptive:budget=100"]),
     st.lists(st.integers(1, 90), min_size=1, max_size=8),

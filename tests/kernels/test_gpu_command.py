@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import gpu_common
 import gpu_read
@@ -15,6 +17,7 @@ import torch
 
 from scripts import gpu
 from tests.layers import Layer
+from tests.server.harness import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 
@@ -44,19 +47,27 @@ def has_ended(pid):
 
 
 def test_a_stage_that_hangs_or_fails_costs_no_other_its_figures(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "LIMITS", gpu.LIMITS | {"tests": 1.5})
+    @cache
+    def hung_at():
+        return time.monotonic()
+
+    def clock():
+        """It stands still until the first stage and its worker hang."""
+        log = tmp_path / "tests.log"
+        return time.monotonic() - hung_at() if log.exists() and log.read_text().count("\n") == 2 else 0
+
+    monkeypatch.setattr(gpu, "time", SimpleNamespace(**vars(time) | {"monotonic": clock}))
+    monkeypatch.setattr(gpu, "LIMITS", gpu.LIMITS | {"tests": 0.3})
     monkeypatch.setattr(gpu, "GRACE", 0.3)
-    hangs = "import os, signal, time; signal.signal(2, signal.SIG_IGN); print(os.fork(), flush=True); time.sleep(60)"
+    hangs = "import os, signal, time; signal.signal(2, signal.SIG_IGN); print(os.fork(), flush=True); time.sleep(600)"
     scripts = {"tests": hangs, "read": "raise SystemExit('too slow')", "step": "print('figures')"}
     phases = [[gpu.Stage(name, name, ["-S", "-c", script])] for name, script in scripts.items()]
     assert not gpu.run_all(phases, tmp_path, dict(os.environ), {})
     stages = json.loads((tmp_path / "run.json").read_text())["stages"]
     assert [each["outcome"] for each in stages.values()] == ["out of time", "failed", "passed"]
     assert [(tmp_path / f"{name}.log").read_text() for name in ("read", "step")] == ["too slow\n", "figures\n"]
-    worker, deadline = max(map(int, (tmp_path / "tests.log").read_text().split())), time.monotonic() + 5
-    while not has_ended(worker):
-        assert time.monotonic() < deadline, "the stage's worker lives on"
-        time.sleep(0.05)
+    worker = max(map(int, (tmp_path / "tests.log").read_text().split()))
+    until(lambda: has_ended(worker))
 
 
 @pytest.mark.parametrize("main", [gpu.main, gpu_read.main, gpu_step.main])

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
+from tests.state.fuzzing import fuzzed
 from tieredkv.memory.policies.head_budgets import MERGES, RETRIEVES
 from tieredkv.memory.policies.sharing import best_heads
 from tieredkv.torch.repack import STRETCH, repack
@@ -21,7 +22,7 @@ def test_at_every_budget_the_opening_holds_three_quarters_of_it(width, least):
         assert min(plan.repack_at for plan in plans) + 1 >= 3 * budget / 4
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@fuzzed(30)
 @given(
     budget=st.integers(100, 700),
     pins=st.integers(0, 20),

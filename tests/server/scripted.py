@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import torch
+
 from tieredkv.cli import main
 from tieredkv.session.model import ChatModel
 
@@ -11,6 +13,7 @@ script, usual, tokens = Path(sys.argv.pop(1)), ChatModel.reply, []
 
 
 def reply(self, *arguments):
+    torch.manual_seed(0)  # for the answers that are not in the file
     scripted = usual(self, *arguments)
     unscripted = scripted.advance
 

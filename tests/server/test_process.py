@@ -50,7 +50,7 @@ def test_a_server_serves_the_official_client_and_outlives_a_kill(folder, tmp_pat
         hosts = "llm.example:8443", "other.example"
         assert [server.http.get("/health", headers={"host": host}).status_code for host in hosts] == [200, 403]
         server.process.send_signal(signal.SIGTERM)
-        server.process.wait(30)
+        server.process.wait(120)
         assert "Traceback" not in server.process.stderr.read()
     assert [path.name for path in states.iterdir() if path.suffix != ".tkv"] == ["notes.txt"]
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.server.harness import conforming, emit, in_thread, say, sent_events, text_of, translated
+from tests.state.fuzzing import fuzzed
 from tests.stream.vocabularies import PROSE
 from tieredkv.server.job import End
 from tieredkv.server.protocols.responses.history import OVERHEAD, History, Turn, conversation
@@ -215,6 +216,7 @@ def test_the_least_recently_used_goes_first_and_a_chain_keeps_its_start():
     ]
 
 
+@fuzzed(100)
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(0, 2000)), max_size=40))
 def test_the_size_of_a_history_is_that_of_what_can_be_reached(steps):
     """A parent can also be one that was forgotten while its child was answered."""

@@ -163,7 +163,7 @@ def test_a_long_history_is_prepared_among_the_large_requests(server, monkeypatch
         if len(request.messages) == 1:
             return usual(request, owner)
         planned.append(request)
-        released.wait(30)
+        released.wait(120)
         return usual(request.model_copy(update={"messages": request.messages[-1:]}), owner)
 
     usual = server.service.chat

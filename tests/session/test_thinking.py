@@ -1,17 +1,18 @@
 """Thoughts in a stream and at the command line."""
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.server.test_thinking import FORMS, GPT_OSS, QWEN3, QWEN3_5, THOUGHT
+from tests.state.fuzzing import fuzzed
 from tests.stream.vocabularies import model_for, record, script, template_of, tokenizer_of
 from tieredkv import Stream
 from tieredkv.cli.job import Job
 from tieredkv.session.thinking import KNOWN, Splitter, start_of_unfinished
 
 
-@seed(0)
+@fuzzed(100)
 @given(st.sampled_from(KNOWN), st.sets(st.integers(1, 150)))
 def test_where_a_reply_is_cut_changes_nothing(thinking, cuts):
     text = f"\n{thinking.opener}\n a \n b <\n{thinking.closer}{''.join(thinking.headers[:1])}\n\nc {thinking.closer} "
