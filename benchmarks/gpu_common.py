@@ -93,7 +93,7 @@ def filled(spec, shape, tokens, device):
     scores = [[float(head < 3 * shape.heads / 8) for head in range(shape.heads)]]
     memory = Memory(policy, (shape,), policy.head_budgets((shape,), Calibration(lambda: scores)))
     if not kernels.runs_on(program.program_of(0, memory.plans), device):
-        raise SystemExit(f"{spec} does not run on the Triton kernels here; see docs/gpu.md")
+        raise SystemExit(f"{spec} does not run on the Triton kernels here; see docs/models.md")
     memory.use_kernels = device == "cuda"  # the interpreter would take minutes
     step(memory, drawn(shape, tokens, device))
     return memory

@@ -1,8 +1,11 @@
-"""Work out the tables of docs/scale.md from models' configs. Nothing is measured."""
+"""Estimate the vLLM plugin beside vLLM's paged cache on H100s, from a model's config. Nothing is measured.
+
+The tables give a request's size, the requests that fit each GPU, the MiB read for a token (state + weights), and the
+seconds to move a conversation or to read it again. They leave out the fold, kernel launches and the host, so they are
+upper bounds on any gain. The paged cache also loses nothing, and stores a shared prefix once.
+"""
 
 import argparse
-import re
-import sys
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +20,6 @@ from tieredkv.memory.layout import UNLIMITED, LayerShape, Rotary
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.spec import parse
 
-PAGE = Path(__file__).parent.parent / "docs" / "scale.md"
-PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 MIB, GIB = 1 << 20, 1 << 30
 
 # From models/sku_list.py in github.com/meta-llama/llama-models. The MLPs' sizes and the trained length are those of
@@ -183,11 +184,9 @@ def rereading(setups, caches):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", help="print the tables of this model: its config.json, folder, or name on the hub")
+    parser.add_argument("--config", help="a config.json, a folder or a name on the hub; by default Llama 3.1")
     parser.add_argument("--gpus", type=int, nargs="+", default=[1], help="tensor ranks, with --config")
     parser.add_argument("--memories", nargs="+", default=MEMORIES, help="with --config; budgets must be in tokens")
-    parser.add_argument("--page", type=Path, default=PAGE, help="the page to fill")
-    parser.add_argument("--check", action="store_true", help="change nothing, and fail if the page is out of date")
     args = parser.parse_args(arguments)
     if not args.config and (args.gpus, args.memories) != ([1], MEMORIES):
         parser.error("--gpus and --memories need --config")
@@ -206,18 +205,8 @@ def main(arguments=None):
         made = {each.__name__: markdown(each(setups, caches)) for each in (sizes, requests, reads, moving, rereading)}
     except (OSError, SpecError) as error:
         raise SystemExit(str(error)) from None
-    if args.config:
-        print(*(f"{name}\n\n{table}" for name, table in made.items()), sep="\n\n")
-        return True
-
-    old = args.page.read_text("utf-8")
-    new = PLACE.sub(lambda place: f"{place[1]}\n{made[place[2]]}\n\n{place[3]}", old)
-    if new != old:
-        print(f"{args.page} is out of date: run benchmarks/scale.py" if args.check else f"wrote {args.page}")
-        if not args.check:
-            args.page.write_text(new, "utf-8")
-    return new == old or not args.check
+    print(*(f"{name}\n\n{table}" for name, table in made.items()), sep="\n\n")
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

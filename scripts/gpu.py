@@ -1,6 +1,10 @@
 """Run the Triton kernels' tests and benchmarks on this machine's GPU, within 10 minutes, and keep the raw figures.
 
-It runs the checkout that it lies in, installs nothing and needs no network.
+It runs the checkout that it lies in, installs nothing and needs no network. Without pytest-xdist the tests may run out
+of time. A stage that fails keeps what it has measured, and run.json has the hardware and each stage's outcome.
+
+Only `--rehearse` has ever run, which takes each stage through Triton's interpreter. So the CUDA timers, the profiler
+and the time limits are untried.
 """
 
 import argparse

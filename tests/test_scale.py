@@ -1,4 +1,4 @@
-"""docs/scale.md, and the arithmetic behind it."""
+"""The arithmetic of benchmarks/scale.py."""
 
 import pytest
 import scale
@@ -11,12 +11,10 @@ TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "voc
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 
 
-def test_the_page_is_what_the_script_writes(tmp_path):
-    page, published = tmp_path / "scale.md", scale.PAGE.read_text("utf-8")
-    page.write_text(emptied := scale.PLACE.sub(r"\1\3", published), "utf-8")
-    assert not scale.main(["--page", str(page), "--check"]) and page.read_text("utf-8") == emptied
-    assert scale.main(["--page", str(page)])
-    assert page.read_text("utf-8") == published, "run benchmarks/scale.py"
+def test_the_default_models_have_their_published_sizes(capsys):
+    scale.main([])
+    printed = capsys.readouterr().out
+    assert "| 8B | 32 | 32 | 8 | 15 | 128 |" in printed and "| 70B | 80 | 64 | 8 | 131 | 320 |" in printed
 
 
 @torch.no_grad()
@@ -42,7 +40,7 @@ def test_another_model_is_printed_or_refused_by_name(tmp_path, capsys):
     LlamaConfig(**TINY).save_pretrained(tmp_path / "tiny")
     Qwen3NextConfig().save_pretrained(tmp_path / "hybrid")
     tiny = ["--config", str(tmp_path / "tiny" / "config.json")]
-    assert scale.main([*tiny, "--gpus", "2", "--memories", "sink:4,60"])
+    scale.main([*tiny, "--gpus", "2", "--memories", "sink:4,60"])
     assert "| 2 | 1,000,000 |" in capsys.readouterr().out
     refused = {
         "linear_attention": ["--config", str(tmp_path / "hybrid")],

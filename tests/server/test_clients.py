@@ -147,7 +147,7 @@ def test_ollama(server, stream):
     assert "".join(x.message.content for x in parts(client.chat, messages=messages, tools=[weather])) == ANSWER
 
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/clients.md").read_text(), re.DOTALL)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/server.md").read_text(), re.DOTALL)
 
 
 def test_the_examples_of_the_manual_run(server, capsys, monkeypatch):

@@ -22,7 +22,7 @@ Encoding = Annotated[
     typer.Option(
         "--encoding",
         metavar="NAME",
-        help="Of text files with no byte order mark, such as cp1251.  [default: UTF-8, else Windows-1252]",
+        help="Of text files with no byte order mark, such as cp1251.  [default: UTF-8, else a guess]",
     ),
 ]
 

@@ -1,4 +1,8 @@
-"""What a backward pass finds where a step ran without recording its gradient."""
+"""What a backward pass finds where a step ran without recording its gradient.
+
+The forward pass is that of inference. The backward pass takes each layer's step again on the reference, from a copy of
+the state that the step found. So there are no second derivatives.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,21 @@
-"""The reference for K-Means Memory and Tiered Memory, token by token as the papers give them."""
+"""The reference for K-Means Memory and Tiered Memory, token by token as the papers give them.
+
+Where the papers are silent, we chose as follows.
+
+- A token reads itself exactly and is absorbed afterwards. It counts as one of `e`, so `kmeans` is `tiered` with `e=1`
+  and no Nerode merges.
+- Each token brings the leak, deaths, the insertion and Nerode merges, in that order, so a freed slot is used at once.
+- With the default leak and floor, an unmatched token dies after 693 tokens. So births resume within the papers' streams
+  of 2,048. The leak is one offset on log mass, which is paid into the slots once an epoch.
+- `birth=dpmeans` is the gate at `g=1`, since the papers call them one idea. The gate's running mean distance starts at
+  the first distance, and follows a change of subject within some 20 tokens. A refusal counts only while a slot is free.
+- The probes are the latest scaled queries of all the heads that share a KV head. Their logits leave out the mass, since
+  a merge sums it. With `nerode=32` and `probes=32`, a pass costs less than the attention between two passes.
+- Agreement within a tolerance is not transitive. So each centroid joins the first that it agrees with, unless that one
+  is itself joining another.
+- Under `merge=max`, keys and values are still means by mass, since the paper changes only the logit.
+- A centroid's age is its members' mean age by leaked mass, rounded, and less than the trained length.
+"""
 
 import math
 from dataclasses import replace

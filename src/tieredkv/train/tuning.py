@@ -55,7 +55,7 @@ def tune(
     """Adapt `model`, in place, to `memory` on `texts`, and save it in the folder `out`. A killed run is resumed.
 
     The options are steps, loss ("distill" or "next-token"), all_weights, rank, learning_rate, length, chunk, batch
-    and seed. docs/tuning.md explains them.
+    and seed. `tieredkv tune --help` explains them.
     """
     if unknown := sorted(options.keys() - {each.name for each in fields(Settings)}):
         raise InputError(f"tune has no option {unknown[0]}; it takes {', '.join(x.name for x in fields(Settings))}")
