@@ -12,21 +12,25 @@ FAMILIES = {
     "adaptive": "tieredkv",
     "sink": "sinks and a window",
     "kvpress": "kvpress, its best press",
+    "llama.cpp": "llama.cpp, 4 bits",
     "transformers": "quantised cache",
 }
 
 
 def per_byte(records):
-    rows = {name: row for name, row in rows_of(records).items() if "heads=" not in name}
+    rows = {name: row for name, row in rows_of(records).items() if not name.endswith("first use")}
     figure = Figure(figsize=(9, 3.9), dpi=110, layout="constrained")
     kl, recall = figure.subplots(1, 2, sharex=True)
     measures = ((kl, "kl", lambda by_text: fmean(by_text.values()), min), (recall, "recalled", int, max))
-    for start, title in FAMILIES.items():
+    for index, (start, title) in enumerate(FAMILIES.items()):
         for panel, key, figure_of, best in measures:
             mine = [row for name, row in rows.items() if name.startswith(start) and row.get(key, {}) != {}]
+            if not mine:
+                continue
             points = sorted((round(row["MiB"], 1), figure_of(row[key])) for row in mine)
             line = {size: best(y for _, y in same) for size, same in groupby(points, key=lambda point: point[0])}
-            panel.plot(line.keys(), line.values(), "o-", label=title, linewidth=2.6 if start == "adaptive" else 1.4)
+            width = 2.6 if start == "adaptive" else 1.4
+            panel.plot(line.keys(), line.values(), "o-", color=f"C{index}", label=title, linewidth=width)
     recall.plot(rows[FULL]["MiB"], rows[FULL]["recalled"], "ks", label=FULL)
     recall.axhline(rows[FULL]["recalled"], color="black", linestyle=":", linewidth=1)
     kl.set(yscale="log", ylabel="KL from the full cache (lower is better)")

@@ -195,7 +195,7 @@ print(model.create_chat_completion([{"role": "user", "content": sys.argv[2]}], m
 class LlamaSession:
     """A context of stock llama.cpp. The text is sequence 0, and `fill` brings entries in through sequence 1."""
 
-    TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml's numbers
+    TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml's numbers
 
     def __init__(self, peer, settings, room):
         api = self.api = peer.api
@@ -231,6 +231,9 @@ class LlamaSession:
 
     def crop(self, length):
         self.api.llama_memory_seq_rm(self.memory, 0, length, -1)
+
+    def drop(self, start, stop):
+        self.api.llama_memory_seq_rm(self.memory, 0, start, stop)
 
     def save(self):
         state = (ctypes.c_uint8 * self.api.llama_state_seq_get_size(self.context, 0))()

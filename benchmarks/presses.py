@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from datasets import Dataset
 from hqq.core.quantize import Quantizer
 from kvpress.presses import duo_attention_press
-from products import widen_products
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, QuantizedCache
 
 PIECE = 32
+SIZE = 2  # bytes that an unquantised number is counted as
 GROUP = 64  # numbers that share a scale and a zero
 DUO, HQQ, ZIPS = "DuoAttention", "HQQ", ("KVzip", "KVzip+")
 
@@ -37,6 +37,7 @@ STREAMING = {
 WHOLE_TEXT = {
     "SnapKV": kvpress.SnapKVPress,
     "KeyDiff": kvpress.KeyDiffPress,
+    "ExpectedAttention": kvpress.ExpectedAttentionPress,
     "AdaKV with ExpectedAttention": lambda ratio: kvpress.AdaKVPress(kvpress.ExpectedAttentionPress(ratio)),
 }
 NAMES = [*(STREAMING | WHOLE_TEXT), DUO, *ZIPS, HQQ]
@@ -45,8 +46,8 @@ NAMES = [*(STREAMING | WHOLE_TEXT), DUO, *ZIPS, HQQ]
 @dataclass(frozen=True)
 class Peer:
     name: str
-    budget: int  # its bytes are those of this many tokens in the model's dtype; 0 for HQQ, which keeps all
-    bits: int  # 0 for the model's dtype
+    budget: int  # its bytes are those of this many unquantised tokens; 0 for HQQ, which keeps all
+    bits: int  # 0 for unquantised
 
     @property
     def title(self):
@@ -62,17 +63,17 @@ class Peer:
     def takes_whole_text(self):
         return self.name in (*WHOLE_TEXT, DUO, *ZIPS, HQQ)
 
-    def tokens(self, model):
-        size = model.dtype.itemsize
-        return int(self.budget * size / (self.bits / 8 + 2 * size / GROUP)) if self.bits else self.budget
+    @property
+    def tokens(self):
+        return int(self.budget * SIZE / (self.bits / 8 + 2 * SIZE / GROUP)) if self.bits else self.budget
 
     def nbytes(self, model, cache):
         if self.name != HQQ:
             heads = model.config.num_hidden_layers * model.config.num_key_value_heads
-            return self.budget * heads * 2 * modules(model)[0].head_dim * model.dtype.itemsize
+            return self.budget * heads * 2 * modules(model)[0].head_dim * SIZE
         parts = [(each.keys, each.values, *each._quantized_keys, *each._quantized_values) for each in cache.layers]
         flat = [each for layer in parts for part in layer for each in (part.values() if type(part) is dict else [part])]
-        return sum(each.nbytes for each in flat if torch.is_tensor(each))
+        return sum(each.numel() * min(SIZE, each.itemsize) for each in flat if torch.is_tensor(each))
 
 
 @dataclass
@@ -87,8 +88,8 @@ def modules(model):
 
 
 @torch.no_grad()
-def load(name, dtype):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+def load(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     Cache.has_previous_state = True  # granitemoehybrid asks, though it has no recurrent layer
     for module in modules(model):
         # The presses take the usual scaling for granted, so another goes into the queries. Granite's is exact there.
@@ -96,7 +97,6 @@ def load(name, dtype):
             for parameter in module.q_proj.parameters():
                 parameter *= factor
             module.scaling = module.head_dim**-0.5
-    widen_products(model)
     return model
 
 
@@ -143,7 +143,7 @@ def rounded(keys, values, bits):
         padded = torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], -count % GROUP)], -1)
         options = {"nbits": bits, "group_size": GROUP, "axis": 1, "bitpack": False, "device": "cpu"}
         codes, meta = Quantizer.quantize(padded.float().contiguous(), **options)
-        zero, scale = (meta[key].to(tensor.dtype).float() for key in ("zero", "scale"))
+        zero, scale = (meta[key].half().float() for key in ("zero", "scale"))
         return ((codes - zero) * scale).view(padded.shape)[..., :count].to(tensor.dtype)
 
     return (by_last(keys.mT).mT.contiguous(), by_last(values)) if bits else (keys, values)
@@ -183,7 +183,7 @@ def stream(model, peer, ids, piece, duo, scored=0):
     """
     name, bits = (peer.name, peer.bits) if peer else (None, 0)
     trimmed, logits = Trimmed(quantised(model, bits) if name == HQQ else DynamicCache()), []
-    press = kvpress.DecodingPress(STREAMING[name](), 1, peer.tokens(model)) if name in STREAMING else None
+    press = kvpress.DecodingPress(STREAMING[name](), 1, peer.tokens) if name in STREAMING else None
     piece = -(-piece // GROUP) * GROUP if bits else piece
 
     def quantise(module, args, kwargs, output):
@@ -202,7 +202,7 @@ def stream(model, peer, ids, piece, duo, scored=0):
             got = extend(model, trimmed, ids[trimmed.seen : end], max(1, wanted))
             logits += [got] * (wanted > 0)
             if name == DUO:
-                trimmed.dropped = duo_dropped(duo, peer.tokens(model), len(ids), end)
+                trimmed.dropped = duo_dropped(duo, peer.tokens, len(ids), end)
     for hook in hooks:
         hook.remove()
     return trimmed, torch.cat(logits) if logits else None
@@ -245,8 +245,8 @@ class ManyZips(kvpress.KVzipPress):
 
 
 def trim_every_way(model, peers, ids, duo):
-    """Each peer's cache, when it has seen all of `ids` at once."""
-    ratios = {peer: max(0, 1 - peer.tokens(model) / len(ids)) for peer in peers}
+    """Each peer's cache, when it has seen all of `ids` at once, and under None the full cache."""
+    ratios = {peer: max(0, 1 - peer.tokens / len(ids)) for peer in peers}
     presses = {peer: WHOLE_TEXT[peer.name](ratios[peer]) for peer in peers if peer.name in WHOLE_TEXT}
     trimmed, whole = {peer: Trimmed(DynamicCache(), len(ids)) for peer in peers}, Trimmed(DynamicCache())
     with Many(presses, trimmed)(model):
@@ -260,11 +260,11 @@ def trim_every_way(model, peers, ids, duo):
     pairs = {}
     for peer in (peer for peer in peers if peer not in presses):
         if peer.name == DUO:
-            trimmed[peer].dropped = duo_dropped(duo, peer.tokens(model), len(ids), len(ids))
+            trimmed[peer].dropped = duo_dropped(duo, peer.tokens, len(ids), len(ids))
         elif peer.name == HQQ:
             trimmed[peer].cache = quantised(model, peer.bits)
         if (bits := 0 if peer.name == HQQ else peer.bits) not in pairs:
             pairs[bits] = [rounded(layer.keys, layer.values, bits) for layer in whole.cache.layers]
         for index, pair in enumerate(pairs[bits]):
             trimmed[peer].cache.update(*pair, index)
-    return trimmed
+    return trimmed | {None: whole}

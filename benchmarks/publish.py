@@ -13,7 +13,7 @@ import tables
 DOCS = Path(__file__).parent.parent / "docs"
 PLACE = re.compile(r"(<!-- (\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
 PLOTS = {  # the setting that each shows
-    "per_byte": "SmolLM2-135M, bfloat16, 2048 tokens",
+    "per_byte": "SmolLM2-135M, 2048 tokens",
     "speed": "135M.gguf",
 }
 

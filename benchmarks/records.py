@@ -1,7 +1,6 @@
 """The figures that benchmarks keep: a JSON file for each script, and in it a record for each part that can run alone.
 
-A record is {"run": the machine, commit and arguments, "figures": ...}. Where the raw output of a published run was not
-kept, its "run" has "published in" instead of "commit", and null for what is not known.
+A record is {"run": the machine, commit and arguments, "figures": ...}.
 peers.py uses this too, so it does not import tieredkv.
 """
 

@@ -3,11 +3,12 @@
 from decimal import Decimal
 from statistics import fmean, stdev
 
-import ruler_scores
 from records import MIB
 from speed import PEER
 
-FULL = "full cache"
+from tieredkv.evaluate.story import share
+
+FULL, NO_STORY, PASSAGES = "full cache", "no story", "found passages alone"
 
 
 def markdown(rows):
@@ -17,9 +18,7 @@ def markdown(rows):
 
 
 def digits(figure, count=3):
-    """At most `count` significant digits. None is padded on, so a figure that was kept rounded stays so."""
-    if isinstance(figure, list):
-        return " to ".join(digits(each, count) for each in figure)
+    """At most `count` significant digits. No zero is padded on."""
     return f"{figure:,.0f}" if abs(figure) >= 10**count else f"{Decimal(f'{figure:.{count}g}'):f}"
 
 
@@ -31,19 +30,14 @@ def grouped(records, key):
 
 
 def origin(records):
-    """A line for each machine and commit. It names the parts if they are from several."""
+    """One line: the processors, threads and commits of the runs."""
+    runs = [record["run"] for record in records.values()]
 
-    def describe(_, record):
-        run = record["run"]
-        threads = run["threads"] and f"{run['threads']} thread" + "s" * (run["threads"] > 1)
-        commit = f"published in {run['published in']}" if "published in" in run else run["commit"]
-        return ", ".join(filter(None, [run["processor"], threads, commit, run.get("precision")]))
+    def each(key):
+        return "/".join(dict.fromkeys(str(run[key]) for run in runs if run.get(key)))
 
-    groups = grouped(records, describe)
-    if len(groups) == 1:
-        return f"<sub>Run: {next(iter(groups))}.</sub>"
-    names = {run: dict.fromkeys(part.rpartition(" | ")[2] for part in parts) for run, parts in groups.items()}
-    return "<sub>" + "<br>\n".join(f"{'; '.join(names[run])}: {run}." for run in groups) + "</sub>"
+    threads = each("threads") + (" thread" if each("threads") == "1" else " threads")
+    return f"<sub>{', '.join(filter(None, [each('processor'), threads, each('commit')]))}</sub>"
 
 
 def setting(part, _=None):
@@ -98,13 +92,11 @@ def skimming(records):
         chat = "and the chat" if folder["chat kept"] else "but not the chat"
         lines["files that are kept"] = f"{folder['files kept']:,} of {folder['files']:,}, {chat}"
         pairs = {"peak MiB of skimming, and for a tenth of the text": folder["peak"]}
-        pairs["CPU seconds of skimming, and for a tenth"] = folder["skim seconds"]
-        for name, seconds in folder["search seconds"].items():
-            pairs[f"CPU seconds of `search` for {name}, and in a hundredth"] = seconds
+        pairs["CPU seconds of the slowest `search`, and in a hundredth"] = max(folder["search seconds"].values())
         pairs["seconds to save a turn, and with a hundredth"] = folder["save seconds"]
         for label, (large, small) in pairs.items():
             digits = 2 if large < 10 else 0
-            lines[label] = f"{large:,.{digits}f} and {small:,.{digits}f}: {large / small:.2f} ×"
+            lines[label] = f"{large:,.{digits}f} and {small:,.{digits}f}"
         lines["MB of the state, and of its index"] = (
             f"{folder['state bytes'] / 1e6:,.0f} and {folder['index bytes'] / 1e6:,.0f}"
         )
@@ -115,48 +107,45 @@ def skimming(records):
     return ({"measure": label, "figures": text} for label, text in lines.items())
 
 
-def per_byte(records):
+def _by_size(records, *digests):
     rows = rows_of(records)
-    if any(len({row[key] for row in rows.values() if key in row}) > 1 for key in ("tokens", "cues")):
+    if any(len({row[key] for row in rows.values()}) > 1 for key in digests):
         raise SystemExit(f"The rows of {setting(next(iter(records)))} are from different texts: run them all again.")
+    return dict(sorted(rows.items(), key=lambda item: (round(item[1]["MiB"]), item[0])))
+
+
+def whole_story(records):
+    """A peer in another runtime has that runtime's losses for the full cache and no story."""
+    rows = _by_size(records, "tokens")
+    references = {name: rows[name]["losses"] for name in (NO_STORY, FULL) if name in rows}
+    for name, row in rows.items():
+        own = references | row
+        kept = share(*(fmean(own[key]) for key in ("losses", NO_STORY, FULL))) if {NO_STORY, FULL} <= {*own} else None
+        yield {
+            "the model has": name,
+            "MiB": "" if name == NO_STORY else f"{row['MiB']:.0f}",
+            f"loss, of {len(row['losses'])} answers": f"{fmean(row['losses']):.3f}",
+            "share": "" if kept is None or name in references else f"{kept:.0%}",
+        }
+
+
+def per_byte(records):
+    rows = _by_size(records, "tokens", "cues")
     texts = dict.fromkeys(text for row in rows.values() for text in row["kl"])
-    for name, row in sorted(rows.items(), key=lambda item: round(item[1]["MiB"], 1)):
-        kl = {f"KL, {text}": f"{row['kl'][text]:.4f}" if text in row["kl"] else "" for text in texts}
-        recalled = {f"recalled, of {row['facts']}": str(row["recalled"])} if "recalled" in row else {}
-        yield {"memory": name, "MiB": f"{row['MiB']:.1f}"} | kl | recalled | _quoted(row, rows.get(FULL, {}))
+    for name, row in rows.items():
+        cells = {"memory": name, "MiB": f"{row['MiB']:.1f}"}
+        cells |= {f"KL, {text}": f"{row['kl'][text]:.4f}" if text in row["kl"] else "" for text in texts}
+        full = {} if name == FULL else row.get(FULL) or rows.get(FULL, {})  # a peer's is from its own runtime
+        for key, total in (("recalled", "facts"), ("quoted", "quotable")):
+            if key in row:
+                of_full = f" ({row[key] / full[key]:.0%})" if full.get(key) else ""
+                cells[f"{key}, of {row[total]}"] = f"{row[key]}{of_full}"
+        yield cells
 
 
-def _quoted(row, full):
-    if "quoted" not in row:
-        return {}
-    share = f" ({row['quoted'] / full['quoted']:.0%})" if full.get("quoted") and row is not full else ""
-    return {f"quoted, of {row['quotable']}": f"{row['quoted']}{share}"}
-
-
-def ruler(records):
-    rows = ruler_scores.by_memory(records)
-    for name, tasks in rows.items():
-        is_late = not all(each["streams"] for each in tasks.values())
-        row = {"memory": name + ", after the whole text" * is_late}
-        row["MiB"] = f"{max(each['MiB'] for each in tasks.values()):.1f}"
-        row |= {task: f"{fmean(each['scores']):.2f} ({len(each['scores'])})" for task, each in tasks.items()}
-        ours, full = ruler_scores.paired(tasks, rows.get(FULL, {}))
-        yield row | {"of the full cache's": f"{ours / full:.0%}" if full and name != FULL else ""}
-
-
-def fidelity(records):
+def gguf_kl(records):
     for name, kl in rows_of(records).items():
-        yield {"text": name} | {spec: f"{each:.4f}" for spec, each in kl.items()}
-
-
-def exactness(records):
-    for name, gaps in rows_of(records).items():
-        yield {"model": name} | {label: digits(gap, 2) for label, gap in gaps.items()}
-
-
-def long_stream(records):
-    for spec, losses in rows_of(records).items():
-        yield {"memory": spec} | {stretch: f"{loss:.3f}" for stretch, loss in losses.items()}
+        yield {"file and text": name} | {spec: f"{each:.4f}" for spec, each in kl.items()}
 
 
 def tuning_memory(records):
@@ -165,12 +154,12 @@ def tuning_memory(records):
 
 
 def speed(records):
-    """A column for each contender, and then the settings that the peer chose. A ratio is ours over the peer's."""
-    parts, rows, settings = rows_of(records), {}, {}
+    """A column for each contender. A ratio is ours over the peer's."""
+    parts, rows = rows_of(records), {}
 
     def beside_peer(figures):
         return {
-            name: digits(figure) + (f" ({figure / figures[PEER]:.2f} ×)" if name != PEER else "")
+            name: digits(figure) + (f" ({figure / figures[PEER]:.2f} ×)" if name != PEER and PEER in figures else "")
             for name, figure in figures.items()
         }
 
@@ -178,15 +167,10 @@ def speed(records):
         tokens = prefill["stops"][-1]
         speeds = {name: tokens / sum(seconds) for name, seconds in prefill["seconds"].items()}
         rows[f"prefill of {tokens:,}, tokens a second"] = beside_peer(speeds)
-        settings[f"prefill of {tokens:,}"] = prefill["settings"]
     if decode := parts.get("decode"):
         times = {name: {int(at): ms for at, ms in own.items()} for name, own in decode["ms"].items()}
         for at in sorted({at for own in times.values() for at in own}):
-            rows[f"ms a token at {at:,}"] = {name: digits(own[at]) for name, own in times.items() if at in own}
-        for at, stock in times[PEER].items():
-            slowest = {name: f"{max(own.values()) / stock:.2f} ×" for name, own in times.items() if name != PEER}
-            rows[f"a token at our slowest position / stock's at {at:,}"] = slowest
-        settings |= {f"decoding at {int(at):,}": text for at, text in decode["settings"].items()}
+            rows[f"ms a token at {at:,}"] = beside_peer({name: own[at] for name, own in times.items() if at in own})
     if peak := parts.get("peak"):
         memories = peak["memories"].items()
         rows[f"peak MiB after {peak['tokens']:,} tokens"] = {
@@ -201,9 +185,7 @@ def speed(records):
             ("peak MiB of that command", "warm", "MiB"),
         ]:
             rows[label] = beside_peer({start["memory"]: start[run][key], PEER: start[PEER][key]})
-    measures = [{"measure": label} | cells for label, cells in rows.items()]
-    chosen = [{"stock": label, "its fastest settings": text} for label, text in settings.items()]
-    return "\n\n".join(filter(None, [markdown(measures), markdown(chosen)]))
+    return ({"measure": label} | cells for label, cells in rows.items())
 
 
 def serving(records):
@@ -211,11 +193,15 @@ def serving(records):
         yield from ({"measure": label, "figure": digits(figure)} for label, figure in figures.items())
 
 
-def serving_limits(records):
-    for _, _, figures in _each(records):
-        for request, row in figures.items():
-            times = {"seconds": f"{row['seconds']:.2f}", "slowest `/health`": f"{row['health']:.2f}"}
-            yield {"request": request, "status": str(row["status"])} | times | {"MiB": f"{row['MiB']:.0f}"}
+def serving_documents(records):
+    """A column for each size of folder."""
+    rows = {}
+    for figures in rows_of(records).values():
+        for label, figure in figures.items():
+            files, _, measure = label.partition(": ")
+            if "opened" not in measure:
+                rows.setdefault(measure, {"measure": measure})[files] = digits(figure)
+    return rows.values()
 
 
 def tuning(records):
@@ -232,42 +218,39 @@ def gain(totals):
 
 
 def drafts(records):
-    """Tokens a second, and then what a pass costs."""
+    """Tokens a second."""
     ((_, arguments, figures),) = _each(records)
-    rows, at = [], f"at {arguments['position']:,}"
+    at = f"at {arguments['position']:,}"
     for name, own in figures["tasks"].items():
         short, deep = own["short"], own["deep"]
         row = {"task": f"{name} ({short['plain tokens']} tokens)"}
         row["no drafts"] = digits(short["plain tokens"] / short["plain seconds"])
         row["drafts"] = f"{digits(short['drafts tokens'] / short['drafts seconds'])} ({gain(short):.2f} ×)"
-        row["tokens a pass"] = f"{short['drafts tokens'] / short['drafts passes']:.2f}"
         columns = {"plain": "no drafts", "drafts": "drafts", "stock": "stock", "stock lookup": "stock with lookup"}
-        rows.append(
-            row
-            | {f"{at}: {text}": digits(deep["plain tokens"] / deep[f"{key} seconds"]) for key, text in columns.items()}
-        )
-    passes = {"tokens in a pass": f"ms {at}"} | {str(size): digits(ms) for size, ms in figures["ms a pass"].items()}
-    return f"{markdown(rows)}\n\n{markdown([passes])}"
+        yield row | {
+            f"{at}: {text}": digits(deep["plain tokens"] / deep[f"{key} seconds"]) for key, text in columns.items()
+        }
 
 
-TABLES = {
-    table.__name__: table
-    for table in (questions, skimming, per_byte, ruler, fidelity, exactness, long_stream, tuning_memory, speed)
-} | {table.__name__: table for table in (search, serving, serving_limits, tuning, drafts)}
-TABLES |= {
-    "gguf_kl": fidelity,
-    "agent": serving,
-    "answers": serving,
-    "in_vllm": serving,
-    "serving_documents": serving,
-}
+_OWN = [
+    whole_story,
+    per_byte,
+    gguf_kl,
+    speed,
+    drafts,
+    search,
+    questions,
+    skimming,
+    serving_documents,
+    tuning,
+    tuning_memory,
+]
+TABLES = {table.__name__: table for table in _OWN} | dict.fromkeys(["serving", "agent", "answers", "in_vllm"], serving)
 
 
 def render(benchmark, records):
-    """A table for each setting, between its name and its origin."""
+    """A table for each setting, under its name and its origin."""
     blocks = []
     for group in grouped(records, setting).values():
-        table = TABLES[benchmark](group)
-        table = table if isinstance(table, str) else markdown(list(table))
-        blocks += [f"**{setting(next(iter(group)))}**", table, origin(group)]
+        blocks += [f"**{setting(next(iter(group)))}** {origin(group)}", markdown(list(TABLES[benchmark](group)))]
     return "\n\n".join(blocks)

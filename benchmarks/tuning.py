@@ -43,7 +43,7 @@ def main(arguments=None):
     recorder = Recorder("tuning", args)
 
     untuned, tokenizer = load_model(args.model, args.device, "float32")
-    ids = read_tokens(tokenizer, args.other, args.skip, PASSAGES * LENGTH).to(untuned.device)
+    ids = torch.as_tensor(read_tokens(tokenizer, args.other, args.skip, PASSAGES * LENGTH), device=untuned.device)
     with tempfile.TemporaryDirectory() as folder:
         started, model = time.monotonic(), load_model(args.model, args.device, "float32")
         print(tieredkv.tune(*model, read_text(args.text), folder, args.memory, steps=args.steps))

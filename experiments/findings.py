@@ -57,7 +57,7 @@ def measure(kind: str, model: PreTrainedModel, ids: torch.Tensor, spec: str | No
             papers.stream_health(model, ids, spec, seeds=seeds, length=STREAM_LENGTH, temperature=temperature)
         )
     got, expected = (Reader(model, each).read(ids[:EXACT_TOKENS]) for each in (spec, None))
-    return {"difference": (got - expected).abs().max().item(), "largest_logit": expected.abs().max().item()}
+    return {"difference": abs(got - expected).max().item(), "largest_logit": abs(expected).max().item()}
 
 
 def resume(path: Path, setting: dict) -> dict:

@@ -1,7 +1,7 @@
 """The scripts run, and can tell a miss. Their targets are for real models, so none is tested here."""
 
 import json
-import re
+import os
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -10,27 +10,27 @@ from types import SimpleNamespace
 import answers
 import documents
 import evidence
-import exactness
-import fidelity
 import locomo
-import long_stream
+import numpy as np
 import per_byte
 import publish
 import pytest
 import questions
 import records
-import ruler
-import ruler_samples
-import ruler_scores
 import search
 import skimming
 import tables
-import torch
+import whole_story
 from common import verdict
+from four_bits import KEPT, FourBits
 
 from tests.documents.files import read
 from tests.evaluate.folders import save_model_and_text
+from tests.gguf import files
 from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, save_model, tokenizer_of
+from tieredkv import calibrations
+from tieredkv.evaluate.reader import Reader
+from tieredkv.runtimes.loading import load_runtime
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_a_changed_figure_is_noticed_and_published(tmp_path):
     assert "| full cache | 123.4 |" in (docs / "benchmarks.md").read_text("utf-8") and picture.read_bytes() != before
 
 
-def test_a_rounded_figure_gains_no_digits():
+def test_a_figure_has_three_digits():
     assert [tables.digits(each) for each in (7.8, 0.00009, 2.3456, 1718)] == ["7.8", "0.00009", "2.35", "1,718"]
 
 
@@ -74,44 +74,75 @@ def test_a_verdict():
     assert not any([verdict("", 1, at_least=2), verdict("", 2, at_most=1), verdict("", float("nan"), at_most=1)])
 
 
-@pytest.mark.parametrize(("memory", "met"), [("adaptive:budget=512", True), ("sink:4,60", False)])
-def test_exactness(saved, results, memory, met):
-    model, text = saved
-    assert exactness.main([text, "--models", model, "--memory", memory]) == met
-    assert "| model | ours in pieces" in table(results, "exactness")
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    return str(files.build("llama", tmp_path_factory.mktemp("gguf")).path)
 
 
-def test_the_window_does_not_beat_itself(saved, results, capsys):
-    model, text = saved
-    arguments = [text, "--model", model, "--memory", "sink:4,252"]
-    assert not fidelity.main([*arguments, "--length", "500"])
-    assert "sink:4,252: 1 (target: at most 0.5) MISSED" in capsys.readouterr().out
-    assert not long_stream.main([*arguments, "--length", "1200", "--stretch", "600"])
-    assert capsys.readouterr().out.count("by: 0 (target: at least 0.02) MISSED") == 2
-    assert "| text.txt |" in table(results, "fidelity") and "| 600 to 1,200 |" in table(results, "long_stream")
-
-
-def test_per_byte_replaces_its_own_rows_and_can_tell_a_miss(saved, results, capsys, monkeypatch):
+def test_per_byte_replaces_its_own_rows(saved, results, capsys, monkeypatch):
     monkeypatch.setattr("tieredkv.evaluate.recall.FACTS", 4)
     model, text = saved
-    arguments = [text, "--model", model, "--length", "500", "--memory", "sink:4,28", "--window", "none"]
-    assert not per_byte.main([*arguments, "--beside", "sink:4,60"])
-    assert "recalled / full cache: 0 (target: at least 0.7) MISSED" in capsys.readouterr().out
+    arguments = [text, "--model", model, "--length", "500", "--memories", "sink:4,28"]
+    per_byte.main([*arguments, "sink:4,60"])
     assert "| sink:4,60 |" in table(results, "per_byte") and "| quoted, of 480 |" in table(results, "per_byte")
+    assert "| full cache" in capsys.readouterr().out
     per_byte.main([*arguments, "--reuse"])
-    assert "tokens | " not in capsys.readouterr().out
+    assert "| full cache" not in capsys.readouterr().out
     per_byte.main([*arguments, "--reuse", "--skip", "5"])
     skips = [record["run"]["arguments"]["skip"] for record in records.load(results, "per_byte").values()]
     assert skips == [5, 5, 30_000]
     with pytest.raises(SystemExit, match="different texts"):
         table(results, "per_byte")
+    with pytest.raises(SystemExit, match="needs a GGUF file"):
+        per_byte.main([*arguments, "--four-bits", "64"])
 
 
-@pytest.mark.parametrize("worse", [{}, {"recalled": 69}, {"quoted": 94}, {"kl": {"text": 0.02}}])
-def test_at_an_eighth_a_memory_is_held_to_the_released_rule(worse):
-    row = {"MiB": 1, "kl": {"text": 0.01}, "recalled": 70, "quoted": 95}
-    rows = {tables.FULL: row | {"MiB": 8, "quoted": 100}, "adaptive:heads=retrieval": row, "adaptive": row | worse}
-    assert per_byte.judge(rows, "adaptive", None) == (not worse)
+def test_per_byte_takes_a_gguf_file_at_its_first_use_beside_four_bits(saved, gguf, results, monkeypatch):
+    monkeypatch.setattr(calibrations, "SHIPPED", calibrations.SHIPPED)  # so that they are put back
+    monkeypatch.setenv("TIEREDKV_CACHE", usual := str(results / "cache"))
+    rows = ["--memories", "adaptive:budget=128", "--no-scorer", "--four-bits", "128"]
+    per_byte.main([saved[1], "--model", gguf, "--length", "600", "--passages", "2", "--skip", "0", *rows])
+    full, ours, peer = (rows := tables.rows_of(records.load(results, "per_byte"))).values()
+    assert list(rows) == [tables.FULL, "adaptive:budget=128, first use", "llama.cpp q4_0:128"]
+    assert not list(calibrations.SHIPPED.glob("*.safetensors")) and os.environ["TIEREDKV_CACHE"] != usual
+    assert peer["MiB"] == pytest.approx(full["MiB"] * 128 / 600, rel=0.01) and peer["MiB"] > 0.99 * ours["MiB"]
+    assert peer["facts"] == 10 and peer["kl"]["text.txt"] > 0
+
+
+def test_four_bits_hold_only_the_start_and_the_latest_tokens(gguf):
+    peer, ids = FourBits(gguf, load_runtime(gguf), 32), [10 + index % 200 for index in range(300)]
+
+    def after(text):
+        (reader := Reader(peer, None, 512)).prefill(text)
+        return reader.read(np.array([5]))
+
+    oldest = len(ids) - (peer.tokens - KEPT)
+    for place, is_held in [(KEPT - 1, True), (KEPT, False), (oldest - 1, False), (oldest, True)]:
+        assert np.array_equal(after(ids), after([*ids[:place], 7, *ids[place + 1 :]])) != is_held
+    (reader := Reader(peer, None, 512)).read(np.array(ids))
+    assert len(reader.cache.save()) < 1.5 * reader.nbytes < 300 * peer.token_bytes
+
+
+def test_rows_of_the_whole_story_are_added_one_at_a_time(gguf, tmp_path, results):
+    asked = [{"question": "What is assert?", "answers": [PROSE[100:200], "unused"]}] * 3
+    data = [{"story": story, "questions": asked} for story in (PROSE, PROSE[:900], PROSE[900:1800])]
+    (tmp_path / "data").write_text(json.dumps(data))
+    arguments = [str(tmp_path / "data"), "--model", gguf, "--length", "800", "--stories", "2", "--answers", "2"]
+    whole_story.main([*arguments, "--references", "--passages", "--four-bits", "32", "--memories"])
+    whole_story.main([*arguments, "--memories", "sink:4,1020"])
+    rows = tables.rows_of(records.load(results, "whole_story"))
+    assert [len(row["losses"]) for row in rows.values()] == [4] * 5
+    assert rows["sink:4,1020"]["losses"] == pytest.approx(rows[tables.FULL]["losses"], abs=1e-3)
+    assert rows[tables.NO_STORY]["losses"] != pytest.approx(rows[tables.FULL]["losses"], abs=1e-3)
+    with pytest.raises(SystemExit, match="has 2 stories of at most 800 tokens"):
+        whole_story.main([*arguments, "--stories", "3"])
+
+
+def test_a_peer_in_another_runtime_has_a_share_of_its_own_full_cache():
+    rows = {tables.NO_STORY: {"losses": [4]}, tables.FULL: {"losses": [2]}, "ours": {"losses": [2.5]}}
+    rows["peer"] = {"losses": [2.5], tables.NO_STORY: [3], tables.FULL: [2]}
+    kept = {f"model | {name}": {"figures": row | {"MiB": 1, "tokens": 0}} for name, row in rows.items()}
+    assert [row["share"] for row in tables.whole_story(kept)] == ["", "", "75%", "50%"]
 
 
 @pytest.fixture
@@ -121,20 +152,11 @@ def few_words(monkeypatch):
     monkeypatch.setattr("wonderwords.RandomWord", lambda: SimpleNamespace(_categories=words))
 
 
-@pytest.mark.parametrize("chat", [False, True])
-@pytest.mark.parametrize("task", ruler.TASKS)
-def test_a_ruler_sample_has_its_answers_in_the_text_and_its_question_after(few_words, task, chat):
-    tokenizer = tokenizer_of("bytes", TEMPLATE)
-    first, second = ruler_samples.make(task, tokenizer, 4096, 2, chat)
-    assert [first] == ruler_samples.make(task, tokenizer, 4096, 1, chat) and first["digest"] != second["digest"]
-    assert all(answer in tokenizer.decode(first["text"]) for answer in first["answers"])
-    assert tokenizer.decode(first["question"]).lstrip().startswith(("What", "Question"))
-
-
 def test_the_harness_runs_ruler_through_a_memory_with_no_network(few_words, tmp_path, monkeypatch):
     monkeypatch.setattr("nltk.download", lambda *_: False)  # as it answers offline
     tokenizer, model = tokenizer_of(), tmp_path / "model"
-    words = f"{ruler_samples.NOISE} {import_module('lm_eval.tasks.ruler.vt_utils').TEMPLATE} VAR".split()
+    noise = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+    words = f"{noise} {import_module('lm_eval.tasks.ruler.vt_utils').TEMPLATE} VAR".split()
     tokenizer.add_tokens([f" {word}" for word in words])  # or vt would search for ever for an example of 500 tokens
     tokenizer.save_pretrained(model)
     model_for(tokenizer).save_pretrained(model)
@@ -153,28 +175,6 @@ def test_the_harness_runs_ruler_through_a_memory_with_no_network(few_words, tmp_
         "tieredkv", arguments, tasks, device="cpu", limit=1, task_manager=manager, bootstrap_iters=0
     )
     assert [out["results"][task]["1200,none"] for task in tasks] == [0] * 4
-
-
-def test_a_ruler_score_is_the_share_of_answers_written():
-    tokenizer = tokenizer_of()
-    sample = {"question": [1], "answers": ["ABC", "xyz"], "new tokens": 50}
-    for text, expected in [("abc, XYZ", 1), ("abc</s>xyz", 0.5), ("ab</s>", 0)]:
-        logits = iter(torch.eye(len(tokenizer))[tokenizer.encode(text)])
-        assert ruler_scores.score(lambda _, logits=logits: next(logits), tokenizer, sample) == expected
-
-
-def test_ruler_goes_on_where_it_stopped(tmp_path, results, capsys):
-    model = save_model(tmp_path / "model", max_position_embeddings=2048)
-    arguments = ["--model", str(model), "--length", "1024", "--tasks", "fwe", "--memory", "sink:4,60"]
-
-    def run(*more):
-        assert not ruler.main([*arguments, *more])
-        return re.findall(r"^fwe (\d, [^ ]+)", capsys.readouterr().out, re.MULTILINE)
-
-    assert run("--samples", "1") == ["1, full", "1, sink:4,60:"]
-    assert run("--samples", "2") == ["2, full", "2, sink:4,60:"]
-    assert run("--samples", "1", "--again") == ["1, sink:4,60:"]
-    assert re.search(r"full cache .* 0.00 \(2\).*\n.*sink:4,60 .* 0.00 \(1\)", table(results, "ruler"))
 
 
 def test_an_answer_scores_its_share_of_the_content_words():

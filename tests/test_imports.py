@@ -74,6 +74,7 @@ def test_a_gguf_model_needs_no_torch(tmp_path, monkeypatch):
     model = ["--model", files.build("llama", tmp_path).path, "--memory", "adaptive:budget=96"]
     state, text, short = tmp_path / "state", tmp_path / "text.txt", ["--max-new-tokens", "2"]
     text.write_text("The keeper of the lighthouse went down to the sea. " * 100)
+    (questions := tmp_path / "questions.json").write_text('[{"question": "Who?", "answer": "The keeper."}]')
     for command in (
         ["run", text, *model, "--state", state, "--archive", "1MiB", "--prompt", "Who went down?", *short],
         ["chat", "--state", state, *short],
@@ -81,10 +82,10 @@ def test_a_gguf_model_needs_no_torch(tmp_path, monkeypatch):
         ["search", state, "lighthouse"],
         ["calibrate", text, *model],
         ["calibrate", "--fit", text, *model],
+        ["compare", text, "--length", "150", "--probe", "--questions", questions, *model],
     ):
         imported = imported_by("-m", "tieredkv", *command)
         assert not imported & {"torch", "transformers", "huggingface_hub", "ml_dtypes"}, command
-    assert "transformers" not in imported_by("-m", "tieredkv", "compare", text, "--length", "16", *model)
 
 
 def test_one_answer_loads_nothing_that_it_does_not_use(tmp_path, monkeypatch):

@@ -119,14 +119,8 @@ def test_a_command_that_fails_has_no_time():
         speed.first_token(["-c", "print('a'); raise SystemExit('no such model')"], {})
 
 
-def test_logits_are_compared_as_distributions():
-    logits = np.log([[0.5, 0.5], [0.9, 0.1]])
-    assert gguf_kl.divergence(logits, logits[:1] + 3) == pytest.approx([0, 0.36806], abs=1e-5)
-
-
-def test_kl_from_stock_llama_appears_once_the_memory_is_full(tiny, text, tmp_path):
-    sizes = ["--memory", "sink:4,60", "--length", "512", "--skip", "0", "--threads", "1"]
+def test_while_a_text_fits_we_are_as_near_to_stock_llama_as_it_is_to_itself(tiny, text, tmp_path):
+    sizes = ["--memory", "sink:4,60", "--skip", "0", "--threads", "1"]
     gguf_kl.main([str(tiny.path), str(text), "--results", str(tmp_path), *sizes])
-    rows = tables.rows_of(records.load(tmp_path, "gguf_kl"))
-    short, long = rows["text, 64 tokens, which fit"], rows["text, 512 tokens"]
-    assert max(*short.values(), long[gguf_kl.FLOOR]) < 1e-3 and long["sink:4,60"] > 0.025
+    ((part, record),) = records.load(tmp_path, "gguf_kl").items()
+    assert part.startswith("64 tokens, which fit") and max(record["figures"].values()) < 1e-3

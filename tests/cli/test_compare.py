@@ -98,6 +98,37 @@ def test_recall_and_the_papers_measures_get_tables_of_their_own(compare):
     assert re.search(r"^full cache +70.0 +70.0$", out, re.MULTILINE)
 
 
+def test_questions_are_asked_after_as_much_text_as_leaves_them_room(compare, tmp_path):
+    (asked := tmp_path / "asked.json").write_text(json.dumps([{"question": "Why?", "answer": "Because it is."}]))
+    arguments = ["--memory", "exact", "--memory", "sink:4,28", "--questions", asked]
+    result = json.loads(compare(*arguments, "--json")[1])
+    full, exact, window = (row["questions"]["cross_entropy"] for row in (result["full"], *result["memories"]))
+    assert exact == pytest.approx(full, abs=1e-4) != window
+    assert result["full"]["questions"]["without_text"] != pytest.approx(full, abs=1e-4)
+    status, out, _ = compare(*arguments, "--no-full")
+    assert status == 0 and "no text" in out and max(map(len, out.splitlines()[1:])) <= 80
+    assert TRAINED - 60 < int(re.search(r"asked\safter\s(\d+)", out)[1]) < TRAINED
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        ("Why?", "line 1"),
+        ("[]", "empty"),
+        ('{"question": "Why?", "answer": "So."}', "array"),
+        ('[{"question": "Why?"}]', "`answer`"),
+        ('[{"question": "Why?", "answer": " "}]', "$[0].answer"),
+        ('[{"question": "Why?", "answer": "\\ud800"}]', "asked.json"),
+    ],
+)
+def test_bad_questions_are_refused_before_the_model_is_loaded(compare, tmp_path, content, cause):
+    if content:
+        (tmp_path / "asked.json").write_text(content)
+    status, out, err = compare("--questions", tmp_path / "asked.json", model=str(tmp_path))
+    assert (status, out, len(err.splitlines())) == (1, "", 1) and cause in err and "asked.json" in err
+
+
 def test_the_papers_measures_come_as_json_too(compare):
     status, out, _ = compare("--memory", "tiered:m=8", "--probe", "--health", "--validation", "--no-full", "--json")
     (row,) = json.loads(out)["memories"]

@@ -120,7 +120,7 @@ def test_an_opening_has_the_tokens_of_the_whole_and_grows_when_more_are_needed(t
     for count, longest in [(300, PART_LENGTH), (40_000, 4 * PART_LENGTH)]:
         text = opening.text(tokenizer, count)
         assert len(text) <= longest
-        assert first_tokens(tokenizer, text, count).equal(first_tokens(tokenizer, whole, count))
+        assert first_tokens(tokenizer, text, count).tolist() == first_tokens(tokenizer, whole, count).tolist()
 
 
 @pytest.mark.parametrize(

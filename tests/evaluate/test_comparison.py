@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,7 +56,7 @@ def test_past_the_trained_length_there_is_only_cross_entropy(length, has_referen
     assert figures["cross_entropy"] > 0
     assert (figures["kl"] is not None) == (figures["top1_agreement"] is not None) == has_reference
     assert any("no reference" in note for note in summary["notes"]) != has_reference
-    assert comparison.memories[0].kl[:300].isfinite().all() and comparison.memories[0].kl[300:].isnan().all()
+    assert np.isfinite(comparison.memories[0].kl[:300]).all() and np.isnan(comparison.memories[0].kl[300:]).all()
 
 
 def test_without_the_full_cache():

@@ -35,7 +35,7 @@ def test_the_ordinary_cache_agrees_with_itself(model, fill):
 
 def test_the_probe_sees_a_loss_only_once_the_memory_is_full(model):
     probe = short_range_probe(model, TEXT, "sink:4,76", passages=3)
-    batch = cut_passages(TEXT, 3, TRAINED)
+    batch = torch.from_numpy(cut_passages(TEXT, 3, TRAINED))
     agrees = logits_of(model, batch).argmax(-1) == logits_of(model, batch, attach(model, "sink:4,76")).argmax(-1)
     assert probe.empty == [70, 70, 70]
     assert probe.full == agrees[:, -70:].sum(1).tolist()
@@ -45,7 +45,7 @@ def test_the_probe_sees_a_loss_only_once_the_memory_is_full(model):
 @pytest.mark.parametrize("spec", [None, "kmeans:m=32"])
 def test_validation_is_the_loss_of_one_forward_over_twice_the_trained_length(model, spec):
     result = validation_loss(model, TEXT, spec, passages=3)
-    batch = cut_passages(TEXT, 3, 2 * TRAINED + 1)
+    batch = torch.from_numpy(cut_passages(TEXT, 3, 2 * TRAINED + 1))
     logits = logits_of(model, batch[:, :-1], attach(model, spec) if spec else None)
     loss = F.cross_entropy(logits.transpose(1, 2), batch[:, 1:], reduction="none")
     assert result.losses == pytest.approx(loss.mean(1).tolist(), abs=1e-4)

@@ -270,8 +270,8 @@ def test_branches_of_a_stock_cache_do_not_read_each_other(family):
     expected = torch.cat([logits_of(model, torch.cat([text, torch.tensor([row])], 1))[0, -2:] for row in rows])
     for spec in (None, "exact"):
         with torch.no_grad():
-            subject.read(cache := subject.new_cache(spec, 0), text, True)
-            close(subject.branch(cache, rows, [2, 2]), expected)
+            subject.read(cache := subject.new_cache(spec, 0), text.tolist(), True)
+            close(torch.from_numpy(subject.branch(cache, rows, [2, 2])), expected)
 
 
 def test_the_commands_take_a_hybrid(command):

@@ -8,12 +8,12 @@ import typer
 
 from tieredkv.cli import options
 from tieredkv.cli.console import printable, tell
-from tieredkv.cli.inputs import Encoding, Opening
+from tieredkv.cli.inputs import Encoding, Opening, read_text
 from tieredkv.cli.loading import load_runtime, tuned_memory
 from tieredkv.cli.plots import check_plot, save_plot
 from tieredkv.cli.policies import short_spec
 from tieredkv.documents import name_of
-from tieredkv.errors import InputError, require_extra
+from tieredkv.errors import InputError
 from tieredkv.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ Length = Annotated[
     typer.Option(
         "--length",
         metavar="N",
-        help=f"Read the first N tokens.  [default: {DEFAULT_LENGTH}, or twice what budget=auto keeps exact; "
-        "at most the trained length]",
+        help=f"Read the first N tokens.  [default: {DEFAULT_LENGTH}, twice what budget=auto keeps exact, or all with "
+        "--questions; at most the trained length]",
     ),
 ]
 NoFull = Annotated[
@@ -45,6 +45,14 @@ NoFull = Annotated[
 ]
 Recall = Annotated[
     bool, typer.Option("--recall", help="Also ask for over 100 planted facts, and for quotations from the text.")
+]
+Questions = Annotated[
+    Path | None,
+    typer.Option(
+        "--questions",
+        metavar="JSON",
+        help="Also score reference answers to questions about the text, from a list of {question, answer} objects.",
+    ),
 ]
 Probe = Annotated[bool, typer.Option("--probe", help="Also the papers' short-range probe, from empty and once full.")]
 Health = Annotated[bool, typer.Option("--health", help="Also the papers' stream health, over 2,048 sampled tokens.")]
@@ -63,6 +71,7 @@ def compare(
     length: Length = None,
     no_full: NoFull = False,
     recall: Recall = False,
+    questions: Questions = None,
     probe: Probe = False,
     health: Health = False,
     validation: Validation = False,
@@ -84,7 +93,6 @@ def compare(
     """
     if plot is not None:
         check_plot(plot)
-    require_extra("transformers", "torch")  # the measures are written in PyTorch, for a GGUF model too
     opening = Opening(file, encoding)
 
     from tieredkv.memory.policies.auto import is_auto
@@ -97,17 +105,18 @@ def compare(
         )
     )
 
-    from tieredkv.evaluate import comparison, extras, report
+    from tieredkv.evaluate import comparison, extras, report, story
     from tieredkv.evaluate.reader import subject_of
     from tieredkv.evaluate.tokens import first_tokens
 
     if length is not None and length < comparison.SHORTEST:
         raise InputError(f"--length must be at least {comparison.SHORTEST}, not {length}")
+    references = story.parse_references(read_text(questions), name_of(questions)) if questions else None
     runtime = load_runtime(
         model_name, device, dtype, given_length, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers
     )
     subject, tokenizer, trained = subject_of(runtime), runtime.tokenizer, runtime.trained_length
-    wanted_length = DEFAULT_LENGTH
+    wanted_length = trained if references else DEFAULT_LENGTH
     for index, spec in enumerate(specs):
         if is_auto(parse(spec)):  # the tables name its number, and by default the half that is scored is past it
             cache = runtime.new_cache(spec)
@@ -122,6 +131,8 @@ def compare(
         for extra, wanted in asked.items()
         if wanted
     ]
+    if references:
+        further.append(extras.Questions(runtime, opening.text(tokenizer, count), count, references))
     for spec in specs:  # a first use calibrates, with a progress bar of its own
         runtime.new_cache(spec)
     with progress_bar() as bar:
@@ -130,8 +141,8 @@ def compare(
 
     setting = {
         "model": (model_name or options.DEFAULT_MODEL) + (f"@{revision}" if revision else ""),
-        "dtype": str(subject.dtype).removeprefix("torch."),
-        "device": str(subject.device),
+        "dtype": subject.dtype,
+        "device": subject.device,
     }
     summary: dict[str, Any] = setting | report.summarise(result)
     rows = dict(zip([None, *specs], [summary["full"], *summary["memories"]], strict=True))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 
 from tieredkv.errors import InputError
-from tieredkv.evaluate.reader import Model, Reader, Stopwatch, subject_of
+from tieredkv.evaluate.reader import Model, Reader, Stopwatch, cross_entropy, divergence, log_softmax, subject_of
 from tieredkv.session.turn import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold
@@ -16,7 +15,7 @@ SHORTEST = 4
 
 
 class Trace:
-    """How one memory read a text. Entry i of a tensor is about the prediction made after token i.
+    """How one memory read a text. Entry i of an array is about the prediction made after token i.
 
     `kl` and `agreement` are against the full cache, and NaN where that is no reference.
     """
@@ -24,8 +23,8 @@ class Trace:
     def __init__(self, reader: Reader, length: int) -> None:
         self.reader = reader
         self.name = reader.name
-        self.loss, self.kl, self.agreement = torch.full((3, length - 1), torch.nan)
-        self.reading, self.decoding = (Stopwatch(reader.subject.device) for _ in range(2))
+        self.loss, self.kl, self.agreement = np.full((3, length - 1), np.nan)
+        self.reading, self.decoding = Stopwatch(), Stopwatch()
         self.sizes: dict[int, int] = {}  # tokens read -> bytes held
 
     @property
@@ -56,7 +55,7 @@ class Comparison:
 
 def compare(
     model: Model,
-    ids: torch.Tensor,
+    ids: np.ndarray,
     specs: Sequence[str],
     with_full: bool = True,
     on_progress: Callable[[int, Comparison], None] = lambda tokens, comparison: None,
@@ -85,19 +84,19 @@ def compare(
                 logits = trace.reader.read(ids[start:end])
             trace.sizes[end] = trace.reader.nbytes
 
-            targets = ids[start + 1 : end + 1].to(logits.device)
-            predicted = logits[: len(targets)].log_softmax(-1, dtype=torch.float32)
+            targets = np.array(ids[start + 1 : end + 1].tolist(), np.int64)
+            predicted = log_softmax(logits[: len(targets)])
             span = slice(start, start + len(targets))
-            trace.loss[span] = F.nll_loss(predicted, targets, reduction="none")
+            trace.loss[span] = cross_entropy(predicted, targets)
             if trace is comparison.full and end <= trained:
                 reference = predicted
             if reference is not None:
-                trace.kl[span] = F.kl_div(predicted, reference, reduction="none", log_target=True).sum(-1).clamp_min(0)
+                trace.kl[span] = divergence(reference, predicted)
                 trace.agreement[span] = predicted.argmax(-1) == reference.argmax(-1)
         on_progress(end, comparison)
     return comparison
 
 
-def _warm_up(reader: Reader, ids: torch.Tensor) -> None:
+def _warm_up(reader: Reader, ids: np.ndarray) -> None:
     reader.read(ids[:-1])
     reader.read(ids[-1:])

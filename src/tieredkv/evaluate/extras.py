@@ -1,15 +1,17 @@
 """The measures that `compare` takes only when asked. Each gives plain data for one memory, and a table of it."""
 
 from collections.abc import Callable
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-import torch
+import numpy as np
 
-from tieredkv.evaluate import papers, recall
+from tieredkv.evaluate import papers, recall, story
 from tieredkv.evaluate.facts import CUE, KINDS, QUOTED
 from tieredkv.evaluate.reader import Model, subject_of
 from tieredkv.evaluate.tokens import first_tokens
+from tieredkv.runtimes.base import Runtime
 
 Figures = dict[str, Any]
 Columns = dict[str, str]
@@ -26,7 +28,7 @@ class Extra:
         self.model, self.trained = model, subject_of(model).trained_length
         self.prepare(tokenizer, lambda count: first_tokens(tokenizer, text, count), length)
 
-    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], np.ndarray], length: int) -> None:
         raise NotImplementedError
 
     def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
@@ -43,7 +45,7 @@ class Extra:
 class Recall(Extra):
     key = "recall"
 
-    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], np.ndarray], length: int) -> None:
         ids = first(recall.passages_needed(length) * length)
         self.passages = recall.make_passages(tokenizer, ids, length, self.trained)
         self.steps, self.has_reference = len(self.passages), length <= self.trained
@@ -84,11 +86,43 @@ class Recall(Extra):
         return {key: str(figures[key]), "of the\nfull's": f"{figures[key] / reference:.0%}" if reference else "-"}
 
 
+class Questions(Extra):
+    key = "questions"
+
+    def __init__(self, runtime: Runtime, text: str, length: int, references: list[story.Reference]) -> None:
+        self.model, self.story = runtime, story.prepare(runtime, text, references, length)
+        self.about = (
+            f"The whole story: cross-entropy of {len(references)} reference answer(s), each to a question asked after "
+            f"{len(self.story.ids):,} tokens. The last column is the share that is kept of what the full cache gains "
+            "over no text."
+        )
+
+    @cached_property
+    def without_text(self) -> float:
+        return fmean(story.measure(self.model, self.story.without_text(), None)[0])
+
+    def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
+        losses = story.measure(self.model, self.story, spec)[0]
+        advance()
+        figures = {"cross_entropy": fmean(losses), "without_text": self.without_text}
+        return {key: loss if np.isfinite(loss) else None for key, loss in figures.items()}
+
+    def columns(self, figures: Figures, full: Figures | None) -> Columns:
+        loss, without = figures["cross_entropy"], figures["without_text"]
+        reference: Any = full and full["cross_entropy"]
+        share = None if None in (loss, without, reference) else story.share(loss, without, reference)
+        return {
+            "cross-\nentropy": "-" if loss is None else f"{loss:.3f}",
+            "with\nno text": "-" if without is None else f"{without:.3f}",
+            "of the\nfull's gain": "-" if share is None else f"{share:.0%}",
+        }
+
+
 class Probe(Extra):
     key = "probe"
     PASSAGES = 4
 
-    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], np.ndarray], length: int) -> None:
         self.fill = max(papers.PROBED, min(length, self.trained) - papers.PROBED)
         self.ids = first(self.PASSAGES * (self.fill + papers.PROBED))
         self.passages = max(1, len(self.ids) // (self.fill + papers.PROBED))
@@ -112,7 +146,7 @@ class Health(Extra):
     key = "health"
     about = "Stream health: the share of distinct tokens in each window of 256, over 2,048 sampled tokens and 3 seeds."
 
-    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], np.ndarray], length: int) -> None:
         self.ids = first(papers.PROMPT)
         papers.require_positions(self.model, papers.PROMPT + papers.STREAM - 1)
 
@@ -131,7 +165,7 @@ class Validation(Extra):
     key = "validation"
     PASSAGES = 2
 
-    def prepare(self, tokenizer: Any, first: Callable[[int], torch.Tensor], length: int) -> None:
+    def prepare(self, tokenizer: Any, first: Callable[[int], np.ndarray], length: int) -> None:
         papers.require_positions(self.model, 2 * self.trained)
         self.ids = first(self.PASSAGES * (2 * self.trained + 1))
         self.passages = max(1, len(self.ids) // (2 * self.trained + 1))
@@ -141,8 +175,8 @@ class Validation(Extra):
     def measure(self, spec: str | None, advance: Callable[[], None]) -> Figures:
         result = papers.validation_loss(self.model, self.ids, spec, passages=self.passages)
         advance()
-        means = torch.tensor([result.losses, result.past_trained]).mean(1)
-        whole, late = (mean.item() if mean.isfinite() else None for mean in means)
+        means = np.mean([result.losses, result.past_trained], axis=1)
+        whole, late = (mean.item() if np.isfinite(mean) else None for mean in means)
         return {"cross_entropy": whole, "past_trained": late}
 
     def columns(self, figures: Figures, full: Figures | None) -> Columns:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tieredkv.evaluate.subject import Subject, last_places
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.gguf.runtime import GgufRuntime
-from tieredkv.torch.arena import torch_dtype
 
 _Row = TypeVar("_Row")
 
@@ -36,10 +34,10 @@ class _Memories(_Rows[Cache]):
 
 
 class GgufSubject(Subject):
-    device = torch.device("cpu")
+    device = "cpu"
 
     def __init__(self, runtime: GgufRuntime) -> None:
-        self._runtime, self.dtype, self.trained_length = runtime, torch_dtype(runtime.dtype), runtime.trained_length
+        self._runtime, self.dtype, self.trained_length = runtime, runtime.dtype.name, runtime.trained_length
         model = runtime.new_cache("exact").architecture
         self._shapes = model.shapes[: len(model.shapes) - runtime.model.shared_layers]  # those with keys of their own
         self._recurrent_bytes = model.recurrent_bytes
@@ -56,13 +54,13 @@ class GgufSubject(Subject):
         heads = (
             min(row.tokens, each.window - 1) * each.heads * each.width for row in cache.rows for each in self._shapes
         )
-        return 2 * sum(heads) * torch.float16.itemsize + len(cache.rows) * self._recurrent_bytes
+        return 2 * sum(heads) * np.dtype(np.float16).itemsize + len(cache.rows) * self._recurrent_bytes
 
-    def read(self, cache: Any, batch: Tensor, last_only: bool) -> Tensor:
-        count = 1 if last_only else batch.shape[1]
-        return self._predict(cache.of(len(batch)), batch.tolist(), [count] * len(batch)).unflatten(0, (-1, count))
+    def read(self, cache: Any, batch: list[list[int]], last_only: bool) -> np.ndarray:
+        count = 1 if last_only else len(batch[0])
+        return self._predict(cache.of(len(batch)), batch, [count] * len(batch)).reshape(len(batch), count, -1)
 
-    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> Tensor:
+    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> np.ndarray:
         (text,) = cache.rows
         if isinstance(text, Cache):
             return self._predict([text.fork() for _ in rows], rows, scored)
@@ -70,11 +68,11 @@ class GgufSubject(Subject):
         for row, count in zip(rows, scored, strict=True):
             with text.branch():
                 logits.append(self._predict([text], [row], [count]))
-        return torch.cat(logits)
+        return np.concatenate(logits)
 
-    def _predict(self, caches: list[Any], rows: list[list[int]], scored: list[int]) -> Tensor:
+    def _predict(self, caches: list[Any], rows: list[list[int]], scored: list[int]) -> np.ndarray:
         if isinstance(caches[0], Cache):
-            return torch.from_numpy(self._runtime.predict([*zip(caches, rows, strict=True)], last_places(rows, scored)))
+            return self._runtime.predict([*zip(caches, rows, strict=True)], last_places(rows, scored))
         each = zip(caches, rows, scored, strict=True)
-        logits = [torch.from_numpy(stock.predict(row, last_places([row], [count]))) for stock, row, count in each]
-        return torch.cat(logits) if logits[1:] else logits[0]  # a copy would be timed against llama.cpp
+        logits = [stock.predict(row, last_places([row], [count])) for stock, row, count in each]
+        return np.concatenate(logits) if logits[1:] else logits[0]  # a copy would be timed against llama.cpp

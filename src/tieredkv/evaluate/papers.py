@@ -8,11 +8,10 @@ A spec leaves a transformers model attached. `counts` are the cache's, summed ov
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 
 from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.evaluate.reader import Model, Reader, subject_of
+from tieredkv.evaluate.reader import Model, Reader, cross_entropy, log_softmax, subject_of
 
 PROBED = 70
 PROMPT = 16
@@ -50,9 +49,8 @@ class Validation:
     counts: dict[str, int]
 
 
-@torch.no_grad()
 def short_range_probe(
-    model: Model, ids: torch.Tensor, spec: str | None, *, passages: int = 8, fill: int | None = None
+    model: Model, ids: np.ndarray, spec: str | None, *, passages: int = 8, fill: int | None = None
 ) -> Probe:
     """Agreement with causal attention over 70 positions, from an empty memory and again after `fill` tokens.
 
@@ -68,23 +66,22 @@ def short_range_probe(
         )
     batch = cut_passages(ids, passages, fill + PROBED)
 
-    def choices(reader: Reader) -> torch.Tensor:
-        first, between, last = batch.tensor_split([PROBED, fill], dim=1)
+    def choices(reader: Reader) -> np.ndarray:
+        first, between, last = np.hsplit(batch, [PROBED, fill])
         chosen = [reader.read_rows(piece).argmax(-1) for piece in _pieces(first)]
         for piece in _pieces(between):
             reader.read_rows(piece, last_only=True)
         chosen += [reader.read_rows(piece).argmax(-1) for piece in _pieces(last)]
-        return torch.cat(chosen, dim=1)
+        return np.hstack(chosen)
 
     reader = Reader(model, spec, fill + PROBED)
-    empty, full = (choices(reader) == choices(Reader(model, None, fill + PROBED))).split(PROBED, dim=1)
+    empty, full = np.hsplit(choices(reader) == choices(Reader(model, None, fill + PROBED)), 2)
     return Probe(empty.sum(1).tolist(), full.sum(1).tolist(), fill, reader.counts)
 
 
-@torch.no_grad()
 def stream_health(
     model: Model,
-    ids: torch.Tensor,
+    ids: np.ndarray,
     spec: str | None,
     *,
     seeds: Sequence[int] = (0, 1, 2),
@@ -103,45 +100,42 @@ def stream_health(
         raise InputError(f"a stream of {length:,} tokens cannot be cut into whole windows of {window:,}")
     if not temperature > 0:
         raise InputError(f"the temperature must be above 0, not {temperature}")
-    tokens = ids[:PROMPT].expand(len(seeds), -1)
+    tokens = np.array([ids[:PROMPT].tolist()] * len(seeds))
     require_positions(model, tokens.shape[1] + length - 1)
-    draws = torch.stack([torch.rand(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds], dim=1)
+    # The numbers of `torch.rand` with the same seed, which the published streams were sampled with.
+    draws = np.stack([np.random.RandomState(seed).randint(2**24, size=length) / 2**24 for seed in seeds], axis=1)
 
     reader = Reader(model, spec, tokens.shape[1] + length - 1)
     sampled = []
-    for draw in draws.to(reader.subject.device):
-        logits = reader.read_rows(tokens, last_only=True)[:, 0].float()
-        cumulative = (logits / temperature).softmax(-1).cumsum(-1)
-        if not cumulative[:, -1].isfinite().all():
+    for draw in draws:
+        logits = reader.read_rows(tokens, last_only=True)[:, 0]
+        cumulative = np.exp(log_softmax(logits / temperature)).cumsum(-1, np.float64)
+        if not np.isfinite(cumulative[:, -1]).all():
             raise InputError(f"with {reader.name} the model's output was not finite; try a wider dtype")
-        tokens = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:])
+        tokens = (cumulative < draw[:, None] * cumulative[:, -1:]).sum(-1, keepdims=True)
         sampled.append(tokens)
-    streams = torch.cat(sampled, dim=1)
+    streams = np.hstack(sampled)
     ratios = [distinct_ratios(stream, window) for stream in streams]
     return StreamHealth(ratios, [min(seed) for seed in ratios], streams.tolist(), reader.counts)
 
 
-@torch.no_grad()
-def validation_loss(model: Model, ids: torch.Tensor, spec: str | None, *, passages: int = 4) -> Validation:
+def validation_loss(model: Model, ids: np.ndarray, spec: str | None, *, passages: int = 4) -> Validation:
     """Cross-entropy of the predictions made at each of twice the trained length's positions, from an empty memory."""
     trained = subject_of(model).trained_length
     require_positions(model, 2 * trained)
     batch = cut_passages(ids, passages, 2 * trained + 1)
     reader = Reader(model, spec, 2 * trained)
-    parts = []
-    for piece, targets in zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:].to(reader.subject.device)), strict=True):
-        logits = reader.read_rows(piece).float()
-        parts.append(F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets))
-    loss = torch.cat(parts, dim=1)
+    pieces = zip(_pieces(batch[:, :-1]), _pieces(batch[:, 1:]), strict=True)
+    loss = np.hstack([cross_entropy(log_softmax(reader.read_rows(piece)), targets) for piece, targets in pieces])
     return Validation(loss.mean(1).tolist(), loss[:, trained:].mean(1).tolist(), loss.mean(0).tolist(), reader.counts)
 
 
-def distinct_ratios(ids: torch.Tensor, window: int = 256) -> list[float]:
+def distinct_ratios(ids: np.ndarray, window: int = 256) -> list[float]:
     """The share of distinct tokens in each whole window of ids [tokens]."""
-    return [len(part.unique()) / window for part in ids.split(window) if len(part) == window]
+    return [len(set(ids[end - window : end].tolist())) / window for end in range(window, len(ids) + 1, window)]
 
 
-def cut_passages(ids: torch.Tensor, count: int, length: int) -> torch.Tensor:
+def cut_passages(ids: np.ndarray, count: int, length: int) -> np.ndarray:
     """ids [tokens] -> [count, length], evenly spread. They never overlap, so each is a sample of its own."""
     if count < 1:
         raise InputError(f"at least one passage is needed, not {count}")
@@ -149,11 +143,13 @@ def cut_passages(ids: torch.Tensor, count: int, length: int) -> torch.Tensor:
         raise InputError(
             f"the text is too short for {count} passage(s) of {length:,} tokens: it has {len(ids):,} tokens"
         )
-    return ids.unfold(0, length, len(ids) // count)[:count].contiguous()
+    step = len(ids) // count
+    return np.array([ids[start : start + length].tolist() for start in range(0, count * step, step)])
 
 
-def _pieces(batch: torch.Tensor) -> list[torch.Tensor]:
-    return [piece for piece in batch.split(max(1, TOKENS_A_CALL // len(batch)), dim=1) if piece.numel()]
+def _pieces(batch: np.ndarray) -> list[np.ndarray]:
+    size = max(1, TOKENS_A_CALL // len(batch))
+    return [batch[:, start : start + size] for start in range(0, batch.shape[1], size)]
 
 
 def require_positions(model: Model, length: int) -> None:

@@ -1,6 +1,6 @@
 """A comparison as a picture. It needs matplotlib, from the `plot` extra."""
 
-import torch
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
@@ -17,7 +17,7 @@ def draw(comparison: Comparison, title: str) -> Figure:
     figure = Figure(figsize=(9, 8 if comparison.has_reference else 6.5), dpi=120, layout="constrained")
     panels = figure.subplots(3 if comparison.has_reference else 2, sharex=True)
     loss, size = panels[0], panels[-1]
-    positions = _means(torch.arange(1.0, comparison.length))
+    positions = _means(np.arange(1.0, comparison.length))
     for index, trace in enumerate(comparison.traces):
         style: dict = {"color": "black", "linewidth": 2.2} if trace is comparison.full else {"linewidth": 1.4}
         label = "\n".join(wrap_spec(trace.name, 36))
@@ -47,5 +47,5 @@ def draw(comparison: Comparison, title: str) -> Figure:
     return figure
 
 
-def _means(values: torch.Tensor) -> list[float]:
-    return [stretch.mean().item() for stretch in values.tensor_split(min(POINTS, len(values)))]
+def _means(values: np.ndarray) -> list[float]:
+    return [stretch.mean().item() for stretch in np.array_split(values, min(POINTS, len(values)))]

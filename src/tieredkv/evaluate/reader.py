@@ -4,22 +4,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-import torch
+import numpy as np
 
 from tieredkv.evaluate.subject import Subject
 from tieredkv.runtimes.base import Runtime
 
-Model = Any  # a transformers model, or a Runtime
+Model = Any  # a transformers model, a Runtime or a Subject
 
 
 def subject_of(model: Model) -> Subject:
     """Only the runtime that the model needs is imported."""
-    if isinstance(model, Runtime) and not isinstance(model.model, torch.nn.Module):
+    if isinstance(model, Subject):
+        return model
+    if hasattr(model, "stock"):  # only a GGUF runtime has llama.cpp's cache
         from tieredkv.evaluate.gguf_subject import GgufSubject
 
-        return GgufSubject(cast(Any, model))
+        return GgufSubject(model)
     from tieredkv.evaluate.transformers_subject import TransformersSubject
 
     return TransformersSubject(model.model if isinstance(model, Runtime) else model)
@@ -47,21 +49,39 @@ class Reader:
     def counts(self) -> dict[str, int]:
         return dict(self.cache.counts) if self.is_memory else {}
 
-    def read(self, ids: torch.Tensor, last_only: bool = False) -> torch.Tensor:
+    def prefill(self, ids: list[int]) -> None:
+        self.subject.prefill(self.cache, ids)
+
+    def read(self, ids: np.ndarray, last_only: bool = False) -> np.ndarray:
         """ids [tokens] -> logits [tokens, vocabulary], or [1, vocabulary] with `last_only`."""
         return self.read_rows(ids[None], last_only)[0]
 
-    @torch.no_grad()
-    def read_rows(self, batch: torch.Tensor, last_only: bool = False) -> torch.Tensor:
+    def read_rows(self, batch: np.ndarray, last_only: bool = False) -> np.ndarray:
         """As `read`, for ids [rows, tokens]. Each row is a sequence of its own, and every call has as many."""
-        return self.subject.read(self.cache, batch, last_only)
+        return self.subject.read(self.cache, batch.tolist(), last_only)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # the measures report output that is not finite
+        shifted = logits - logits.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted
+
+
+def cross_entropy(predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Log-probabilities [..., vocabulary] and the true tokens [...] -> the loss of each."""
+    return -np.take_along_axis(predicted, targets[..., None], -1)[..., 0]
+
+
+def divergence(reference: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The KL of each row of log-probabilities from the same row of `reference`."""
+    return np.maximum(0, (np.exp(reference) * (reference - predicted)).sum(-1))
 
 
 @dataclass
 class Stopwatch:
     """Adds up tokens and the time they took."""
 
-    device: torch.device
     tokens: int = 0
     seconds: float = 0.0
 
@@ -71,12 +91,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, tokens: int) -> Iterator[None]:
-        start = self._now()
+        start = time.perf_counter()
         yield
-        self.seconds += self._now() - start
+        self.seconds += time.perf_counter() - start
         self.tokens += tokens
-
-    def _now(self) -> float:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()

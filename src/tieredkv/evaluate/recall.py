@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
 
 from tieredkv.errors import InputError
 from tieredkv.evaluate.asking import Question, ask
 from tieredkv.evaluate.facts import Fact, Passage, plant
 from tieredkv.evaluate.reader import Model, Reader
 from tieredkv.evaluate.tokens import opens_texts
-from tieredkv.session.turn import CHUNK
 
 FACTS = 108  # at least
 PLACES = 60  # to quote from, at least
@@ -39,13 +38,13 @@ def passages_needed(length: int) -> int:
     return -(-FACTS // facts_in(length))
 
 
-def make_passages(tokenizer: Any, ids: torch.Tensor, length: int, trained_length: int, seed: int = 0) -> list[Passage]:
+def make_passages(tokenizer: Any, ids: np.ndarray, length: int, trained_length: int, seed: int = 0) -> list[Passage]:
     """Enough passages of `length` tokens for FACTS facts. If `ids` are too few they overlap, with other facts.
 
     Passages within the trained length are shortened if need be, so that their questions are within it too.
     """
     count, opening = passages_needed(length), int(opens_texts(tokenizer, int(ids[0])))
-    starts = torch.linspace(opening, min(len(ids), count * length) - length + opening, count).long().tolist()
+    starts = np.linspace(opening, min(len(ids), count * length) - length + opening, count, dtype=int).tolist()
     texts = [ids[:opening].tolist() + ids[start : start + length - opening].tolist() for start in starts]
 
     def planted(tokens: int) -> list[Passage]:
@@ -65,8 +64,7 @@ def measure(
     quoted: list[int] = []
     for passage in passages:
         reader = Reader(model, spec, len(passage.ids) + _longest_question(passage))
-        for piece in torch.tensor(passage.ids).split(CHUNK):
-            reader.read(piece, last_only=True)
+        reader.prefill(passage.ids)
         hits = ask(reader, _questions(passage))
         recalled += map(all, hits[: len(passage.facts)])
         quoted += map(sum, hits[len(passage.facts) :])

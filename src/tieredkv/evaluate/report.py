@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
 from tieredkv.evaluate import WIDTH
 from tieredkv.evaluate.comparison import Comparison, Trace
@@ -21,7 +21,7 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
     """What `compare --json` prints. A figure that has no meaning here, or is not finite, is None."""
     scored = comparison.scored
 
-    def mean(values: torch.Tensor) -> float | None:
+    def mean(values: np.ndarray) -> float | None:
         value = values[scored].mean().item()
         return value if math.isfinite(value) else None
 
@@ -58,7 +58,7 @@ def _notes(comparison: Comparison) -> list[str]:
         if trace.name != "exact" and not _has_folded(trace, comparison.length):
             notes.append(f"{trace.name} held the whole text and folded nothing. Try more tokens or a smaller memory.")
     for trace in comparison.traces:
-        if not trace.loss.isfinite().all():
+        if not np.isfinite(trace.loss).all():
             notes.append(f"With {trace.name} the model's output was not finite. Try a wider dtype.")
     return notes
 

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from tieredkv.session.turn import CHUNK
 
 
 class Subject(ABC):
-    """A model under measure. Its caches are its own, and only it looks into them."""
+    """A model under measure. Its caches are its own, and only it looks into them. Logits are float32."""
 
-    device: torch.device
-    dtype: torch.dtype
+    device: str
+    dtype: str
     trained_length: int
     stops_at_trained_length = False
 
@@ -25,11 +26,16 @@ class Subject(ABC):
     def nbytes(self, cache: Any) -> int: ...
 
     @abstractmethod
-    def read(self, cache: Any, batch: Tensor, last_only: bool) -> Tensor:
+    def read(self, cache: Any, batch: list[list[int]], last_only: bool) -> np.ndarray:
         """Append ids [rows, tokens] -> logits [rows, tokens, vocabulary], of one token with `last_only`."""
 
+    def prefill(self, cache: Any, ids: list[int]) -> None:
+        """Append a text of any length, whose logits are not wanted."""
+        for start in range(0, len(ids), CHUNK):
+            self.read(cache, [ids[start : start + CHUNK]], last_only=True)
+
     @abstractmethod
-    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> Tensor:
+    def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> np.ndarray:
         """Let each row go on from a cache of one sequence, which stays as it is.
 
         Gives the logits after the last `scored` tokens of each, [sum(scored), vocabulary].

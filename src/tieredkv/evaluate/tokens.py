@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 from tokenizers import Tokenizer
 
 from tieredkv.session.tokenizer import Encoder, first_ids
 
 
-def first_tokens(tokenizer: Any, text: str, count: int) -> torch.Tensor:
+def first_tokens(tokenizer: Any, text: str, count: int) -> np.ndarray:
     """`first_ids`, as the measures take them."""
-    return torch.tensor(first_ids(tokenizer, text, count), dtype=torch.long)
+    return np.array(first_ids(tokenizer, text, count), np.int64)
 
 
 def plain_tokens(tokenizer: Any, text: str) -> list[int]:
