@@ -15,8 +15,8 @@ from tests.stream.vocabularies import letters
 
 ROOT = Path(tieredkv.__file__).parent
 # Each may import only those before it. Modules at the top level that are not listed may import none of these.
-ORDER = ["documents", "archive", "collection", "native", "memory", "torch", "runtimes", "session"]
-ORDER += ["stream", "fit", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
+ORDER = ["documents", "archive", "collection", "native", "memory", "torch", "fit", "runtimes", "session"]
+ORDER += ["stream", "evaluate", "train", "server", "harness", "cli", "__main__", "__init__"]
 OPEN = ("runtimes.base", "runtimes.loading")  # the interface, and what picks a runtime
 
 

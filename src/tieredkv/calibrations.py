@@ -13,11 +13,13 @@ from tieredkv.folders import cache_folder
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("scorers")  # each is named MODEL.NORMS.CHECKPOINT.safetensors
-HINT = "This model has no scorer. `tieredkv calibrate --fit --model NAME` fits one, and it then recalls more."
+HINT = "`tieredkv calibrate --fit --model NAME` fits a scorer on more text, which takes minutes."
 Scores = list[list[float]]
 
 _unwritten: dict[Path, Scores] = {}  # what this process could not save, so that it measures only once
+_unwritten_scorers: dict[Path, bytes] = {}
 _two_sizes: set[str] = set()
+_tuned_with_scores: set[str] = set()
 _lent_scorers: dict[str, bytes] = {}
 
 
@@ -49,8 +51,14 @@ def inherit(fingerprint: str, scores: Scores | None, two_sizes: bool = False) ->
     """Give a tuned model the calibration that it was tuned with, in this process, unless it has its own."""
     if scores and not path_of(fingerprint).exists():
         _unwritten[path_of(fingerprint)] = scores
+    if scores:
+        _tuned_with_scores.add(fingerprint)
     if scores and two_sizes:
         _two_sizes.add(fingerprint)
+
+
+def was_tuned_with_scores(fingerprint: str) -> bool:
+    return fingerprint in _tuned_with_scores
 
 
 def has_two_sizes(fingerprint: str) -> bool:
@@ -59,6 +67,11 @@ def has_two_sizes(fingerprint: str) -> bool:
 
 def scorer_path(checkpoint: str) -> Path:
     return cache_folder() / "scorers" / f"{checkpoint}.v{FORMAT_VERSION}.safetensors"
+
+
+def first_scorer_path(checkpoint: str) -> Path:
+    """Of the scorer from a model's first calibration, which any other outranks."""
+    return scorer_path(f"{checkpoint}.first")
 
 
 def scorer_paths(*digests: str) -> list[Path]:
@@ -76,13 +89,23 @@ def keep_scorer(checkpoint: str, scorer: bytes) -> None:
     _write(scorer_path(checkpoint), scorer)
 
 
+def keep_first_scorer(checkpoint: str, scorer: bytes) -> None:
+    _unwritten_scorers[path := first_scorer_path(checkpoint)] = scorer
+    _write(path, scorer)
+    _unwritten_scorers.pop(path, None)
+
+
+def scorer_at(path: Path) -> bytes:
+    return _unwritten_scorers.get(path) or path.read_bytes()
+
+
 def inherit_scorer(fingerprint: str, scorer: bytes | None) -> None:
-    """Hold a model that was made from another to this scorer, or to none, in this process."""
+    """Hold a model that was made from another to this scorer, in this process. With none it gets a first one."""
     _lent_scorers[fingerprint] = scorer or b""
 
 
 def inherited_scorer(fingerprint: str) -> bytes | None:
-    """Empty if it is held to none."""
+    """Empty if the model that it was made from has none."""
     return _lent_scorers.get(fingerprint)
 
 

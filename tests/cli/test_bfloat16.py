@@ -88,7 +88,7 @@ def test_a_tuned_folder_or_an_adapter_stays_in_float32(folder, tmp_path):
 
 def test_what_calibrate_kept_in_float32_chooses_the_heads(command, folder):
     def heads(**options):
-        cache = load_runtime(folder, **options).new_cache(SPEC)
+        cache = load_runtime(folder, **options).new_cache(f"{SPEC},heads=retrieval")
         return cache.architecture.dtype, cache.memory.budgets.retrieval_heads
 
     own = heads(dtype="bfloat16")  # which now has a calibration too

@@ -14,7 +14,8 @@ from tests.state.edits import contents, forged
 from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model
-from tieredkv.fit import corpus, fit_scorer, regression, teacher
+from tieredkv.fit import corpus, regression, teacher
+from tieredkv.fit.scorers import fit_scorer
 from tieredkv.memory.layout import Layout
 from tieredkv.memory.policies.head_budgets import LEARNED, HeadBudgets
 from tieredkv.progress import progress_bar
@@ -43,7 +44,8 @@ def fitted(monkeypatch):
 def test_the_teacher_gives_the_stock_models_greatest_attention():
     runtime = new_runtime(attn_implementation="eager")
     ids, values = random_ids(400)[0].tolist(), []
-    lesson = teacher.teach(runtime, runtime.new_cache("exact"), corpus.Passage(ids[:120], ids[120:]))
+    model, passage = runtime.new_cache("exact").architecture, corpus.Passage(ids[:120], ids[120:])
+    (lesson,) = teacher.teach(runtime.calibrator(model).read, model, [passage], progress_bar(False))
     runtime.model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *given: values.append(given[2]))
     with torch.no_grad():
         attention = runtime.model(torch.tensor([ids]), output_attentions=True).attentions[1][0]
@@ -170,7 +172,7 @@ def test_the_command_fits_on_files_and_says_how_until_then(command, tmp_path):
         re.findall(r"\[(\d+)\]", done.out) == [str(budgets.layers[at][head][1]) for at, head in budgets.learned] != []
     )
     again = command("calibrate", "--model", folder, "--memory", SPEC)
-    assert "--fit" not in again.err and "these scores are not used" in " ".join(again.out.split())
+    assert "--fit" not in again.err and again.out == done.out
 
 
 def test_a_tuned_model_takes_its_scorer_along(tmp_path):

@@ -192,7 +192,7 @@ def test_calibrate_keeps_scores_and_a_scorer_that_serves_every_quantisation(comm
     assert random[0] != text[0] and random[1] and text[1]
     assert "number of slots" in calibrate("--fit", "text.txt", *MEMORY)[0]
     shown, is_hinted = calibrate(*MEMORY, model=files.quantised(llama.path, "Q8_0"))
-    assert "these scores are not used" in shown and not is_hinted
+    assert "number of slots" in shown and not is_hinted
 
 
 @pytest.mark.parametrize("memory", ["sink:4,60", "adaptive:budget=128,heads=retrieval", "exact"])

@@ -14,7 +14,8 @@ from tests.gguf import files
 from tests.gguf.runs import divergence, logits_of, random_ids, step
 from tests.policies.outside import register_policies
 from tieredkv import calibrations
-from tieredkv.fit import corpus, fit_scorer, regression
+from tieredkv.fit import corpus, regression
+from tieredkv.fit.scorers import fit_scorer
 from tieredkv.memory.policies import registry
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.loading import load_runtime

@@ -49,7 +49,7 @@ def test_a_calibration_of_the_first_format_is_used(tmp_path, monkeypatch):
     (tmp_path / "calibrations").mkdir()
     shutil.copy(FIXTURES / "calibration.v1.json", tmp_path / "calibrations" / f"{fingerprint}.v1.json")
     assert calibrations.find(fingerprint, [1, 1]) == [[0.25], [1.5]]
-    assert tieredkv.attach(model).memory.budgets.retrieval_heads == ((), (0,))
+    assert tieredkv.attach(model, tieredkv.attach(model).spec).memory.budgets.retrieval_heads == ((), (0,))
 
 
 def test_a_scorer_of_the_first_format_is_used(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 
 import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
-from tieredkv.runtimes.attention import Attention
+from tieredkv.fit.attention import Attention
 from tieredkv.runtimes.transformers import cache_argument
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "truncate": False}

@@ -61,7 +61,7 @@ def test_distillation_of_all_weights_keeps_an_untuned_teacher(saved, tmp_path):
 
 
 def test_a_tuned_model_keeps_the_retrieval_heads_that_it_was_tuned_with(saved, tmp_path):
-    tune(saved, tmp_path, "adaptive:budget=80", length=128, chunk=128, steps=1)
+    tune(saved, tmp_path, "adaptive:budget=80,heads=retrieval", length=128, chunk=128, steps=1)
     record = json.loads((tmp_path / tuned.FILE).read_text())
     assert record["calibration"]
     (tmp_path / tuned.FILE).write_text(json.dumps(record | {"calibration": [[0, 1], [0, 0]]}))

@@ -21,7 +21,11 @@ def calibrate(
         ),
     ] = None,
     fit: Annotated[
-        bool, typer.Option("--fit", help="Fit a scorer, which learns what each head should keep. It takes minutes.")
+        bool,
+        typer.Option(
+            "--fit",
+            help="Fit the model's scorer on much more text. It takes minutes.",
+        ),
     ] = False,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="PNG", help="Also draw the map as a picture (PNG, SVG or PDF).")
@@ -36,8 +40,8 @@ def calibrate(
 ) -> None:
     """Size the model's heads, keep the result, and show it as a map.
 
-    Without --fit it finds the retrieval heads, as the first use of a model with no scorer does by itself. Either
-    replaces what it kept before, and needs no FILE. Saved states keep the layout that they have.
+    Without --fit it does ahead of time the short calibration of a model's first use, and finds the retrieval heads for
+    heads=retrieval. Either replaces what it kept before, and needs no FILE. Saved states keep their layout.
     """
     if plot is not None:
         check_plot(plot)
@@ -52,27 +56,36 @@ def calibrate(
 
     from tieredkv import calibrations
     from tieredkv.evaluate import head_map
-    from tieredkv.fit import fit_scorer
+    from tieredkv.fit.corpus import FIRST_TOKENS
+    from tieredkv.fit.scorers import fit_scorer
     from tieredkv.memory.memory import Memory
     from tieredkv.session.tokenizer import first_ids
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers)
     model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None
     Memory(policy, model.shapes)  # refuses a bad budget while nothing is replaced
+    is_fitted = fit or bool(calibrations.inherited_scorer(model.fingerprint))
+    is_fitted |= any(path.is_file() for path in calibrations.scorer_paths(model.checkpoint, model.norms))
+    first_scorer = None
     if fit:
         fit_scorer(runtime, texts)
+        tell(f"kept in {calibrations.scorer_path(model.checkpoint)}")
     else:
         scores = runtime.calibrate(
             (lambda count: first_ids(tokenizer, opening.text(tokenizer, count), count)) if opening else None
         )
-    cache = runtime.new_cache(str(policy))
-    tell(f"kept in {calibrations.scorer_path(model.checkpoint) if fit else calibrations.path_of(model.fingerprint)}")
+        tell(f"retrieval scores kept in {calibrations.path_of(model.fingerprint)}")
+    if not is_fitted:
+        texts = [opening.text(tokenizer, FIRST_TOKENS)] if opening else []
+        if first_scorer := runtime.calibrator(model).fit_first_scorer(texts):
+            tell(f"scorer kept in {first_scorer}")
+
+    runtime.calibrate_for(cache := runtime.new_cache(str(policy)))
+    uses_scorer = bool(cache.memory.budgets and cache.memory.budgets.scorer)
+    scores = None if uses_scorer else scores
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
-    has_scorer = calibrations.inherited_scorer(model.fingerprint) is not None or any(
-        path.is_file() for path in calibrations.scorer_paths(model.checkpoint, model.norms)
-    )
-    if not has_scorer and cache.memory.budgets and getattr(policy, "heads", None) == "calibrated":  # it would use one
+    if first_scorer and uses_scorer and calibrations.inherited_scorer(model.fingerprint) is None:
         tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.head_plot import draw_heads

@@ -119,7 +119,7 @@ def compare(
     wanted_length = trained if references else DEFAULT_LENGTH
     for index, spec in enumerate(specs):
         if is_auto(parse(spec)):  # the tables name its number, and by default the half that is scored is past it
-            cache = runtime.new_cache(spec)
+            runtime.calibrate_for(cache := runtime.new_cache(spec))
             specs[index], wanted_length = cache.spec, max(wanted_length, 2 * cache.memory.exact_tokens)
     specs, count = list(dict.fromkeys(specs)), length or min(wanted_length, trained)
     ids = first_tokens(tokenizer, opening.text(tokenizer, count), count)

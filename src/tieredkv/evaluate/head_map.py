@@ -45,7 +45,6 @@ def render(scores: Scores | None, cache: Cache) -> str:
         span = " to ".join(f"{size:,}" for size in sorted({min(own), max(own)}))
         key += f"Under {cache.spec}, the {len(own)} heads in brackets get {span} slots each"
         key += f", and the others {local:,}." if (local := budgets.most_slots(MERGES)) else "."
-        key += " The model's scorer chooses them, and these scores are not used." * bool(scores and budgets.scorer)
     else:
         key += f"{cache.spec} treats all heads alike."
     return "\n\n".join([textwrap.fill(key, WIDTH), *blocks])

@@ -27,6 +27,8 @@ def render(inspection: Inspection) -> str:
     summary = f"{title(inspection)}\n{inspection.length:,} tokens in {total:,} bytes"
     if inspection.recurrent_bytes:
         summary += f", {inspection.recurrent_bytes:,} of them recurrent state. Only attention layers are numbered"
+    if inspection.header.provisional:
+        summary += "\nIt is still exact. The heads get their own rules and sizes when it is nearly full."
     return "\n\n".join(filter(None, [summary, _heads(inspection), _weights(inspection), _stretches(inspection)]))
 
 

@@ -7,25 +7,49 @@ import json.decoder
 import random
 import re
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from rich.progress import Progress
+from tokenizers import Tokenizer
 
 from tieredkv.errors import UnsupportedError
 from tieredkv.fit import seeds
 from tieredkv.memory.architecture import Architecture
-from tieredkv.runtimes.base import Runtime
+from tieredkv.memory.cache import Cache
 
 PASSAGES, DOCUMENTS = 14, 3  # a passage is a few documents, end to end
 LENGTH = 300  # tokens of a document
 SNIPPET = 14, 36
 NOTE_CHANCE = 0.2  # after each snippet
 TOP_K = 200
-SHORTEST_MODEL = 256  # tokens
+FIRST_TOKENS = 4000  # the most that a first calibration reads, quotations included
+FIRST_PASSAGES = 2
+LEAST_TEXT = 32  # tokens of a passage
+
+Encode = Callable[[str], list[int]]
+
+
+class Writer(Protocol):
+    """The part of a Runtime that a full fit needs, since it also has the model write."""
+
+    name: str
+    vocabulary: Tokenizer
+
+    @property
+    def has_chat_template(self) -> bool: ...
+    @property
+    def end_tokens(self) -> list[int]: ...
+    @property
+    def special_tokens(self) -> dict[int, str]: ...
+    @property
+    def norms(self) -> str: ...
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], tools: None, /) -> str: ...
+    def new_cache(self, spec: str) -> Cache: ...
+    def step(self, rows: Sequence[tuple[Cache, Sequence[int]]], logits: bool = True) -> np.ndarray: ...
 
 
 class Passage(NamedTuple):
@@ -33,10 +57,23 @@ class Passage(NamedTuple):
     quotations: list[int]  # all of the text again, as snippets in another order
 
 
-def passages(runtime: Runtime, model: Architecture, texts: Sequence[str], seed: int, bar: Progress) -> list[Passage]:
-    chance, room = random.Random(seed), min(model.limit, runtime.trained_length)
-    if room < SHORTEST_MODEL:
-        raise UnsupportedError(f"a scorer needs a model that reads at least {SHORTEST_MODEL} tokens, not {room}")
+def first_passages(model: Architecture, vocabulary: Tokenizer, vocab_size: int, texts: Sequence[str]) -> list[Passage]:
+    """The start of Python's manual on classes and the end of argparse's source, unless there are `texts`."""
+    chance, room = random.Random(0), min(FIRST_TOKENS // FIRST_PASSAGES, model.longest_text)
+
+    def encode(text: str) -> list[int]:
+        return [token for token in vocabulary.encode(text, add_special_tokens=False).ids if token < vocab_size]
+
+    built_in = [encode(text)[: room // 2] for text in (topics["class"][:6000], inspect.getsource(argparse)[-9000:])]
+    documents = [*_stretches(texts, FIRST_PASSAGES, room // 2, encode), *built_in][:FIRST_PASSAGES]
+    if min(map(len, documents)) < LEAST_TEXT:
+        raise UnsupportedError("no scorer can be fitted, since the tokenizer makes too few tokens of the text")
+    words = _words(vocabulary, documents)
+    return [_passage([each], words, vocabulary, encode, room, chance) for each in documents]
+
+
+def passages(runtime: Writer, model: Architecture, texts: Sequence[str], seed: int, bar: Progress) -> list[Passage]:
+    chance, room = random.Random(seed), model.longest_text
 
     def encode(text: str) -> list[int]:
         return runtime.vocabulary.encode(text, add_special_tokens=False).ids
@@ -53,24 +90,36 @@ def passages(runtime: Runtime, model: Architecture, texts: Sequence[str], seed: 
         documents += [each for each in chosen if isinstance(each, list)] + _written(runtime, started, length, seed, bar)
     chance.shuffle(documents)
 
-    words = sorted(set(re.findall(r"\b[^\W\d_]{4,12}\b", " ".join(runtime.vocabulary.decode_batch(documents))))) or [
-        "a"
-    ]
-    start, gap, result = runtime.vocabulary.encode("").ids[:1], encode("\n\n"), []
-    for first in range(0, wanted, DOCUMENTS):
-        rest = [token for each in documents[first : first + DOCUMENTS] for token in each + gap]
-        snippets: list[list[int]] = []
-        while rest:
-            size = chance.randrange(*SNIPPET)
-            snippets, rest = [*snippets, rest[:size]], rest[size:]
-            snippets += [encode(_note(words, chance))] * (chance.random() < NOTE_CHANCE)
-        text = [*start, *chain(*snippets)][: room // 2]
-        quotations = list(chain(*(gap + each for each in chance.sample(snippets, len(snippets)))))
-        result.append(Passage(text, quotations[: room - len(text)]))
-    return result
+    words, firsts = _words(runtime.vocabulary, documents), range(0, wanted, DOCUMENTS)
+    return [_passage(documents[at : at + DOCUMENTS], words, runtime.vocabulary, encode, room, chance) for at in firsts]
 
 
-def _stretches(texts: Sequence[str], most: int, length: int, encode: Callable[[str], list[int]]) -> list[list[int]]:
+def _words(vocabulary: Tokenizer, documents: list[list[int]]) -> list[str]:
+    return sorted(set(re.findall(r"\b[^\W\d_]{4,12}\b", " ".join(vocabulary.decode_batch(documents))))) or ["a"]
+
+
+def _passage(
+    documents: list[list[int]],
+    words: list[str],
+    vocabulary: Tokenizer,
+    encode: Encode,
+    room: int,
+    chance: random.Random,
+) -> Passage:
+    """With its quotations it has at most `room` tokens. Notes made of `words` are strewn through it."""
+    start, gap = vocabulary.encode("").ids[:1], encode("\n\n")
+    rest = [token for each in documents for token in each + gap]
+    snippets: list[list[int]] = []
+    while rest and sum(map(len, snippets)) < room // 2:
+        size = chance.randrange(*SNIPPET)
+        snippets, rest = [*snippets, rest[:size]], rest[size:]
+        snippets += [encode(_note(words, chance))] * (chance.random() < NOTE_CHANCE)
+    text = [*start, *chain(*snippets)][: room // 2]
+    quotations = list(chain(*(gap + each for each in chance.sample(snippets, len(snippets)))))
+    return Passage(text, quotations[: room - len(text)])
+
+
+def _stretches(texts: Sequence[str], most: int, length: int, encode: Encode) -> list[list[int]]:
     """Spread evenly over the texts, of which only what is used is tokenised."""
     whole, characters = "\n\n".join(texts), 4 * length
     count = min(most, -(-len(whole) // characters))
@@ -78,13 +127,13 @@ def _stretches(texts: Sequence[str], most: int, length: int, encode: Callable[[s
     return [ids for ids in found if ids]
 
 
-def _chat(runtime: Runtime, request: str) -> str:
+def _chat(runtime: Writer, request: str) -> str:
     if runtime.has_chat_template:
         return runtime.render_chat([{"role": "user", "content": request}], None)
     return f"User: {request}\nAssistant:"
 
 
-def _written(runtime: Runtime, openings: list[list[int]], length: int, seed: int, bar: Progress) -> list[list[int]]:
+def _written(runtime: Writer, openings: list[list[int]], length: int, seed: int, bar: Progress) -> list[list[int]]:
     """Each opening, continued by sampling."""
     start, generator = runtime.vocabulary.encode("").ids[:1], np.random.default_rng(seed)
     empty, banned = runtime.new_cache(f"sink:4,{length}"), [*runtime.special_tokens, *runtime.end_tokens]

@@ -18,7 +18,7 @@ WARM_UP = 0.3  # of the steps
 HEADS = 32  # that are fitted together, which bounds the memory
 
 
-def regress(lessons: list[Lesson], seed: int, bar: Progress) -> Scorer:
+def regress(lessons: list[Lesson], seed: int, bar: Progress, steps: int | None = None) -> Scorer:
     generator, parts = np.random.default_rng(seed), []
     for first in bar.track(range(0, len(lessons[0].targets), HEADS), description="Fitting the scorer"):
         vectors, targets = (
@@ -27,18 +27,22 @@ def regress(lessons: list[Lesson], seed: int, bar: Progress) -> Scorer:
         )
         if not (np.isfinite(vectors).all() and np.isfinite(targets).all()):
             raise StateError("the model's attention was not finite, so no scorer can be fitted; try a wider dtype")
-        parts.append(_fitted(vectors, targets, generator))
+        parts.append(_fitted(vectors, targets, generator, steps or STEPS))
     return Scorer(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _fitted(vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _fitted(
+    vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator, steps: int
+) -> tuple[np.ndarray, ...]:
     """The fields of a Scorer, from `vectors` [heads, tokens, 2 * width] and `targets` [heads, tokens]."""
     centre, spread = vectors.mean(1, keepdims=True), vectors.std(1, keepdims=True)
     spread = spread + 1e-3 * spread.mean(-1, keepdims=True) + 1e-12
     inputs, mean = (vectors - centre) / spread, targets.mean(1, keepdims=True)
     ridge = RIDGE * np.eye(inputs.shape[2], dtype=np.float32)
     linear = np.linalg.solve(inputs.mT @ inputs + ridge, inputs.mT @ (targets - mean)[..., None])
-    weights, biases, gains, offset = _hidden_layer(inputs, (targets - mean)[..., None] - inputs @ linear, generator)
+    weights, biases, gains, offset = _hidden_layer(
+        inputs, (targets - mean)[..., None] - inputs @ linear, generator, steps
+    )
 
     # The centre is taken away after the weights are rounded, since a key's constant parts are large.
     weights = widened(narrowed(np.concatenate([linear, weights], -1) / spread.mT, BF16))
@@ -52,21 +56,23 @@ def _fitted(vectors: np.ndarray, targets: np.ndarray, generator: np.random.Gener
     return weights, biases[:, 0], gains[..., 0], shares
 
 
-def _hidden_layer(inputs: np.ndarray, targets: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+def _hidden_layer(
+    inputs: np.ndarray, targets: np.ndarray, generator: np.random.Generator, steps: int
+) -> list[np.ndarray]:
     """Fits `gelu(inputs @ weights + biases) @ gains + offset` by AdamW, and gives those four."""
     heads, tokens, width = inputs.shape
     weights = generator.standard_normal((heads, width, HIDDEN), np.float32) / math.sqrt(2 * width)
     biases, gains, offset = (np.zeros((heads, *size), np.float32) for size in ((1, HIDDEN), (HIDDEN, 1), (1, 1)))
     parameters = [weights, biases, gains, offset]
     means, squares = ([np.zeros_like(each) for each in parameters] for _ in range(2))
-    for step, batch in enumerate(generator.integers(tokens, size=(STEPS, BATCH)), 1):
+    for step, batch in enumerate(generator.integers(tokens, size=(steps, BATCH)), 1):
         given = inputs[:, batch]
         hidden, slopes = _gelu(given @ weights + biases)
         by_output = 2 / BATCH * (hidden @ gains + offset - targets[:, batch])
         by_sum = by_output * gains.mT * slopes
         gradients = given.mT @ by_sum, by_sum.sum(1)[:, None], hidden.mT @ by_output, by_output.sum(1)[:, None]
 
-        done = step / STEPS
+        done = step / steps
         rate = RATE * math.sin(math.pi / 2 * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))) ** 2
         for parameter, gradient, mean, square in zip(parameters, gradients, means, squares, strict=True):
             mean += 0.1 * (gradient - mean)

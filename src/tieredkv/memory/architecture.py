@@ -9,6 +9,7 @@ from tieredkv.memory.layout import UNLIMITED, LayerShape
 from tieredkv.memory.recurrent import Part
 
 TRAINED_LENGTHS = range(2, 1 + (1 << 26))  # that can be given by hand; the kernels keep a table in proportion
+SHORTEST_FOR_SCORER = 256  # tokens that a model must be able to read
 
 
 class MixerShape(NamedTuple):
@@ -44,6 +45,20 @@ class Architecture:
     def recurrent_bytes(self) -> int:
         """What a row holds beside its memory, and outside its budget."""
         return sum(part.nbytes for part in self.recurrent_parts)
+
+    @property
+    def longest_text(self) -> int:
+        """The most tokens that the stock model reads as it was trained to."""
+        return min(self.limit, self.shapes[0].trained_length)
+
+    @property
+    def why_no_scorer(self) -> str:
+        """Empty if one can be fitted."""
+        if len({shape.width for shape in self.shapes}) > 1:
+            return "its layers have heads of several widths"
+        if self.longest_text < SHORTEST_FOR_SCORER:
+            return f"it reads {self.longest_text} tokens, and a scorer needs at least {SHORTEST_FOR_SCORER}"
+        return ""
 
     @property
     def dtype(self) -> str:

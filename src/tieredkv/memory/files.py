@@ -51,6 +51,7 @@ class Header:
     unpinned: tuple[Count, ...] = ()  # each head's slots before `pin` took from them
     options: dict[str, str] = field(default_factory=dict)  # of the model's config, beside those in `weights`
     auto: bool = False  # the spec's budget was chosen by `budget=auto`, so the arenas may not have their full size yet
+    provisional: str = ""  # if `budgets` wait for the model's calibration, the spec before any tokens were pinned
     scorer: bytes = b""  # of the learned heads. It is stored as a tensor, so only `read` gives it
     recurrent: tuple[dict[str, Any], ...] = ()  # of each row of a hybrid. These too are stored as tensors
 

@@ -32,6 +32,7 @@ class Memory:
         if auto:
             self.plans = in_stages(self.plans, self.pins)
         self.rows: list[Row] = []
+        self.is_provisional = bool(self.budgets and self.budgets.provisional)
         self.use_kernels = True
         self.watcher: Watcher | None = None
 
@@ -71,6 +72,14 @@ class Memory:
         fields = (arena.field(group, "events") for arena in arenas for group in range(len(arena.table.groups)))
         events = [each.sum(0).tolist() for each in fields if each.shape[1]]
         return {name: sum(each[index] for each in events) for index, name in enumerate(EVENTS)}
+
+    def needs_calibration(self, tokens: int) -> bool:
+        """Whether it is provisional, and so many more tokens would take a row to the end of its exact opening."""
+        if not self.is_provisional:
+            return False
+        self.require_whole()
+        longest = max((row.history.length for row in self.rows), default=0)
+        return longest < self.exact_tokens <= longest + tokens
 
     def require_whole(self) -> None:
         for row in self.rows:

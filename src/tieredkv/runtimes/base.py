@@ -13,6 +13,8 @@ from tieredkv.errors import UnsupportedError
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.cache import Cache
 from tieredkv.memory.files import Source
+from tieredkv.memory.layout import UNLIMITED
+from tieredkv.runtimes.sizing import Calibrator
 
 Message = Mapping[str, Any]
 # From a model's text and the tools to each call's name and arguments. There are none if the text is not understood.
@@ -72,7 +74,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def new_cache(self, spec: str) -> Cache:
-        """An empty cache. A model's first may have to calibrate it."""
+        """An empty cache. A model's first may have to calibrate it, though under `budget=auto` that waits."""
 
     @abstractmethod
     def load_cache(self, source: Source, architecture: Architecture | None = None) -> Cache:
@@ -96,7 +98,16 @@ class Runtime(ABC):
 
     @abstractmethod
     def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
-        """Measure and keep the model's calibration, on random tokens or on as many as it asks `first_tokens` for."""
+        """Measure and keep the retrieval scores, on random tokens or on as many as it asks `first_tokens` for."""
+
+    def calibrator(self, model: Architecture) -> Calibrator:
+        """Only a runtime that makes provisional caches needs one."""
+        raise NotImplementedError
+
+    def calibrate_for(self, cache: Cache, tokens: int = UNLIMITED) -> None:
+        """Calibrates a provisional cache if it could not take so many more tokens exactly. A step does this itself."""
+        if cache.memory.needs_calibration(tokens):
+            self.calibrator(cache.architecture).calibrate(cache)
 
 
 def runtime_of(model: Any, tokenizer: Any) -> Runtime:

@@ -7,12 +7,12 @@ import numpy as np
 
 from tieredkv.calibrations import Scores
 from tieredkv.errors import InputError
+from tieredkv.fit.attention import Attention
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.window import Exact
 from tieredkv.memory.step import Projections
 from tieredkv.progress import progress_bar
-from tieredkv.runtimes.attention import Attention
 
 TRIALS = 2
 PASSAGE = 128
@@ -34,7 +34,7 @@ def measure(
 ) -> Scores:
     """`read` takes ids through the model, whose vocabulary has this `size`. Without `ids` the text is random."""
     shapes = architecture.shapes
-    length = min(shapes[0].trained_length, architecture.limit)
+    length = architecture.longest_text
     passage, wanted = _passage(length), tokens_wanted(length)
     if ids is None:
         # Special tokens lie at either end of a vocabulary.

@@ -1,43 +1,106 @@
-"""A new memory for a model: its budget, and its heads sized by the model's scorer or else by its retrieval scores."""
+"""A new memory for a model: its budget, and its heads' sizes, for which the model may have to be calibrated."""
 
-import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tokenizers import Tokenizer
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
-from tieredkv.errors import StateError
+from tieredkv.errors import StateError, UnsupportedError
+from tieredkv.memory import provisional
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.cache import Cache
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies import auto
-from tieredkv.memory.policies.base import Policy
 from tieredkv.memory.policies.head_budgets import Calibration, HeadBudgets
 from tieredkv.memory.policies.scorer import opened
 from tieredkv.memory.policies.window import SINKS
 from tieredkv.memory.snapshot import require_room
+from tieredkv.progress import progress_bar
 from tieredkv.runtimes import free_memory
 
 Kind = TypeVar("Kind", bound=Cache)
+NOTE = "\nCalibrating the memory for this model. It is done once."  # it may come in the middle of an answer's line
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """Finds a model's calibration, or makes it: a scorer if the model can have one, and otherwise retrieval scores."""
+
+    model: Architecture
+    read: Callable[[Memory, list[int]], None]  # takes ids through the model and into the memory
+    vocabulary: Callable[[], Tokenizer | None]  # it may have to be loaded
+    vocab_size: int
+    measure: Callable[[], Scores]
+    given_scores: Scores | None = None  # in place of those that are kept
+
+    @property
+    def can_fit(self) -> bool:
+        return not (self.model.why_no_scorer or calibrations.was_tuned_with_scores(self.model.fingerprint))
+
+    def is_done(self) -> bool:
+        """Whether `calibration` is sure to read no tokens."""
+        return bool(scorer_of(self.model) or (not self.can_fit and self._known_scores()))
+
+    def calibration(self, wants_scorer: bool = True) -> Calibration:
+        scorer = scorer_of(self.model)
+        if wants_scorer and not scorer:
+            with suppress(StateError, UnsupportedError):  # a scorer that cannot be written still serves this process
+                self.fit_first_scorer()
+            scorer = scorer_of(self.model)
+        return Calibration(self._scores, scorer, calibrations.has_two_sizes(self.model.fingerprint))
+
+    def calibrate(self, cache: Cache) -> None:
+        """Gives a provisional cache the model's own head budgets."""
+        provisional.calibrate(cache, self.calibration())
+
+    def fit_first_scorer(self, texts: Sequence[str] = ()) -> Path | None:
+        """Returns where it is kept, or None if the model can have none."""
+        if not self.can_fit or (vocabulary := self.vocabulary()) is None:
+            return None
+        from tieredkv.fit.scorers import first_scorer  # slow to import, and needed once
+
+        bar = progress_bar()
+        if not bar.disable:
+            bar.console.print(NOTE)
+        with bar:
+            scorer = first_scorer(self.read, self.model, vocabulary, self.vocab_size, texts, bar)
+        calibrations.keep_first_scorer(self.model.checkpoint, scorer)
+        return calibrations.first_scorer_path(self.model.checkpoint)
+
+    def _known_scores(self) -> Scores | None:
+        heads = [shape.heads for shape in self.model.shapes]
+        return self.given_scores or calibrations.find(self.model.fingerprint, heads)
+
+    def _scores(self) -> Scores:
+        if scores := self._known_scores():
+            return scores
+        scores = self.measure()
+        if meanwhile := self._known_scores():  # another process's, perhaps from the user's own text
+            return meanwhile
+        with suppress(StateError):
+            calibrations.keep(self.model.fingerprint, scores)
+        return scores
 
 
 def new_cache(
     kind: type[Kind],
-    model: Architecture,
-    policy: Policy,
-    scores: Callable[[], Scores],
-    scorer: bytes | None,
+    calibrator: Calibrator,
+    policy: Any,
     weight_bytes: int,
     free_on_accelerators: Callable[[], int] | None = None,
+    may_wait: bool = True,
 ) -> Kind:
-    """A bad budget is refused before `scores` is called, which may calibrate.
+    """A bad budget is refused before the model is calibrated. Under `budget=auto` the calibration `may_wait`.
 
     Without `free_on_accelerators` the cache goes in the host's memory.
     """
+    model = calibrator.model
     shapes, pins = model.shapes, getattr(policy, "pins", 0)
     is_auto, free = False, None
     if auto.is_auto(policy):  # a spec's pins go on top, as those of `pin` do
@@ -54,36 +117,28 @@ def new_cache(
     even = made(None).memory
     if not free_on_accelerators:
         require_room(even)
-    offered = Calibration(scores, scorer, calibrations.has_two_sizes(model.fingerprint))
-    return made(policy.head_budgets(shapes, offered))
-
-
-def kept_or_measured(model: Architecture, measure: Callable[[], Scores]) -> Scores:
-    key = model.fingerprint, [shape.heads for shape in model.shapes]
-    if scores := calibrations.find(*key):
-        return scores
-    scores = measure()
-    if sys.stderr.isatty() and not scorer_of(model):
-        print(calibrations.HINT, file=sys.stderr)
-    if meanwhile := calibrations.find(*key):  # another process's, perhaps from the user's own text
-        return meanwhile
-    with suppress(StateError):
-        calibrations.keep(model.fingerprint, scores)
-    return scores
+    wants_scorer = bool(even.budgets) and getattr(policy, "heads", None) == "calibrated"
+    if is_auto and wants_scorer and may_wait and not calibrator.is_done():
+        return made(provisional.provisional_budgets(policy, shapes))
+    return made(policy.head_budgets(shapes, calibrator.calibration(wants_scorer)))
 
 
 def scorer_of(model: Architecture) -> bytes | None:
-    """The one that it inherited, or the user's own for this checkpoint, or ours; or else one of the same norms."""
-    inherited = calibrations.inherited_scorer(model.fingerprint)
-    if inherited is not None:
-        return inherited or None
-    paths = calibrations.scorer_paths(model.checkpoint, model.norms)
+    """The one that it inherited, or else one that was fitted in full, or else that of its first calibration."""
+    if inherited := calibrations.inherited_scorer(model.fingerprint):
+        return inherited
+    if calibrations.was_tuned_with_scores(model.fingerprint):
+        return None
+    paths = [
+        *calibrations.scorer_paths(model.checkpoint, model.norms),
+        calibrations.first_scorer_path(model.checkpoint),
+    ]
     return next(filter(None, (read_scorer(model, path) for path in paths)), None)
 
 
 def read_scorer(model: Architecture, path: Path) -> bytes | None:
     try:
-        opened(data := path.read_bytes(), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
+        opened(data := calibrations.scorer_at(path), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
     except OSError:
         return None
     except ValueError as error:

@@ -47,6 +47,7 @@ class Store:
     ) -> None:
         """`states` and `nbytes` bound what is in memory, though the latest state always stays."""
         self._runtime, self.empty = runtime, runtime.new_cache(memory)
+        runtime.calibrate_for(self.empty)  # now, or it would stall every client later
         free = self.empty.free_bytes  # only `budget=auto` has looked
         self.most_states, self.most_bytes = states, nbytes or min(MOST_BYTES, free // 2 if free else MOST_BYTES)
         self._folder, self._most_disk_bytes = folder, disk_bytes

@@ -14,7 +14,7 @@ from tieredkv import interrupts
 from tieredkv.errors import InputError
 from tieredkv.memory.cache import Cache
 from tieredkv.runtimes.base import Runtime
-from tieredkv.session.drafts import Drafter
+from tieredkv.session.drafts import LONGEST, Drafter
 from tieredkv.session.reply import Output, Reply
 from tieredkv.session.sampling import RECENT, Logits
 
@@ -178,10 +178,15 @@ class Turn:
             self.commit()
         return outputs
 
-    def decode(self) -> list[Output]:
-        """For a turn that runs alone: prefills what is left, and advances by one step."""
+    def prepare_to_decode(self) -> None:
+        """Does the slow work before a decode step, in which Ctrl-C must not be put off."""
         while self.to_prefill:
             self.prefill()
+        self.context.runtime.calibrate_for(self._current().cache, 1 + LONGEST)
+
+    def decode(self) -> list[Output]:
+        """For a turn that runs alone: prefills what is left, and advances by one step."""
+        self.prepare_to_decode()
         with self.context.runtime.uninterrupted():
             try:
                 return self.advance(self.predict([self])[0])

@@ -449,8 +449,7 @@ class Stream:
         is_in_place = not turn.branch
         if is_in_place:
             self.transcript.flush()
-        while turn.to_prefill:
-            turn.prefill()
+        turn.prepare_to_decode()
         with self.runtime.uninterrupted():  # or the token would be in the memory and not in the archive
             outputs = turn.decode()
             if is_in_place:

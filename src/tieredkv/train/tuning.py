@@ -15,7 +15,9 @@ from accelerate.utils import DistributedType, broadcast_object_list
 from tieredkv import calibrations, tuned
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.memory import spec
+from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.auto import is_auto
+from tieredkv.memory.policies.head_budgets import Calibration
 from tieredkv.progress import progress_bar
 from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.sizing import scorer_of
@@ -65,7 +67,7 @@ def tune(
     if accelerator.num_processes > 1 and model.device != accelerator.device:
         model.to(accelerator.device)
     memory = _with_budget(memory)
-    empty = hf.attach(model, memory)
+    empty = hf.attach_with(model, memory, tokenizer)
     ids = tokenise(tokenizer, texts)
     settings = settings.fitted(empty, len(ids))
     corpus = Corpus(tokenizer, ids, settings.length or 0)
@@ -75,10 +77,15 @@ def tune(
     checkpoint = folder.resume(out, run) if accelerator.is_main_process else None
     if checkpoint and not checkpoint.before:
         checkpoint.calibration = hf.calibration_of(empty)
-    (checkpoint,) = broadcast_object_list([checkpoint])  # other machines need not see the folder
-    assert checkpoint is not None
-    empty = hf.attach_calibrated(model, memory, checkpoint.calibration, use_scorer=not checkpoint.calibration)
     scorer = scorer_of(empty.architecture) if empty.memory.budgets and empty.memory.budgets.scorer else None
+    checkpoint, scorer = broadcast_object_list([checkpoint, scorer])  # other machines need not see the same folders
+    assert checkpoint is not None
+    if checkpoint.calibration:  # the run began with retrieval scores
+        scorer = None
+    if scorer or checkpoint.calibration:
+        policy, shapes = empty.memory.policy, empty.architecture.shapes
+        offered = Calibration(lambda: checkpoint.calibration, scorer)
+        empty.memory = Memory(policy, shapes, policy.head_budgets(shapes, offered), empty.memory.kept)
 
     if gradient_checkpointing:
         enable_checkpointing(model)

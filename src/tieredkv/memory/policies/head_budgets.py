@@ -27,6 +27,8 @@ class HeadBudgets:
     scorer: bytes = field(default=b"", repr=False)  # of the learned heads alone
     # Each head's slots before more tokens were pinned, so that pinning in steps gives what pinning at once does.
     unpinned: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    # If these only stand in until the model is calibrated: the memory's spec before any tokens were pinned.
+    provisional: str = field(default="", repr=False)
 
     @classmethod
     def of_two_sizes(

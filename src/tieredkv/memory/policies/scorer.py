@@ -1,5 +1,6 @@
 """A small network for each KV head, which tells from a token's key and value how much it will be wanted."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from io import BytesIO
@@ -7,7 +8,7 @@ from io import BytesIO
 import numpy as np
 
 from tieredkv.memory.formats import BF16, narrowed, widened
-from tieredkv.memory.rules import LOWEST_SCORE
+from tieredkv.memory.rules import HIGHEST_SCORE, LOWEST_SCORE
 from tieredkv.memory.tensors import TensorFile, tensor_blocks
 
 LOWEST, HIGHEST, LEVELS = LOWEST_SCORE, 4.0, 81  # the scores at which `shares` is tabulated
@@ -28,6 +29,13 @@ class Scorer:
     def serialised(self) -> bytes:
         narrow = {"weights": narrowed(self.weights, BF16), "shares": self.shares.astype(np.float16)}
         return b"".join(tensor_blocks(vars(self) | narrow))
+
+
+def predicted(vectors: np.ndarray, weights: np.ndarray, biases: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """[tokens], from one head's `vectors` [tokens, 2 * width] and its part of a Scorer."""
+    sums, grid = vectors @ weights + biases, np.linspace(-6, 6, 2049)
+    below = np.interp(sums[:, 1:], grid, [(1 + math.erf(x / math.sqrt(2))) / 2 for x in grid])  # NumPy has no erf
+    return (sums[:, 0] + (sums[:, 1:] * below) @ gains).clip(LOWEST_SCORE, HIGHEST_SCORE)
 
 
 @lru_cache(maxsize=32)

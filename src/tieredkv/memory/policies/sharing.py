@@ -36,6 +36,14 @@ class Sharing:
     def uniform(self) -> HeadBudgets:
         return HeadBudgets.of_two_sizes(self.shapes, [()] * len(self.shapes), 0, self.even)
 
+    def for_any_rule(self) -> HeadBudgets:
+        """Even shares, in which every head both scores and merges."""
+
+        def at(slots: int) -> HeadBudgets:
+            return HeadBudgets(tuple(((MERGING[RETRIEVES], slots),) * shape.heads for shape in self.shapes))
+
+        return at(self._most(at))
+
     def two_sizes(self, heads: Heads) -> HeadBudgets:
         if not any(heads):
             return self.uniform()

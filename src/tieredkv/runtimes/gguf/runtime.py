@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -94,9 +93,7 @@ class GgufRuntime(Runtime):
 
     def new_cache(self, spec: str) -> Cache:
         policy, model = specs.parse(spec), self._described(self.trained_length)
-        scores = partial(sizing.kept_or_measured, model, self._measure)
-        weight_bytes = api.llama_model_size(self.model.handle)
-        return sizing.new_cache(Cache, model, policy, scores, sizing.scorer_of(model), weight_bytes)
+        return sizing.new_cache(Cache, self.calibrator(model), policy, api.llama_model_size(self.model.handle))
 
     def load_cache(self, source: files.Source, architecture: Architecture | None = None) -> Cache:
         header, arenas = files.read(source)
@@ -127,6 +124,8 @@ class GgufRuntime(Runtime):
                 raise InputError(f"this cache belongs to another model than {self.name}")
             if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
                 raise InputError(f"a row takes one or more ids from 0 to {self.vocab_size - 1}")
+        for cache, ids in rows:
+            self.calibrate_for(cache, len(ids))
         return self.stepper.step([(cache.memory, ids) for cache, ids in rows], places)
 
     def stock(self, room: int) -> Stock:
@@ -143,11 +142,14 @@ class GgufRuntime(Runtime):
         calibrations.keep(self._described(self.trained_length).fingerprint, scores)
         return scores
 
-    def _measure(self, ids: list[int] | None = None) -> Scores:
-        def read(memory: Memory, piece: list[int]) -> None:
-            self.stepper.step([(memory, piece)], [])
+    def calibrator(self, model: Architecture) -> sizing.Calibrator:
+        return sizing.Calibrator(model, self._read, lambda: self.vocabulary, self.vocab_size, self._measure)
 
-        return retrieval.measure(read, self._described(self.trained_length), self.vocab_size, self._bos, ids)
+    def _measure(self, ids: list[int] | None = None) -> Scores:
+        return retrieval.measure(self._read, self._described(self.trained_length), self.vocab_size, self._bos, ids)
+
+    def _read(self, memory: Memory, ids: list[int]) -> None:
+        self.stepper.step([(memory, ids)], [])
 
     def _described(self, length: int, short_factors: bool = False) -> Architecture:
         """LongRoPE has its long factors from the first token, unless `short_factors` or the length needs no others."""

@@ -2,7 +2,7 @@
 
 from tieredkv.runtimes.transformers.attachment import (
     attach,
-    attach_calibrated,
+    attach_with,
     calibrate,
     calibration_of,
     detach,
@@ -19,7 +19,7 @@ __all__ = [
     "CompiledStep",
     "TieredCache",
     "attach",
-    "attach_calibrated",
+    "attach_with",
     "cache_argument",
     "calibrate",
     "calibration_of",

@@ -1,5 +1,6 @@
 """Giving a model a memory, and taking it away."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +23,30 @@ from tieredkv.runtimes.transformers.versions import decoder_of, require_supporte
 
 def attach(model: Any, spec: str = specs.DEFAULT) -> TieredCache:
     """A new, empty cache for `model`. Called without such a cache, the model behaves as it always did."""
-    return attach_calibrated(model, spec, None)
+    return attach_with(model, spec)
 
 
-def attach_calibrated(
-    model: Any, spec: str, scores: calibrations.Scores | None, use_scorer: bool = True
-) -> TieredCache:
-    """As `attach`, with `scores` for the model's own retrieval scores."""
+def attach_with(model: Any, spec: str, tokenizer: Any = None, scores: calibrations.Scores | None = None) -> TieredCache:
+    """As `attach`, with the `tokenizer` for a first calibration, and `scores` for the model's own retrieval scores."""
     policy = specs.parse(spec)
     architecture = _described(model)
+    usual = calibration.calibrator(model, architecture, tokenizer, scores)
 
-    def measured() -> calibrations.Scores:
+    def vocabulary() -> Any:
         _install(model, architecture)
-        return scores or sizing.kept_or_measured(architecture, lambda: calibration.measure(model, architecture))
+        return usual.vocabulary()
 
-    scorer = sizing.scorer_of(architecture) if use_scorer else None
+    def measure() -> calibrations.Scores:
+        _install(model, architecture)
+        return usual.measure()
+
     weights = list(model.parameters())
     devices = list({each.device for each in weights if not (each.is_cpu or each.is_meta)}) or [model.device]
     weight_bytes = sum(each.nbytes for each in weights)
     free = None if devices[0].type == "cpu" else lambda: len(devices) * min(map(_free_bytes, devices))
-    cache = sizing.new_cache(TieredCache, architecture, policy, measured, scorer, weight_bytes, free)
+    calibrator = replace(usual, vocabulary=vocabulary, measure=measure)  # a calibration begins with one of these
+    # A model in training would have other weights by the time of a later calibration.
+    cache = sizing.new_cache(TieredCache, calibrator, policy, weight_bytes, free, may_wait=not model.training)
     _install(model, architecture)  # not earlier, so that a refused spec leaves the model as it was
     return cache
 

@@ -11,6 +11,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.runtimes.transformers.cache import TieredCache
+from tieredkv.runtimes.transformers.calibration import calibrate_for
 from tieredkv.runtimes.transformers.forward import Forward
 from tieredkv.runtimes.transformers.graph import optimise
 from tieredkv.runtimes.transformers.positions import NOT_COMPILED, TruePositions
@@ -44,6 +45,7 @@ class CompiledStep:
             raise UnsupportedError("a hybrid's step cannot be compiled: its recurrent layers run row by row")
         if cache.architecture.limit_reason and not cache.architecture.learned_positions:
             raise UnsupportedError(f"this model's step cannot be compiled: {cache.architecture.limit_reason}")
+        calibrate_for(self.model, cache, 1)  # outside the graph
         if self.model not in _COMPILED:
             if any(isinstance(vars(each).get("forward"), TruePositions) for each in self._decoder.modules()):
                 raise UnsupportedError(NOT_COMPILED)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
-from tieredkv.runtimes.transformers import identity, mixers, operators
+from tieredkv.runtimes.transformers import calibration, identity, mixers, operators
 from tieredkv.runtimes.transformers.cache import MOST_TAKEN_BACK, TieredCache
 from tieredkv.runtimes.transformers.routes import ATTENTION, RoutedConfig, our_step, prepare_checkpoints
 from tieredkv.runtimes.transformers.steps import Columns, Step
@@ -77,6 +77,7 @@ class Forward(Wrapper):
             cache.architecture = replace(cache.architecture, adapters=identity.of_adapters(self.module))
         lengths, (rows, columns) = arguments.pop("tieredkv_lengths", None), tokens.shape[:2]
         everything = Columns.of(cache, tokens, mask, lengths)
+        calibration.calibrate_for(self.module, cache, max(lengths or [columns]))
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
         if differentiable and cache.architecture.mixers:
@@ -178,6 +179,7 @@ def install(decoder: Any, weights: str) -> None:
     AttentionInterface.register(ATTENTION, _attention)
     Forward.install(decoder)
     decoder.forward.fingerprints.add(weights)
+    operators.FORWARDS.add(decoder.forward)
     decoder.forward.offloaded = weights * any(each.is_meta for each in decoder.parameters())
     attention = (each for each in decoder.modules() if isinstance(vars(each).get("config"), RoutedConfig))
     decoder.forward.device_map = [getattr(vars(each).get("_hf_hook"), "execution_device", None) for each in attention]

@@ -5,16 +5,19 @@ their cache by its `handle`, which they claim to change: that keeps them in orde
 """
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
 from tieredkv.runtimes.transformers.cache import TieredCache
+from tieredkv.runtimes.transformers.calibration import calibrate_for
 from tieredkv.runtimes.transformers.steps import Columns, Step
 
 _LIBRARY = torch.library.Library("tieredkv", "DEF")
 _OPEN: WeakKeyDictionary[TieredCache, Step] = WeakKeyDictionary()
+# Those of the attached models. A graph knows only its cache, and a calibration needs the model too.
+FORWARDS: WeakSet[Any] = WeakSet()
 
 
 def _operator(schema: str, function: Any, fake: Any) -> Any:
@@ -29,6 +32,9 @@ def _operator(schema: str, function: Any, fake: Any) -> Any:
 
 def _begin(handle: Tensor, tokens: Tensor, mask: Tensor | None, wants_positions: bool) -> Tensor:
     cache = TieredCache.of(handle)
+    for forward in list(FORWARDS) if cache.memory.needs_calibration(tokens.shape[1]) else ():
+        if cache.architecture.weights in forward.fingerprints and vars(forward.module).get("forward") is forward:
+            calibrate_for(forward.module, cache, tokens.shape[1])
     step = _OPEN[cache] = Step(cache, Columns.of(cache, tokens, mask))
     return (
         step.positions().to(tokens.device) if wants_positions else tokens.new_zeros(tokens.shape[:2], dtype=torch.long)

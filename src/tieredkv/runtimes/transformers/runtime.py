@@ -14,14 +14,15 @@ from tieredkv.memory.files import Source
 from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.base import CallParser, Message, Runtime, vocabulary_of
 from tieredkv.runtimes.retrieval import tokens_wanted
-from tieredkv.runtimes.transformers import chat, identity
+from tieredkv.runtimes.sizing import Calibrator
+from tieredkv.runtimes.transformers import calibration, chat, identity
 from tieredkv.runtimes.transformers.families import probed
 from tieredkv.runtimes.transformers.versions import require_supported, text_part
 
 
 class TransformersRuntime(Runtime):
-    def __init__(self, model: Any, tokenizer: Any, calibration: Scores | None = None) -> None:
-        """A `calibration` takes the place of the one that is kept for the model."""
+    def __init__(self, model: Any, tokenizer: Any, scores: Scores | None = None) -> None:
+        """`scores` take the place of the retrieval scores that are kept for the model."""
         if model.get_output_embeddings() is None:
             raise UnsupportedError(f"a Stream needs a language-model head, and {type(model).__name__} has none")
         require_supported()
@@ -29,7 +30,7 @@ class TransformersRuntime(Runtime):
         self.model, self.tokenizer, self.name = model, tokenizer, model.name_or_path
         self.vocabulary, self.vocab_size = vocabulary_of(tokenizer), len(model.get_input_embeddings().weight)
         self.trained_length = hf.trained_length(model)
-        self._calibration = calibration
+        self._scores = scores
         self._compiled: hf.CompiledStep | None = None
 
     # These three are looked up each time, since a user may change them on `stream.model` or `stream.tokenizer`.
@@ -62,14 +63,14 @@ class TransformersRuntime(Runtime):
         return chat.call_parser(self.tokenizer, self.model.config)
 
     def new_cache(self, spec: str) -> Cache:
-        return hf.attach_calibrated(self.model, spec, self._calibration)
+        return hf.attach_with(self.model, spec, self.tokenizer, self._scores)
 
     def load_cache(self, source: Source, architecture: Architecture | None = None) -> Cache:
         return hf.load_for(architecture, source) if architecture else hf.load(self.model, source)
 
     @torch.no_grad()
     def step(self, rows: Sequence[tuple[Any, Sequence[int]]], logits: bool = True) -> np.ndarray:
-        ids, cache, lengths = _packed(rows)
+        ids, cache, lengths = self._packed(rows)
         if not logits:
             hf.read(self.model, ids, cache, lengths)
             return np.empty((len(rows), 0), np.float32)
@@ -82,7 +83,7 @@ class TransformersRuntime(Runtime):
 
     @torch.no_grad()
     def predict(self, rows: Sequence[tuple[Any, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
-        ids, cache, lengths = _packed(rows)
+        ids, cache, lengths = self._packed(rows)
         packed = torch.tensor([ids], device=hf.input_device(self.model))
         return hf.predict(self.model, packed, cache, lengths, places).float().numpy(force=True)
 
@@ -90,11 +91,15 @@ class TransformersRuntime(Runtime):
         self._compiled, self.compiles = hf.CompiledStep(self.model), True
 
     def calibrate(self, first_tokens: Callable[[int], list[int]] | None) -> Scores:
-        self._calibration = None
+        self._scores = None
         return hf.calibrate(self.model, first_tokens(tokens_wanted(self.trained_length)) if first_tokens else None)
 
+    def calibrator(self, model: Architecture) -> Calibrator:
+        return calibration.calibrator(self.model, model, self.tokenizer, self._scores)
 
-def _packed(rows: Sequence[tuple[Any, Sequence[int]]]) -> tuple[list[int], hf.TieredCache, list[int]]:
-    """Their ids end to end, one cache for them all, and the length of each."""
-    cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
-    return [token for _, ids in rows for token in ids], cache, [len(ids) for _, ids in rows]
+    def _packed(self, rows: Sequence[tuple[Any, Sequence[int]]]) -> tuple[list[int], hf.TieredCache, list[int]]:
+        """Their ids end to end, one cache that is ready for them all, and the length of each."""
+        for cache, ids in rows:
+            self.calibrate_for(cache, len(ids))
+        cache = rows[0][0] if len(rows) == 1 else hf.TieredCache.joined([cache for cache, _ in rows])
+        return [token for _, ids in rows for token in ids], cache, [len(ids) for _, ids in rows]

@@ -58,7 +58,7 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     from tieredkv.runtimes.transformers.loading import load_model
 
     try:
-        model, _ = load_model(name, "cpu", dtype, revision=revision)
+        model, tokenizer = load_model(name, "cpu", dtype, revision=revision)
     except InputError as error:
         advice = f"transformers must be able to open it on a CPU, or {SOURCE} must name the model that it was made from"
         raise InputError(f"{error}; {advice}") from None
@@ -76,7 +76,7 @@ def blueprint_of(name: str, revision: str | None, dtype: str, spec: str, pool_by
     if auto.is_auto(policy):
         least_pins = policy.pins if policy.pins > SINKS else 0
         policy, reserve = resolve(policy, architecture, pool_bytes, length)
-    memory = hf.attach(model, str(policy)).memory
+    memory = hf.attach_with(model, str(policy), tokenizer).memory  # its budget is a number, so it calibrates now
     if any(plan.grows for layer in memory.plans for plan in layer):
         raise SpecError(f"{spec} grows, and a request's page has a fixed size")
     return Blueprint(architecture, str(policy), memory.budgets, memory.kept, reserve, least_pins)

@@ -1,0 +1,51 @@
+"""The two ways to a scorer: the short fit of a model's first calibration, and the full one of `calibrate --fit`."""
+
+from collections.abc import Sequence
+
+from rich.progress import Progress
+from tokenizers import Tokenizer
+
+from tieredkv import calibrations
+from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.fit import corpus
+from tieredkv.fit.regression import regress
+from tieredkv.fit.teacher import Read, teach
+from tieredkv.memory.architecture import Architecture
+from tieredkv.memory.memory import Memory
+from tieredkv.progress import progress_bar
+
+FIRST_STEPS = 40  # of the regression, in a first calibration
+
+
+def first_scorer(
+    read: Read, model: Architecture, vocabulary: Tokenizer, vocab_size: int, texts: Sequence[str], bar: Progress
+) -> bytes:
+    """Reads at most `corpus.FIRST_TOKENS` tokens: of `texts`, and of built-in text for what they lack."""
+    drawn = corpus.first_passages(model, vocabulary, vocab_size, texts)
+    return regress(teach(read, model, drawn, bar), 0, bar, FIRST_STEPS).serialised()
+
+
+def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0) -> bytes:
+    """Fit on `texts`, with the model's own writing for what they lack, and keep the result for later caches."""
+    cache = runtime.new_cache("exact")
+    model = cache.architecture
+    if calibrations.inherited_scorer(model.fingerprint) is not None:
+        raise InputError(
+            f"{runtime.name} takes its scorer from the model that it was made from: fit that, and then tune"
+        )
+    if reason := model.why_no_scorer:
+        raise UnsupportedError(f"no scorer can be fitted for {runtime.name}: {reason}")
+    calibrations.require_room_for_scorer(model.checkpoint)
+
+    def read(memory: Memory, ids: list[int]) -> None:
+        cache.memory = memory
+        runtime.step([(cache, ids)], logits=False)
+
+    with progress_bar() as bar:
+        drawn = corpus.passages(runtime, model, texts, seed, bar)
+        scorer = regress(teach(read, model, drawn, bar), seed, bar).serialised()
+    calibrations.keep_scorer(model.checkpoint, scorer)
+    # A fine-tune can have the norms of its base, whose files must keep the scorer that they have.
+    if runtime.norms and not any(path.exists() for path in calibrations.scorer_paths(runtime.norms)):
+        calibrations.keep_scorer(runtime.norms, scorer)
+    return scorer
