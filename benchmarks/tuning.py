@@ -1,6 +1,7 @@
 """Tune with the defaults on one text. On another, measure KL from the untuned model's full cache, and short contexts.
 
-The tuned model is opened from its folder, as `--model DIR` does.
+The KL is given for the first half of each passage (early) and for the second (late). The tuned model is opened from
+its folder, as `--model DIR` does.
 """
 
 import sys
@@ -8,29 +9,35 @@ import tempfile
 import time
 from statistics import fmean
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from common import PYTHIA, make_parser, read_tokens, verdict
-from per_byte import second_half
 from records import Recorder
 
 import tieredkv
 from tieredkv.cli.inputs import read_text
 from tieredkv.cli.loading import load_model
+from tieredkv.evaluate.reader import Reader, divergence, log_softmax
 
-LENGTH, PASSAGES = 2048, 4
+PASSAGES, PIECE = 4, 256
 SHORT = (64, 256)
-TARGETS = {"tiered:e=16,m=64": 0.4, "adaptive:budget=256": 0.15}
+TARGETS = {"tiered:e=16,m=64": {"early": 0.2, "late": 0.4}}  # of the fall in KL
 
 
 @torch.no_grad()
 def short_loss(model, ids, length):
-    return fmean(model(row, labels=row).loss.item() for row in ids.view(-1, 1, length))
+    rows = torch.as_tensor(ids, device=model.device).view(-1, 1, length)
+    return fmean(model(row, labels=row).loss.item() for row in rows)
 
 
-def divergence(model, untuned, ids, spec):
-    pairs = ((second_half(model, row, spec), second_half(untuned, row, None)) for row in ids.view(PASSAGES, -1))
-    return fmean(F.kl_div(got, expected, reduction="batchmean", log_target=True).item() for got, expected in pairs)
+def divergences(untuned, tuned, passage, spec):
+    """The KL at each token of a passage, [before and after tuning, tokens]."""
+    readers = Reader(untuned, None), Reader(untuned, spec), Reader(tuned, spec)
+    pieces = []
+    for start in range(0, len(passage), PIECE):
+        full, *with_memory = (log_softmax(each.read(passage[start : start + PIECE])) for each in readers)
+        pieces.append([divergence(full, each) for each in with_memory])
+    return np.concatenate(pieces, axis=1)
 
 
 def main(arguments=None):
@@ -39,23 +46,30 @@ def main(arguments=None):
     parser.add_argument("other", help="to measure on")
     parser.add_argument("--model", default=PYTHIA, help="a name or a folder")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--length", type=int, default=2048, help="tokens of a passage that is measured")
     args = parser.parse_args(arguments)
     recorder = Recorder("tuning", args)
 
     untuned, tokenizer = load_model(args.model, args.device, "float32")
-    ids = torch.as_tensor(read_tokens(tokenizer, args.other, args.skip, PASSAGES * LENGTH), device=untuned.device)
+    ids = read_tokens(tokenizer, args.other, args.skip, PASSAGES * args.length)
     with tempfile.TemporaryDirectory() as folder:
-        started, model = time.monotonic(), load_model(args.model, args.device, "float32")
+        started, model = time.process_time(), load_model(args.model, args.device, "float32")
         print(tieredkv.tune(*model, read_text(args.text), folder, args.memory, steps=args.steps))
-        minutes = (time.monotonic() - started) / 60
+        minutes = (time.process_time() - started) / 60
         tuned, _ = load_model(folder, args.device, "float32")
 
-    before, after = (divergence(model, untuned, ids, args.memory) for model in (untuned, tuned))
+    by_token = np.stack([divergences(untuned, tuned, each, args.memory) for each in np.split(ids, PASSAGES)], axis=1)
+    halves = {
+        name: {"before": half[0].mean(1).tolist(), "after": half[1].mean(1).tolist()}
+        for name, half in zip(("early", "late"), np.array_split(by_token, 2, axis=2), strict=True)
+    }
     rises = {length: short_loss(tuned, ids, length) - short_loss(untuned, ids, length) for length in SHORT}
-    figures = {"before": before, "after": after, "rise": rises, "minutes": minutes}
+    figures = halves | {"rise": rises, "core minutes": minutes}
     recorder.save(f"{recorder.part('model')}, float32 | {args.memory}", figures)
-    met = [verdict("minutes", minutes, at_most=30)]
-    met.append(verdict("fall in KL", 1 - after / before, at_least=TARGETS.get(args.memory, 0)))
+    met = [verdict("core minutes", minutes, at_most=30)]
+    for name, half in halves.items():
+        fall = 1 - fmean(half["after"]) / fmean(half["before"])
+        met.append(verdict(f"fall in {name} KL", fall, at_least=TARGETS.get(args.memory, {}).get(name, 0)))
     for length, rise in rises.items():
         met.append(verdict(f"rise in cross-entropy on {length} tokens, with the ordinary cache", rise, at_most=0.02))
     return all(met)

@@ -1,9 +1,11 @@
+import gc
 import json
 import shutil
 
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -13,8 +15,9 @@ from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.stream.vocabularies import PROSE, tokenizer_of
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import chosen_memory, load_model
-from tieredkv.train import folder, learner, tuning
+from tieredkv.train import folder, learner, objective, tuning
 from tieredkv.train.corpus import Corpus
+from tieredkv.train.optimiser import DampedAdam
 
 SPEC = "tiered:e=4,m=12"
 SMALL = {"steps": 4, "length": 64, "chunk": 32}
@@ -107,6 +110,55 @@ def test_a_stopped_run_resumes_to_the_same_result(saved, tmp_path, monkeypatch, 
     tieredkv.tune(*loaded, PROSE[:6000], tmp_path / "cut", SPEC, **SMALL)
     assert taken == ([0, 1, 2, 2, 3] if stopped_in == "step" else [0, 1, 2, 3])
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("memory", "lengths"), [(SPEC, [400, 200, 100, 200]), ("sink:4,44", [400, 200, 160, 200])])
+def test_steps_take_turns_at_lengths_that_all_overfill_the_memory(saved, tmp_path, monkeypatch, memory, lengths):
+    read = []
+    monkeypatch.setattr(learner.Learner, "step", lambda self, number, rows, rate: read.append(rows.shape[1] - 1) or 1.0)
+    tune(saved, tmp_path, memory, length=400, chunk=400, steps=8)
+    assert read == 2 * lengths
+
+
+def test_a_longer_sequence_holds_no_more_tensors(saved, tmp_path, monkeypatch):
+    """They are weighed at the last chunk, which has one token."""
+    cross_entropy, held = objective._cross_entropy, []
+
+    def weigh(logits, following):
+        if logits.requires_grad and following.shape[1] == 1:
+            gc.collect()
+            tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_floating_point()]
+            held.append(sum(each.nbytes for each in tensors))
+        return cross_entropy(logits, following)
+
+    def keep(tensor):
+        return tensor.detach()  # the collector sees what autograd saves only if it is a Python object
+
+    monkeypatch.setattr(objective, "_cross_entropy", weigh)
+    for length in (65, 65 + 32, 641):  # the first run fills the library's caches
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
+            tune(saved, tmp_path / str(length), loss="next-token", length=length, steps=1)
+    assert 0 < held[2] <= held[1]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_the_divergence_and_its_gradient_are_those_of_torch(dtype, tolerance):
+    taught, logits = (3 * torch.randn(2, 2, 19, 50)).to(dtype)
+    ours, theirs = (logits.clone().requires_grad_() for _ in range(2))
+    predicted, expected = (each.log_softmax(-1, dtype=torch.float32) for each in (theirs, taught))
+    losses = objective.Divergence.apply(taught, ours), F.kl_div(predicted, expected, reduction="sum", log_target=True)
+    (0.3 * sum(losses)).backward()
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=0)
+
+
+def test_a_feature_with_a_large_gradient_takes_a_short_step():
+    sizes = torch.tensor([0.0, 0.0, 0.0, 0.5, 1.0, 100.0])  # the median leaves out those with no gradient
+    a, b, unused = (torch.zeros(shape, requires_grad=True) for shape in ((2, 6), (6, 2), (6, 2)))
+    a.grad, b.grad = sizes.repeat(2, 1), 7 * sizes.repeat(2, 1).T.contiguous()
+    DampedAdam({"x.lora_A": a, "x.lora_B": b, "y.lora_B": unused}, lr=1.0).step()
+    for moved in (*a, *b.T):
+        assert moved.tolist() == pytest.approx([0, 0, 0, -1, -1, -0.01], abs=1e-6)
 
 
 def test_held_out_text_is_never_learnt_from():

@@ -45,9 +45,9 @@ def tune(
         float | None, typer.Option(metavar="RATE", help="[default: lower, the less that the memory loses]")
     ] = None,
     length: Annotated[
-        int | None, typer.Option(metavar="N", help="Tokens in a sequence.  [default: about 2048]")
+        int | None, typer.Option(metavar="N", help="Tokens in the longest sequences.  [default: about 2048]")
     ] = None,
-    chunk: Annotated[int, typer.Option(metavar="N", help="Tokens that a gradient reaches back over.")] = 256,
+    chunk: Annotated[int, typer.Option(metavar="N", help="Tokens that a gradient reaches back over.")] = 1024,
     batch: Annotated[int, typer.Option(metavar="N", help="Sequences in a step, for each process.")] = 1,
     seed: Annotated[int, typer.Option(metavar="N", help="Picks the sequences and the adapter's start.")] = 0,
     gradient_checkpointing: Annotated[

@@ -17,11 +17,13 @@ from tieredkv.runtimes import revisions
 from tieredkv.runtimes.transformers import TieredCache
 from tieredkv.runtimes.transformers.versions import decoder_of, text_part
 from tieredkv.train.objective import Objective, without_adapter
+from tieredkv.train.optimiser import DampedAdam
 from tieredkv.train.settings import Settings
 
 WARM_UP = 0.1  # of the steps
 BETAS = (0.9, 0.98)
-LORA_RATE, ALL_WEIGHTS_RATE = 6e-4, 2e-5
+EPSILON = 1e-12  # gradients of a small divergence are small, and Adam's usual epsilon would drown them
+LORA_RATE, ALL_WEIGHTS_RATE = 1.2e-3, 2e-5
 LARGE_KL = 0.2
 
 
@@ -39,8 +41,11 @@ class Learner:
             teacher = partial(without_adapter, self.model) if settings.distils else None
         self.objective = Objective(self.model, empty, settings.chunk, teacher)
         self._weights = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
-        # Gradients of a small divergence are small, and the usual epsilon would drown them.
-        optimiser = torch.optim.Adam(self._weights.values(), betas=BETAS, eps=1e-12)
+        optimiser = (
+            torch.optim.Adam(self._weights.values(), betas=BETAS, eps=EPSILON)
+            if settings.all_weights
+            else DampedAdam(self._weights, betas=BETAS, eps=EPSILON)
+        )
         self._prepared, self._optimiser = accelerator.prepare(self.model, optimiser)
 
     def peak_rate(self, before: dict[str, float]) -> float:

@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from transformers import DynamicCache
 
 from tieredkv.runtimes.transformers import TieredCache, cache_argument
 from tieredkv.runtimes.transformers.checkpoints import training_without_dropout
 
-# The weight of distilling the first chunk with ordinary attention too. Without it short contexts get worse.
-ANCHOR = 0.5
+# The first tokens of a sequence are also distilled with ordinary attention. Without that short contexts get worse.
+ANCHOR_TOKENS, ANCHOR_WEIGHT = 256, 0.5
 SHORT = 128  # tokens in a short context
 SHORT_PASSAGES = 32
+CPU_TOKENS, DEVICE_TOKENS = 8, 256  # whose logits are compared at a time. On a CPU they then stay in its cache
 
 
 @dataclass
@@ -33,8 +35,10 @@ class Objective:
         cache, total = self.empty.emptied(), torch.zeros((), device=sequences.device)
         for ids, following, taught in self._chunks(sequences):
             if taught is not None and not cache.tokens_seen:
+                start, taught_start = ids[:, :ANCHOR_TOKENS], taught[:, :ANCHOR_TOKENS]
                 with accelerator.no_sync(prepared), training_without_dropout(self.model):
-                    accelerator.backward(ANCHOR * _divergence(taught, _predict(prepared, ids, {})) / ids.numel())
+                    loss = _divergence(taught_start, _predict(prepared, start, {}))
+                    accelerator.backward(ANCHOR_WEIGHT * loss / start.numel())
             is_last = cache.tokens_seen + ids.shape[1] == sequences.shape[1] - 1
             with nullcontext() if is_last else accelerator.no_sync(prepared), training_without_dropout(self.model):
                 predicted = _predict(prepared, ids, cache_argument(self.model, cache))
@@ -65,7 +69,7 @@ class Objective:
         return means | {"short": short / (len(passages) * size)}
 
     def _chunks(self, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """Ids, the id that follows each, and the teacher's predictions."""
+        """Ids, the id that follows each, and the teacher's logits."""
         full = cache_argument(self.model, DynamicCache(config=self.model.config))
         for ids, following in zip(
             *(x.split(self.chunk, 1) for x in (sequences[:, :-1], sequences[:, 1:])), strict=True
@@ -84,12 +88,36 @@ def without_adapter(model: Any) -> Iterator[Any]:
 
 
 def _predict(model: Any, ids: Tensor, cache: dict[str, Any]) -> Tensor:
-    return model(input_ids=ids, use_cache=bool(cache), **cache).logits.log_softmax(-1, dtype=torch.float32)
+    return model(input_ids=ids, use_cache=bool(cache), **cache).logits
 
 
-def _cross_entropy(predicted: Tensor, following: Tensor) -> Tensor:
-    return -predicted.gather(2, following[..., None]).sum()
+def _cross_entropy(logits: Tensor, following: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), following.flatten(), reduction="sum")
 
 
-def _divergence(taught: Tensor, predicted: Tensor) -> Tensor:
-    return F.kl_div(predicted, taught, reduction="sum", log_target=True)
+class Divergence(torch.autograd.Function):
+    """The KL divergence of `logits` from the teacher's, summed over the tokens.
+
+    Its gradient is the difference of the two distributions. Autograd would get there through many tensors of the size
+    of the logits, which takes a quarter of a small model's step.
+    """
+
+    @staticmethod
+    def forward(context: Any, taught: Tensor, logits: Tensor) -> Tensor:
+        total, gradient = logits.new_zeros((), dtype=torch.float32), torch.empty_like(logits)
+        tokens = CPU_TOKENS if logits.is_cpu else DEVICE_TOKENS
+        for ours, theirs, out in zip(*(each.split(tokens, 1) for each in (logits, taught, gradient)), strict=True):
+            ours, theirs = (each.log_softmax(-1, dtype=torch.float32) for each in (ours, theirs))
+            expected = theirs.exp()
+            total += theirs.sub_(ours).mul_(expected).sum()
+            out.copy_(ours.exp_().sub_(expected))
+        context.save_for_backward(gradient)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, scale: Tensor) -> tuple[None, Tensor]:
+        return None, context.saved_tensors[0].mul_(scale)
+
+
+_divergence = Divergence.apply

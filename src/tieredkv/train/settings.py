@@ -12,6 +12,8 @@ from tieredkv.session.sampling import is_count
 
 LOSSES = ("distill", "next-token")
 USUAL_LENGTH = 2048
+# The steps take turns at these fractions of the length. Every text has a start, and only long ones have late positions.
+LENGTH_DIVISORS = (1, 2, 4, 2)
 PAST_FULL = 32  # the fewest tokens of a sequence that must be read by a full memory
 
 
@@ -22,8 +24,8 @@ class Settings:
     all_weights: bool = False
     rank: int = 16
     learning_rate: float | None = None
-    length: int | None = None  # tokens in a sequence
-    chunk: int = 256  # tokens that a gradient reaches back over
+    length: int | None = None  # tokens in the longest sequences
+    chunk: int = 1024  # tokens that a gradient reaches back over
     batch: int = 1  # sequences in a step, for each process
     seed: int = 0
 
@@ -46,11 +48,10 @@ class Settings:
 
     def fitted(self, cache: TieredCache, tokens: int) -> Self:
         """With a length at which the memory fills, and of which a text of `tokens` tokens holds two."""
-        model, full_at = cache.architecture, cache.memory.exact_tokens
+        model, least = cache.architecture, _least_length(cache)
         trained = model.shapes[0].trained_length
-        if full_at >= UNLIMITED and self.distils:
+        if cache.memory.exact_tokens >= UNLIMITED and self.distils:
             raise InputError(f"{cache.spec} loses nothing, so there is nothing to distil: use the next-token loss")
-        least = PAST_FULL + (full_at if full_at < UNLIMITED else 0)
         most = min(model.limit, trained if self.distils else UNLIMITED)
         length = self.length or max(least, min(most, tokens // 2 - 1, max(2 * least, min(trained, USUAL_LENGTH))))
         if length > most:
@@ -66,3 +67,14 @@ class Settings:
                 f"and one sequence to learn from and one to hold out take {2 * (length + 1):,}"
             )
         return replace(self, length=length)
+
+    def length_at(self, step: int, cache: TieredCache) -> int:
+        """The tokens in each sequence of a step. None is shortened to less than twice what fills the memory."""
+        assert self.length
+        shortened = self.length // LENGTH_DIVISORS[step % len(LENGTH_DIVISORS)]
+        return min(self.length, max(shortened, 2 * _least_length(cache)))
+
+
+def _least_length(cache: TieredCache) -> int:
+    full_at = cache.memory.exact_tokens
+    return PAST_FULL + (full_at if full_at < UNLIMITED else 0)

@@ -177,7 +177,8 @@ def _train(learner: Learner, corpus: Corpus, checkpoint: folder.Checkpoint, out:
             last = f", loss {checkpoint.losses[-1]:.4f}" if step else ""
             bar.update(task, description=f"Step {step + 1} of {settings.steps}{last}", completed=step)
             rows = corpus.batch(settings.seed, step, checkpoint.run["batch"]).split(settings.batch)
-            mine = rows[accelerator.process_index].to(held_out.device)
+            length = settings.length_at(step, learner.objective.empty)
+            mine = rows[accelerator.process_index][:, : length + 1].to(held_out.device)
             checkpoint.losses.append(learner.step(step, mine, learner.peak_rate(checkpoint.before)))
         save()
         return evaluate()
