@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tieredkv
+from tests.cli.test_loading import save_adapter
 from tests.evaluate.folders import save_model_and_text
 from tests.gguf import files
 from tests.hf.test_compiled import stepped
@@ -248,3 +249,10 @@ def test_a_tuned_folder_carries_the_first_scorer(tmp_path, fits):
     calibrations.first_scorer_path(before.architecture.checkpoint).unlink()
     calibrations._lent_scorers.clear()
     assert tieredkv.attach(load_model(str(out))[0], SPEC).memory.budgets == before.memory.budgets and len(fits) == 1
+
+
+def test_an_adapter_whose_base_has_no_scorer_gets_a_first_one(tmp_path, fits):
+    save_adapter(load_model(save_model_and_text(tmp_path)[0])[0], tmp_path / "adapter")
+    for _ in range(2):
+        assert runtime_of(*load_model(str(tmp_path / "adapter"))).new_cache(SPEC).memory.budgets.scorer
+    assert len(fits) == 1

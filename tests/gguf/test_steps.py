@@ -19,6 +19,7 @@ from tieredkv.fit.scorers import fit_scorer
 from tieredkv.memory.policies import registry
 from tieredkv.runtimes.gguf.library import api
 from tieredkv.runtimes.loading import load_runtime
+from tieredkv.runtimes.sizing import scorer_of
 from tieredkv.torch.batch import Batch
 
 SPEC = "adaptive:budget=128"
@@ -209,11 +210,11 @@ def test_every_quantisation_finds_the_scorer_of_its_source(tiny, opened, tmp_pat
     monkeypatch.setattr(regression, "STEPS", 20)
     made = tiny("llama")
     runtime = load_runtime(str(files.quantised(made.path, "Q8_0")))
-    assert not runtime.new_cache(SPEC).memory.budgets.scorer
-    fit_scorer(load_runtime(str(made.folder)) if fitted_in == "transformers" else opened("llama"))
-    assert (cache := runtime.new_cache(SPEC)).memory.budgets.learned
+    assert not scorer_of(model := runtime.new_cache("exact").architecture)
+    fitted = fit_scorer(load_runtime(str(made.folder)) if fitted_in == "transformers" else opened("llama"))
+    assert (cache := runtime.new_cache(SPEC)).memory.budgets.learned and scorer_of(model) == fitted
     assert step(runtime, [(cache, random_ids(400))]).isfinite().all()
-    assert not opened("qwen2").new_cache(SPEC).memory.budgets.scorer
+    assert not scorer_of(opened("qwen2").new_cache("exact").architecture)
 
     fit_scorer(opened("llama"), seed=1)  # which changes that file's alone
     scorers = [each.new_cache(SPEC).memory.budgets.scorer for each in (runtime, opened("llama"))]
