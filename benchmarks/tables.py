@@ -111,7 +111,7 @@ def _by_size(records, *digests):
     rows = rows_of(records)
     if any(len({row[key] for row in rows.values()}) > 1 for key in digests):
         raise SystemExit(f"The rows of {setting(next(iter(records)))} are from different texts: run them all again.")
-    return dict(sorted(rows.items(), key=lambda item: (round(item[1]["MiB"]), item[0])))
+    return dict(sorted(rows.items(), key=lambda item: (item[0] != NO_STORY, round(item[1]["MiB"]), item[0])))
 
 
 def whole_story(records):
