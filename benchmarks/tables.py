@@ -148,11 +148,6 @@ def gguf_kl(records):
         yield {"file and text": name} | {spec: f"{each:.4f}" for spec, each in kl.items()}
 
 
-def tuning_memory(records):
-    for _, _, peaks in _each(records):
-        yield {f"MiB at {int(tokens):,} tokens": f"{peak:,.0f}" for tokens, peak in peaks["MiB"].items()}
-
-
 def speed(records):
     """A column for each contender. A ratio is ours over the peer's."""
     parts, rows = rows_of(records), {}
@@ -207,9 +202,11 @@ def serving_documents(records):
 def tuning(records):
     for _, arguments, figures in _each(records):
         row = {"memory": arguments["memory"], "steps": str(arguments["steps"])}
-        row |= {f"KL {when}": f"{figures[when]:.4f}" for when in ("before", "after")}
+        for half, title in (("early", "KL, first"), ("late", "KL, next")):
+            before, after = (fmean(figures[half][when]) for when in ("before", "after"))
+            row[f"{title} {arguments['length'] // 2:,} tokens"] = f"{before:.3f} to {after:.3f}"
         row |= {f"rise in cross-entropy at {tokens} tokens": f"{x:.3f}" for tokens, x in figures["rise"].items()}
-        yield row | {"minutes": f"{figures['minutes']:.0f}"}
+        yield row | {"core minutes": f"{figures['core minutes']:.0f}"}
 
 
 def gain(totals):
@@ -243,7 +240,6 @@ _OWN = [
     skimming,
     serving_documents,
     tuning,
-    tuning_memory,
 ]
 TABLES = {table.__name__: table for table in _OWN} | dict.fromkeys(["serving", "agent", "answers", "in_vllm"], serving)
 

@@ -20,6 +20,7 @@ import records
 import search
 import skimming
 import tables
+import tuning
 import whole_story
 from common import verdict
 from four_bits import KEPT, FourBits
@@ -47,6 +48,16 @@ def results(tmp_path, monkeypatch):
 def table(results, benchmark):
     assert str(results.parents[1]) not in (results / f"{benchmark}.json").read_text()
     return tables.render(benchmark, records.load(results, benchmark))
+
+
+def test_tuning_measures_both_halves_of_each_passage(saved, results):
+    model, text = saved
+    sizes = ["--memory", "tiered:e=16,m=64", "--steps", "1", "--length", "128"]
+    assert not tuning.main([text, text, "--model", model, *sizes])
+    ((_, record),) = records.load(results, "tuning").items()
+    early, late = (record["figures"][half]["before"] for half in ("early", "late"))
+    assert len(early) == len(late) == 4 and max(early) < min(late)  # the memory is not yet full in the first half
+    assert "KL, first 64 tokens" in table(results, "tuning")
 
 
 def test_the_page_and_its_plots_agree_with_the_figures():
