@@ -63,7 +63,9 @@ void hold_at_cap(const Head& head, int64_t position) {
         const float excess = head.stats[AGE][slot] - cap;
         if (!(excess > 0)) continue;
         head.stats[AGE][slot] = cap;
-        if (head.leaks != 0) head.stats[BIAS][slot] -= excess / cap;
+        // Merged mass always leaks, or it would gather for ever. A single token does so only if the rule says.
+        float& bias = head.stats[BIAS][slot];
+        bias = head.leaks != 0 ? bias - excess / cap : std::max(bias - excess / cap, std::min(bias, 0.0F));
         if (head.reindex == 0) {
             head.banked[KEYS].read(slot, 1, key);
             head.rotation.to_position(key, 1, head.pitch, excess, 1);

@@ -1,6 +1,7 @@
 #include "merge.h"
 
 #include <limits>
+#include <numeric>
 
 namespace tkv {
 namespace {
@@ -66,8 +67,10 @@ public:
         Team::share(parts, [this](int64_t part) { compare_keys(part); });
     }
 
-    // Fills in the `surplus` candidates that are cheapest to lose, and the survivor that each joins.
-    void choose(Scratch& scratch, int64_t surplus, int32_t* sources, int32_t* targets) const {
+    // Fills in the candidates that are cheapest to lose, and the survivor that each joins.
+    void choose(Scratch& scratch, Merges merges) const {
+        const int64_t surplus = merges.count;
+        int32_t *sources = merges.sources, *targets = merges.targets;
         for (int64_t at = lanes; at < parts * lanes; ++at) {
             cheapest[at % lanes] = lesser(cheapest[at], cheapest[at % lanes]);
         }
@@ -281,30 +284,53 @@ float* Slots::rank_by_score(Scratch& scratch) const {
     return ranks;
 }
 
+void Slots::choose_merges(const float* weights, const int32_t* candidates, int64_t wanted, Merges merges) const {
+    Scratch scratch;
+    if (head.has_short_products()) {
+        Costs<int16_t>(scratch, *this, weights, candidates, wanted).choose(scratch, merges);
+    } else {
+        Costs<float>(scratch, *this, weights, candidates, wanted).choose(scratch, merges);
+    }
+}
+
+// The lowest ranks leave, and each joins the most similar of the few that rank next. No other slot is touched.
+void Slots::choose_pools(const float* ranks, Merges merges) const {
+    Scratch scratch;
+    Slots few(scratch, head, std::min(count, merges.count + head.pools), 0);
+    const int32_t* lowest = smallest(scratch, ranks, count, few.count);
+    for (int64_t at = 0; at < few.count; ++at) {
+        few.held[at] = scratch.take(2 * head.pitch);
+        for (const Part part : {KEYS, VALUES}) read(part, lowest[at], 1, few.held[at] + part * head.pitch);
+    }
+    auto* leaving = scratch.take<int32_t>(merges.count);
+    std::iota(leaving, leaving + merges.count, 0);
+    few.choose_merges(scratch.filled(few.count, 1.0F), leaving, merges.count, merges);
+    for (int64_t each = 0; each < merges.count; ++each) {
+        merges.sources[each] = lowest[merges.sources[each]];
+        merges.targets[each] = lowest[merges.targets[each]];
+    }
+}
+
 void Slots::make_room(int64_t surplus) {
     Scratch scratch;
     const bool is_scored = head.stats[SCORE] != nullptr;
     const float* ranks = is_scored ? rank_by_score(scratch) : stats[ATTENTION];
-    int32_t* sources = nullptr;
-    if (head.merges != 0) {
+    int32_t *sources = scratch.take<int32_t>(surplus), *targets = scratch.take<int32_t>(surplus);
+    const Merges merges{surplus, sources, targets};
+    if (head.merges == 0) {
+        sources = smallest(scratch, ranks, count, surplus);
+    } else if (head.pools > 0) {
+        choose_pools(ranks, merges);
+    } else {
         // Without scores, the slots that leave are those of many light ones that are cheapest to lose.
         const float* weights = weigh(scratch);
         const int64_t wanted =
             is_scored ? surplus : std::min(count - 1, std::max(CANDIDATES * head.block, 2 * surplus));
-        const int32_t* candidates = smallest(scratch, is_scored ? ranks : weights, count, wanted);
-        auto* targets = scratch.take<int32_t>(surplus);
-        sources = scratch.take<int32_t>(surplus);
-        if (head.has_short_products()) {
-            Costs<int16_t>(scratch, *this, weights, candidates, wanted).choose(scratch, surplus, sources, targets);
-        } else {
-            Costs<float>(scratch, *this, weights, candidates, wanted).choose(scratch, surplus, sources, targets);
-        }
-        for (int64_t each = 0; each < surplus; ++each) {
-            const bool is_first = std::find(targets, targets + each, targets[each]) == targets + each;
-            if (is_first) pool(targets[each], sources, targets, surplus);
-        }
-    } else {
-        sources = smallest(scratch, ranks, count, surplus);
+        choose_merges(weights, smallest(scratch, is_scored ? ranks : weights, count, wanted), wanted, merges);
+    }
+    for (int64_t each = 0; each < surplus && head.merges != 0; ++each) {
+        const bool is_first = std::find(targets, targets + each, targets[each]) == targets + each;
+        if (is_first) pool(targets[each], merges);
     }
     head.event_counts[head.merges != 0 ? MERGES : DEATHS] += surplus;
 
@@ -320,7 +346,7 @@ void Slots::make_room(int64_t surplus) {
 }
 
 // Merges into `target` its sources one at a time, which gives the same result as all at once.
-void Slots::pool(int64_t target, const int32_t* sources, const int32_t* targets, int64_t surplus) {
+void Slots::pool(int64_t target, Merges merges) {
     Scratch scratch;
     float* query = scratch.filled(head.pitch);
     std::copy_n(head.probe_rows, head.width, query);
@@ -328,9 +354,9 @@ void Slots::pool(int64_t target, const int32_t* sources, const int32_t* targets,
         return double{dot(query, held_row(slot), head.pitch) + stats[BIAS][slot]};
     };
     double pull = pull_of(target), entropy = 0;
-    for (int64_t each = 0; each < surplus; ++each) {
-        if (targets[each] != target) continue;
-        const int64_t source = sources[each];
+    for (int64_t each = 0; each < merges.count; ++each) {
+        if (merges.targets[each] != target) continue;
+        const int64_t source = merges.sources[each];
         const double other = pull_of(source), top = std::max(pull, other);
         const double kept = std::exp(pull - top), added = std::exp(other - top);
         pull = top + std::log(kept + added);

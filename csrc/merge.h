@@ -30,12 +30,20 @@ private:
     template <class Number>
     class Costs;
 
+    // The slots that leave, and the survivor that each joins.
+    struct Merges {
+        int64_t count;
+        int32_t *sources, *targets;
+    };
+
     void make_room(int64_t surplus);
+    void choose_merges(const float* weights, const int32_t* candidates, int64_t wanted, Merges merges) const;
+    void choose_pools(const float* ranks, Merges merges) const;
     float* weigh(Scratch& scratch) const;
     float* rank_by_score(Scratch& scratch) const;
     void read(Part part, int64_t first, int64_t some, float* rows) const;
     void rotate(int64_t slot, float direction) const;
-    void pool(int64_t target, const int32_t* sources, const int32_t* targets, int64_t surplus);
+    void pool(int64_t target, Merges merges);
     float* held_row(int64_t slot);
 
     const Head& head;

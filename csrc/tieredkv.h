@@ -36,6 +36,7 @@ typedef struct {
     // The rule of TKV_FOLD.
     int64_t merges, age_cap, first_cap, cap_period, leaks, protected_age;
     double fade;
+    int64_t pools;
     // The rule of TKV_CLUSTER.
     double leak_rate, log_floor, beta, gate;
     int64_t nerode;

@@ -106,6 +106,7 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
     from tieredkv.memory.files import read_header
     from tieredkv.memory.policies.adaptive import Adaptive
     from tieredkv.memory.policies.auto import is_auto
+    from tieredkv.memory.policies.options import AUTO
     from tieredkv.runtimes.loading import resumed_name
 
     model, memory, device, dtype, compile, trained_length, revision, gpu_layers = chosen
@@ -115,6 +116,8 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
         asked: Any = spec.parse(memory)
         if is_auto(asked) and isinstance(saved, Adaptive):  # it leaves the size to the state
             asked = replace(asked, budget=saved.budget, pins=saved.pins)
+        if isinstance(asked, Adaptive) and isinstance(saved, Adaptive) and asked.bits == AUTO:
+            asked = replace(asked, bits=saved.bits)
         if asked != saved and memory != header.notes.get(_MEMORY_NOTE):
             raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
     if dtype not in (None, header.dtype):

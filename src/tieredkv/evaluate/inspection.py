@@ -89,7 +89,7 @@ def inspect(path: files.FilePath, row: int = 0) -> Inspection:
 def _heads(arena: Arena, index: int, policy: Policy, length: int, cap: float) -> Iterator[Head]:
     group, stored = arena.table.groups[index], arena.fields(index)
     layout, pinned = group.layout, min(group.layout.pins, length)
-    merges = "count" in layout.stats or not layout.stats
+    merges = bool(layout.probes) or not layout.stats
     kind = "retrieves" if "score" in layout.stats else "merges" if merges else "evicts"
     bits = "/".join(codec or str(8 * arena.table.dtype.itemsize) for codec in (layout.key_codec, layout.value_codec))
     recent = layout.ring + length % layout.block if layout.bank else layout.recent

@@ -1,4 +1,4 @@
-"""The passages that a scorer is fitted on. By default: the model's own writing, and Python's docs and code."""
+"""The passages that a scorer is fitted on. A full fit takes the model's own writing, and Python's docs and code."""
 
 import argparse
 import calendar
@@ -9,6 +9,7 @@ import re
 import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple, Protocol
 
@@ -27,7 +28,8 @@ SNIPPET = 14, 36
 NOTE_CHANCE = 0.2  # after each snippet
 TOP_K = 200
 FIRST_TOKENS = 4000  # the most that a first calibration reads, quotations included
-FIRST_PASSAGES = 2
+FIRST_PASSAGES = 2  # at most, for a model that cannot read so many tokens at once
+SAMPLE = Path(__file__).with_name("sample.txt")  # invented prose, chat, code and records, for a first calibration
 LEAST_TEXT = 32  # tokens of a passage
 
 Encode = Callable[[str], list[int]]
@@ -58,16 +60,19 @@ class Passage(NamedTuple):
 
 
 def first_passages(model: Architecture, vocabulary: Tokenizer, vocab_size: int, texts: Sequence[str]) -> list[Passage]:
-    """The start of Python's manual on classes and the end of argparse's source, unless there are `texts`."""
-    chance, room = random.Random(0), min(FIRST_TOKENS // FIRST_PASSAGES, model.longest_text)
+    """From the `texts`, and then from our sample. One long passage best tells the heads that look far from the rest."""
+    chance, room = random.Random(0), min(FIRST_TOKENS, model.longest_text)
+    count = min(FIRST_PASSAGES, FIRST_TOKENS // room)
 
     def encode(text: str) -> list[int]:
         return [token for token in vocabulary.encode(text, add_special_tokens=False).ids if token < vocab_size]
 
-    built_in = [encode(text)[: room // 2] for text in (topics["class"][:6000], inspect.getsource(argparse)[-9000:])]
-    documents = [*_stretches(texts, FIRST_PASSAGES, room // 2, encode), *built_in][:FIRST_PASSAGES]
-    if min(map(len, documents)) < LEAST_TEXT:
+    length = min(LENGTH, room // 2)
+    given = _stretches(texts, -(-count * room // 2 // length), length, encode)
+    ids = [*chain(*given), *encode(SAMPLE.read_text("utf-8"))][: count * room // 2]
+    if len(ids) < count * LEAST_TEXT:
         raise UnsupportedError("no scorer can be fitted, since the tokenizer makes too few tokens of the text")
+    documents = [ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)]
     words = _words(vocabulary, documents)
     return [_passage([each], words, vocabulary, encode, room, chance) for each in documents]
 

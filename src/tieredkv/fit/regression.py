@@ -18,7 +18,7 @@ WARM_UP = 0.3  # of the steps
 HEADS = 32  # that are fitted together, which bounds the memory
 
 
-def regress(lessons: list[Lesson], seed: int, bar: Progress, steps: int | None = None) -> Scorer:
+def regress(lessons: list[Lesson], seed: int, bar: Progress, hidden: int = HIDDEN) -> Scorer:
     generator, parts = np.random.default_rng(seed), []
     for first in bar.track(range(0, len(lessons[0].targets), HEADS), description="Fitting the scorer"):
         vectors, targets = (
@@ -27,12 +27,12 @@ def regress(lessons: list[Lesson], seed: int, bar: Progress, steps: int | None =
         )
         if not (np.isfinite(vectors).all() and np.isfinite(targets).all()):
             raise StateError("the model's attention was not finite, so no scorer can be fitted; try a wider dtype")
-        parts.append(_fitted(vectors, targets, generator, steps or STEPS))
+        parts.append(_fitted(vectors, targets, generator, hidden))
     return Scorer(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _fitted(
-    vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator, steps: int
+    vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator, hidden: int
 ) -> tuple[np.ndarray, ...]:
     """The fields of a Scorer, from `vectors` [heads, tokens, 2 * width] and `targets` [heads, tokens]."""
     centre, spread = vectors.mean(1, keepdims=True), vectors.std(1, keepdims=True)
@@ -40,9 +40,8 @@ def _fitted(
     inputs, mean = (vectors - centre) / spread, targets.mean(1, keepdims=True)
     ridge = RIDGE * np.eye(inputs.shape[2], dtype=np.float32)
     linear = np.linalg.solve(inputs.mT @ inputs + ridge, inputs.mT @ (targets - mean)[..., None])
-    weights, biases, gains, offset = _hidden_layer(
-        inputs, (targets - mean)[..., None] - inputs @ linear, generator, steps
-    )
+    left = (targets - mean)[..., None] - inputs @ linear
+    weights, biases, gains, offset = _hidden_layer(inputs, left, generator, hidden)
 
     # The centre is taken away after the weights are rounded, since a key's constant parts are large.
     weights = widened(narrowed(np.concatenate([linear, weights], -1) / spread.mT, BF16))
@@ -57,22 +56,22 @@ def _fitted(
 
 
 def _hidden_layer(
-    inputs: np.ndarray, targets: np.ndarray, generator: np.random.Generator, steps: int
+    inputs: np.ndarray, targets: np.ndarray, generator: np.random.Generator, units: int
 ) -> list[np.ndarray]:
     """Fits `gelu(inputs @ weights + biases) @ gains + offset` by AdamW, and gives those four."""
     heads, tokens, width = inputs.shape
-    weights = generator.standard_normal((heads, width, HIDDEN), np.float32) / math.sqrt(2 * width)
-    biases, gains, offset = (np.zeros((heads, *size), np.float32) for size in ((1, HIDDEN), (HIDDEN, 1), (1, 1)))
+    weights = generator.standard_normal((heads, width, units), np.float32) / math.sqrt(2 * width)
+    biases, gains, offset = (np.zeros((heads, *size), np.float32) for size in ((1, units), (units, 1), (1, 1)))
     parameters = [weights, biases, gains, offset]
     means, squares = ([np.zeros_like(each) for each in parameters] for _ in range(2))
-    for step, batch in enumerate(generator.integers(tokens, size=(steps, BATCH)), 1):
+    for step, batch in enumerate(generator.integers(tokens, size=(STEPS if units else 0, BATCH)), 1):
         given = inputs[:, batch]
         hidden, slopes = _gelu(given @ weights + biases)
         by_output = 2 / BATCH * (hidden @ gains + offset - targets[:, batch])
         by_sum = by_output * gains.mT * slopes
         gradients = given.mT @ by_sum, by_sum.sum(1)[:, None], hidden.mT @ by_output, by_output.sum(1)[:, None]
 
-        done = step / steps
+        done = step / STEPS
         rate = RATE * math.sin(math.pi / 2 * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))) ** 2
         for parameter, gradient, mean, square in zip(parameters, gradients, means, squares, strict=True):
             mean += 0.1 * (gradient - mean)

@@ -14,15 +14,16 @@ from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
 from tieredkv.progress import progress_bar
 
-FIRST_STEPS = 40  # of the regression, in a first calibration
-
 
 def first_scorer(
     read: Read, model: Architecture, vocabulary: Tokenizer, vocab_size: int, texts: Sequence[str], bar: Progress
 ) -> bytes:
-    """Reads at most `corpus.FIRST_TOKENS` tokens: of `texts`, and of built-in text for what they lack."""
+    """Reads at most `corpus.FIRST_TOKENS` tokens: of `texts`, and of built-in text for what they lack.
+
+    The scorer is linear, since so few tokens cannot fit a hidden layer.
+    """
     drawn = corpus.first_passages(model, vocabulary, vocab_size, texts)
-    return regress(teach(read, model, drawn, bar), 0, bar, FIRST_STEPS).serialised()
+    return regress(teach(read, model, drawn, bar), 0, bar, hidden=0).serialised()
 
 
 def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0) -> bytes:

@@ -15,6 +15,7 @@ PROBE_DECAY = 0.75
 PROBE_SHRINK = 0.2
 VALUE_FLOOR = 1e-3
 CANDIDATES = 4  # for each token of a block
+MOST_POOLS = 32
 TIE_BREAK = 1e-6
 LEAST_ATTENTION = 1e-12
 
@@ -30,9 +31,10 @@ class FoldRule(NamedTuple):
     age_cap: int
     first_cap: int  # the position at which the cap is first applied
     cap_period: int
-    leaks: bool = True
+    leaks: bool = True  # past the age cap. Otherwise a slot's mass leaks only until it is that of one token
     protected: int = 0  # a slot younger than this stays, whatever its score
     fade: float = 0.0  # the score that a slot loses with each block
+    pools: int = 0  # unless it is 0, only so many survivors, those with the lowest scores, can be merged into
 
 
 NOVELTY_MEMORY = 512  # tokens in the running means
@@ -85,8 +87,9 @@ def head_records(entries: np.ndarray, shape: LayerShape, layout: Layout, rule: R
 def is_safe(rule: Any, layout: Layout) -> bool:
     """The kernels check no bounds, so a layout must hold all that its rule reaches for."""
     if type(rule) is FoldRule:
-        pools = {"attention", "count"} <= set(layout.stats) and layout.probes == 2
-        return layout.bank > 0 and (pools if rule.merges else bool(layout.stats))
+        needed = {"score"} if rule.pools else {"attention", "count"}
+        can_merge = needed <= set(layout.stats) and layout.probes == 2 and 0 <= rule.pools <= MOST_POOLS
+        return layout.bank > 0 and (can_merge if rule.merges else bool(layout.stats))
     if type(rule) is ClusterRule:
         fits = layout.registers > 0 and (layout.probes > 0 or not rule.nerode)
         return fits and layout.bank > 0 and layout.block == 1 and not (layout.quantised or layout.stats)

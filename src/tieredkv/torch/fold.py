@@ -48,7 +48,9 @@ def _cap_ages(tiers: Tiers, position: int, leaks: bool) -> None:
         bank = tiers.bank
         excess = (bank.age - cap.age).clamp(min=0)
         keys = bank.keys if tiers.layout.reindex else rotate_by(tiers.shape.rotary, bank.keys, excess)
-        tiers.bank = replace(bank, keys=keys, bias=bank.bias - leaks * excess / cap.age, age=bank.age - excess)
+        leaked = bank.bias - excess / cap.age
+        bias = leaked if leaks else leaked.maximum(bank.bias.clamp(max=0))
+        tiers.bank = replace(bank, keys=keys, bias=bias, age=bank.age - excess)
 
 
 def shrink(policy: BudgetedPolicy, tiers: Tiers, slots: Slots, capacity: int) -> Slots:
@@ -113,9 +115,15 @@ def select(
         rank = slots.score.masked_fill(slots.age < rule.protected, torch.inf).masked_fill(~slots.occupied, -torch.inf)
     elif rule.merges:  # of more light slots, those that are cheapest to lose
         rank, wanted = weight, min(len(slots) - 1, max(rules.CANDIDATES * layout.block, 2 * surplus))
-    candidates = rank.argsort(dim=1, stable=True)[:, :wanted]
+    order = rank.argsort(dim=1, stable=True)
+    candidates = order[:, :wanted]
     if not rule.merges:
         return candidates, None
+    if rule.pools:  # each joins the most similar of the few that rank next
+        lowest = order[:, : surplus + rule.pools]
+        leaving = torch.arange(surplus, device=order.device).expand_as(candidates)
+        gaps = _gaps(slots.take(lowest), leaving, probes)[..., surplus:].nan_to_num(0)
+        return candidates, lowest.gather(1, surplus + gaps.argmin(-1))
 
     light, weight = weight.gather(1, candidates)[..., None], weight[:, None]
     cost = (_gaps(slots, candidates, probes) * (light * weight / (light + weight))).nan_to_num(0)

@@ -7,15 +7,17 @@ from tieredkv.errors import SpecError
 from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.policies.base import Plan, Plans
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
-from tieredkv.memory.policies.head_budgets import MERGES, Calibration, HeadBudgets
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, POOLING, Calibration, HeadBudgets
 from tieredkv.memory.policies.options import AUTO, LEAST_BUDGET, choice, formats, tokens_or_size
-from tieredkv.memory.policies.scored import Learned, Novelty
+from tieredkv.memory.policies.scored import FATES, Learned, Novelty
 from tieredkv.memory.policies.sharing import Sharing, best_heads
 from tieredkv.memory.policies.window import own_window
 from tieredkv.sizes import Size
 
 EXACT_TOKENS = 4096  # under `budget=auto`, after the pinned ones. It is Ollama's default context
 PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is shorter than in a plain layout
+# Under `bits=auto`, a smaller budget gains more from extra slots than it loses by keys of 4 bits. States depend on it.
+LEAST_BUDGET_FOR_FINE_KEYS = 1024
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Adaptive(BudgetedPolicy):
     name = "adaptive"
 
     budget: int | Size | str = tokens_or_size(AUTO)
-    bits: str = formats("8/4")
+    bits: str = formats()
     heads: str = choice("calibrated", "retrieval", "uniform")
 
     def tokens(self, shapes: tuple[LayerShape, ...]) -> int:
@@ -41,7 +43,7 @@ class Adaptive(BudgetedPolicy):
         slots, budget = max(1, exact_tokens - PACKED_BLOCK), LEAST_BUDGET  # the ring holds at least a block
         for shape in set(shapes):
             for rule in self._rules(HeadBudgets(())).values():
-                nbytes = _unquantised(self._packed(shape, rule, slots)).nbytes(shape)
+                nbytes = self._layout(shape, rule, slots).nbytes(shape)
                 budget = max(budget, -(-nbytes // shape.token_bytes))
         return budget
 
@@ -65,18 +67,18 @@ class Adaptive(BudgetedPolicy):
         folded = {shape for shape in shapes if shape.window > tokens}
         if not folded or (self.bits, self.heads) == ("16", "uniform"):
             return None
-        even = min(self.filled(self._packed(shape, self, 1), shape, shapes).bank for shape in folded)
+        even = min(self.filled(self._packed(shapes, shape, self, 1), shape, shapes).bank for shape in folded)
 
         @cache
         def price(shape: LayerShape, rule: str) -> tuple[int, int]:
-            one, two = (self._packed(shape, rules[rule], slots).nbytes(replace(shape, heads=1)) for slots in (1, 2))
+            layouts = (self._packed(shapes, shape, rules[rule], slots) for slots in (1, 2))
+            one, two = (layout.nbytes(replace(shape, heads=1)) for layout in layouts)
             return 2 * one - two, two - one
 
         rules, layers = self._rules(HeadBudgets(())), [at for at, shape in enumerate(shapes) if shape in folded]
         prices = {(at, name): price(shapes[at], name) for at in layers for name in rules}
-        # To score and also merge takes the most bookkeeping, which must not cut short what stays exact.
-        try:
-            has_room = self._opening(shapes, folded, list(rules.values()))[1] + 1 >= 3 * tokens / 4
+        try:  # the bookkeeping of pools must not cut short what stays exact
+            has_room = self._opening(shapes, folded, [rules[POOLING[LEARNED]]])[1] + 1 >= 3 * tokens / 4
         except SpecError:
             has_room = False
         return Sharing(shapes, tokens, even, prices, has_room)
@@ -90,8 +92,9 @@ class Adaptive(BudgetedPolicy):
         opening, repack_at = self._opening(shapes, folded, [rules[name] for name in used])
 
         def group(shape: LayerShape, heads: tuple[int, ...], rule: str, slots: int) -> Plan:
-            packed = Plan(rules[rule], replace(shape, heads=len(heads)), self._packed(shape, rules[rule], slots), heads)
-            layout = replace(_unquantised(packed.layout), bank=opening, packed_bank=packed.layout.bank)
+            layout = self._packed(shapes, shape, rules[rule], slots)
+            packed = Plan(rules[rule], replace(shape, heads=len(heads)), layout, heads)
+            layout = replace(layout, key_codec="", value_codec="", bank=opening, packed_bank=layout.bank)
             return replace(packed, layout=layout, packed=packed, repack_at=repack_at)
 
         def groups(shape: LayerShape, of_heads: tuple[tuple[str, int], ...]) -> tuple[Plan, ...]:
@@ -105,26 +108,23 @@ class Adaptive(BudgetedPolicy):
         self, shapes: tuple[LayerShape, ...], folded: set[LayerShape], rules: list[BudgetedPolicy]
     ) -> tuple[int, int]:
         """The slots of each bank at first, and the last token whose block demotes more than they hold."""
-        least = ((_unquantised(self._packed(shape, rule, 1)), shape) for shape in folded for rule in rules)
+        least = ((self._layout(shape, rule, 1), shape) for shape in folded for rule in rules)
         slots = min(self.filled(*each, shapes).bank for each in least)
         return slots, (slots + self.pins) // PACKED_BLOCK * PACKED_BLOCK + 2 * PACKED_BLOCK - 1
 
     def _rules(self, budgets: HeadBudgets) -> dict[str, BudgetedPolicy]:
-        scored = [
-            rule
-            for merges in (False, True)
-            for rule in (Novelty(merges=merges), Learned(merges=merges, budgets=budgets))
-        ]
+        scored = [rule for fate in FATES for rule in (Novelty(fate=fate), Learned(fate=fate, budgets=budgets))]
         rules: dict[str, BudgetedPolicy] = {MERGES: self} | {rule.rule_name: rule for rule in scored}
         if unknown := {name for layer in budgets.layers for name, _ in layer} - rules.keys():
             raise SpecError(f"{self.name} has no rule {min(unknown)!r}: upgrade tieredkv")
         return rules
 
-    def _packed(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
-        keys, values = ("" if name == "16" else name for name in (self.bits.split("/") * 2)[:2])
-        least = rule.least_layout(shape, self.pins, PACKED_BLOCK)
-        return replace(least, bank=min(slots, shape.window), key_codec=keys, value_codec=values, reindex=True)
+    def _layout(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
+        return replace(rule.least_layout(shape, self.pins, PACKED_BLOCK), bank=min(slots, shape.window), reindex=True)
 
-
-def _unquantised(layout: Layout) -> Layout:
-    return replace(layout, key_codec="", value_codec="")
+    def _packed(self, shapes: tuple[LayerShape, ...], shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
+        bits = self.bits
+        if bits == AUTO:
+            bits = "8/4" if self.tokens(shapes) >= LEAST_BUDGET_FOR_FINE_KEYS else "4"
+        keys, values = ("" if name == "16" else name for name in (bits.split("/") * 2)[:2])
+        return replace(self._layout(shape, rule, slots), key_codec=keys, value_codec=values)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from tieredkv.memory.layout import LayerShape
 
 MERGES, RETRIEVES, LEARNED = "merge/1", "novelty/1", "learned/1"
-MERGING = {RETRIEVES: "novelty-merge/1", LEARNED: "learned-merge/1"}  # the same scores, but what leaves is not dropped
+# The same scores, but what leaves is not dropped. It merges into one of a few pools, or else into any slot.
+POOLING = {RETRIEVES: "novelty-pool/1", LEARNED: "learned-pool/1"}
+MERGING = {RETRIEVES: "novelty-merge/1", LEARNED: "learned-merge/1"}  # of provisional budgets, and of saved states
 
 Heads = tuple[tuple[int, ...], ...]  # some KV heads of each layer
 
@@ -47,7 +49,7 @@ class HeadBudgets:
     @cached_property
     def learned(self) -> list[tuple[int, int]]:
         heads = ((layer, head, rule) for layer, each in enumerate(self.layers) for head, (rule, _) in enumerate(each))
-        return [(layer, head) for layer, head, rule in heads if rule in (LEARNED, MERGING[LEARNED])]
+        return [(layer, head) for layer, head, rule in heads if rule in (LEARNED, POOLING[LEARNED], MERGING[LEARNED])]
 
     @cached_property
     def mean_slots(self) -> float:

@@ -24,14 +24,14 @@ def choice(*names: str) -> Any:
     return field(default=names[0], metadata={"valid": " or ".join(names), "accepts": names.__contains__})
 
 
-def formats(default: str) -> Any:
-    """An option that names the format of keys and values, or of each with a slash between."""
+def formats() -> Any:
+    """An option that names the format of keys and values, or of each with a slash between. Its default is AUTO."""
 
     def accepts(text: str) -> bool:
-        return text.count("/") < 2 and set(text.split("/")) <= {"16", *CODECS}
+        return text == AUTO or (text.count("/") < 2 and set(text.split("/")) <= {"16", *CODECS})
 
-    valid = f"16, {' or '.join(CODECS)}, or one for keys and one for values, as in {default}"
-    return field(default=default, metadata={"valid": valid, "accepts": accepts})
+    valid = f"{AUTO}, 16, {' or '.join(CODECS)}, or one for keys and one for values, as in 8/4"
+    return field(default=AUTO, metadata={"valid": valid, "accepts": accepts})
 
 
 def tokens_or_size(default: int | str) -> Any:

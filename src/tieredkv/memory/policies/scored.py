@@ -3,7 +3,8 @@
 The C++ core computes their scores, and torch/scores.py is its reference.
 """
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,7 +12,11 @@ from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
 from tieredkv.memory.policies.head_budgets import HeadBudgets
 from tieredkv.memory.policies.scorer import opened
-from tieredkv.memory.rules import NOVELTY_WEIGHT, FoldRule
+from tieredkv.memory.rules import MOST_POOLS, NOVELTY_WEIGHT, FoldRule
+
+# What becomes of a slot that leaves. To pool keeps its mass, and unlike merging into any slot, blurs no kept token.
+FATES = ("drop", "pool", "merge")
+POOLS_SHARE = 0.25  # of a bank, at most
 
 # Of a head with a scorer, in units of the mean head's slots:
 LIFE = 16.0  # a score falls by 1 while so many tokens come in
@@ -31,11 +36,23 @@ class Novelty(BudgetedPolicy):
     protected_share = 1 / 8
     score_life = 8.0
 
-    merges: bool = field(default=False, compare=False)  # type: ignore[misc]  # either way its heads are scored together
+    fate: str = field(default="drop", compare=False)  # heads that differ only in this are scored together
+
+    @property
+    def merges(self) -> bool:  # type: ignore[override]
+        return self.fate != "drop"
 
     @property
     def rule_name(self) -> str:
-        return f"{self.name}{'-merge' * self.merges}/{self.rule_version}"
+        return f"{self.name}-{self.fate}/{self.rule_version}".replace("-drop", "")
+
+    def least_layout(self, shape: LayerShape, pins: int, block: int) -> Layout:
+        layout = super().least_layout(shape, pins, block)
+        return replace(layout, stats=("score",)) if self.fate == "pool" else layout  # pools have no weights
+
+    def kernel_rule(self, shape: LayerShape, layout: Layout) -> FoldRule:
+        pools = min(MOST_POOLS, math.ceil(POOLS_SHARE * (layout.packed_bank or layout.bank)))
+        return super().kernel_rule(shape, layout)._replace(pools=pools if self.fate == "pool" else 0)
 
     def register_count(self, width: int) -> int:
         return width + 4  # the mean key; then the means and variances of the angle and of the value's length

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tieredkv.memory.layout import LayerShape
-from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, HeadBudgets, Heads
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, POOLING, RETRIEVES, HeadBudgets, Heads
 from tieredkv.memory.policies.scorer import LEVELS, opened
 
 RETRIEVAL_SHARE = 0.4  # of the heads, at most, where there are two sizes
@@ -16,8 +16,8 @@ LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old to
 LOCAL_SHARE = 0.2  # the least that a head gets, and with which it merges
 GRADED_SHARE = 0.3  # the same, where every head has its own size
 WORTH_SCORING = 1.0  # a head that wants fewer slots goes by attention instead
-WORTH_MERGING = 3.0  # one with fewer merges what leaves: it loses most tokens, and would miss their mass
 MOST_HORIZON = 16
+HORIZON = 2.8  # times the geometric mean of the trained length and an even share
 STEPS = 1 << 14
 
 
@@ -27,7 +27,7 @@ class Sharing:
     tokens: int  # the budget
     even: int  # the slots of each head, if all merged
     prices: dict[tuple[int, str], tuple[int, int]]  # by folded layer and rule: a head's fixed bytes, and a slot's
-    scored_heads_merge: bool
+    can_pool: bool  # the smallest budgets have no room for a pooling head's probes
 
     @property
     def folded(self) -> list[bool]:
@@ -94,15 +94,14 @@ class Sharing:
     def _graded(self, rule: str, shares: Callable[[float], np.ndarray]) -> HeadBudgets:
         """`shares` gives the share of a text that each head would keep, and rises with a level between 0 and 1."""
         # The length of that text: a small budget cannot serve all of the trained length, and a large one goes past it.
-        horizon = min(
-            MOST_HORIZON * self.even, max(2 * (self._trained * self.even) ** 0.5, self.even / RETRIEVAL_SHARE)
-        )
+        horizon = max(HORIZON * (self._trained * self.even) ** 0.5, self.even / RETRIEVAL_SHARE)
+        horizon = min(horizon, MOST_HORIZON * self.even)
         local, folded = (MERGES, max(1, round(GRADED_SHARE * self.even))), self.folded
 
         def head(size: int) -> tuple[str, int]:
             if size <= WORTH_SCORING * self.even:
                 return local
-            return MERGING[rule] if self.scored_heads_merge and size < WORTH_MERGING * self.even else rule, size
+            return POOLING[rule] if self.can_pool else rule, size
 
         def at(step: int) -> HeadBudgets:
             wanted = iter((horizon * shares(step / STEPS)).astype(int).tolist())

@@ -41,7 +41,7 @@ def admit(
         return
     _age(head, work, chunk.banked, f, STATS)
     squares = _demote(head, work, chunk, counts, scores + head.row * scores_row + head.number * scores_head, f)
-    if counts.pools:
+    if counts.merges:
         tl.store(work.squares, squares + _widen(head, work, chunk.banked, f, SLOTS))
         if f.reindex:
             tl.debug_barrier()
@@ -77,7 +77,7 @@ def _age(head: Head, work: Workspace, used: tl.tensor, f: tl.constexpr, STATS: t
         occupied = (bias > FREE / 2).to(tl.float32)
         age = tl.load(head.age + slot, present, 0.0) + f.block * occupied
         attention = tl.load(head.attention + slot, present & head.tracks_attention, 0.0) * ATTENTION_DECAY
-        count = tl.load(head.counts + slot, present & head.merges, 0.0) * COUNT_DECAY
+        count = tl.load(head.counts + slot, present & head.has_counts, 0.0) * COUNT_DECAY
         score = tl.load(head.score + slot, present & head.is_scored, 0.0) - head.fade * occupied
         _lay_out(head, work, slot, present, (bias, age, attention, count, score))
 

@@ -42,6 +42,8 @@ class Head(NamedTuple):
     age_cap: tl.tensor
     protected: tl.tensor
     fade: tl.tensor
+    pools: tl.tensor
+    has_counts: tl.tensor
 
 
 @triton.constexpr_function
@@ -99,4 +101,6 @@ def open_head(heads: tl.tensor, number: tl.tensor, f: tl.constexpr) -> Head:
         _near(job, "age_cap", FAR).to(tl.float32),
         _word(job, "protected").to(tl.float32),
         _word(job, "fade").to(tl.float64, bitcast=True).to(tl.float32),
+        _near(job, "pools", FAR),
+        _word(job, "count") >= 0,
     )

@@ -34,8 +34,11 @@ def merge(
     job = tl.program_id(0).to(tl.int64)
     head, work = open_head(heads, job, f), open_workspace(scratch, job, slots, widened, f)
     counts = count_up(head, open_chunk(chunks, head), f)
-    if counts.pools:
-        sources, targets = _choose(head, work, counts.total, counts.surplus, f, SLOTS, STATS)
+    if counts.merges:
+        if head.pools > 0:
+            sources, targets = _choose_pools(head, work, counts.total, counts.surplus, f, STATS)
+        else:
+            sources, targets = _choose(head, work, counts.total, counts.surplus, f, SLOTS, STATS)
         tl.store(work.sources + tl.arange(0, f.block), sources)
         tl.store(work.targets + tl.arange(0, f.block), _pool(head, work, sources, targets, f))
 
@@ -71,6 +74,30 @@ def _choose(
 
 
 @triton.jit
+def _choose_pools(
+    head: Head, work: Workspace, total: tl.tensor, surplus: tl.tensor, f: tl.constexpr, STATS: tl.constexpr
+) -> tuple:
+    """As `_choose`, but the lowest ranks leave, and each joins the most similar of the few that rank next."""
+    MOST: tl.constexpr = CANDIDATES * f.block  # enough for a block and MOST_POOLS
+    few, rank, index = tl.minimum(total, surplus + head.pools), tl.arange(0, MOST), tl.arange(0, f.block)
+    lowest = smallest(work.rank, total, few, MOST, STATS)
+    leaves = (index[:, None] == rank[None, :]) & (rank < surplus)[None, :]
+    sources, slot = tl.max(tl.where(leaves, lowest[None, :], -1), 1), tl.where(rank < few, lowest, total)
+
+    squares = tl.full((MOST,), 0.0, tl.float32)
+    for first in range(0, f.width, DIMS):
+        dim = first + tl.arange(0, DIMS)[None, :]
+        at = work.wide_values + slot.to(tl.int64)[:, None] * f.width + dim
+        values = tl.load(at, (rank < few)[:, None] & (dim < f.width), 0.0)
+        squares += tl.sum(values * values, 1)
+    cost = _both_gaps(head, work, sources, slot, total, tl.sum(squares, 0) / few * VALUE_FLOOR, f)
+    keys = order_key(tl.where(cost == cost, cost, 0.0), rank[None, :])
+    best = tl.min(tl.where(((rank >= surplus) & (rank < few))[None, :], keys, LAST), 1).to(tl.int32)
+    targets = tl.max(tl.where(best[:, None] == rank[None, :], lowest[None, :], -1), 1)
+    return sources, tl.where(sources >= 0, targets, -1)
+
+
+@triton.jit
 def _weigh(head: Head, work: Workspace, total: tl.tensor, STATS: tl.constexpr) -> None:
     attentions, counts = tl.full((STATS,), 0.0, tl.float32), tl.full((STATS,), 0.0, tl.float32)
     for start in range(0, total, STATS):
@@ -101,21 +128,35 @@ def _price(
     SLOTS: tl.constexpr,
 ) -> None:
     """Fill `work.costs` [candidates, total] and `work.cheapest`."""
-    rank, real, dim = tl.arange(0, CANDIDATES * f.block), candidates >= 0, tl.arange(0, 2 * f.half)
-    average = tl.sum(tl.load(head.probes + f.width + dim, dim < f.width, 0.0), 0) / f.width
+    rank, real = tl.arange(0, CANDIDATES * f.block), candidates >= 0
     light = tl.load(work.weight + candidates, real, 1.0)[:, None]
     cheapest = tl.full(rank.shape, float("inf"), tl.float32)
     for start in range(0, total, SLOTS):
         slot = start + tl.arange(0, SLOTS)
-        key_gap = _gaps(work.wide_keys, candidates, slot, total, head.probes + f.width, average, True, f)
-        value_gap = _gaps(work.wide_values, candidates, slot, total, head.probes, average, False, f) + floor
         weight = tl.load(work.weight + slot, slot < total, 0.0)[None, :]
-        cost = key_gap * value_gap * (light * weight / (light + weight))
+        cost = _both_gaps(head, work, candidates, slot, total, floor, f) * (light * weight / (light + weight))
         cost = tl.where(cost == cost, cost, 0.0)
         at = work.costs + rank.to(tl.int64)[:, None] * total + slot[None, :]
         tl.store(at, cost, real[:, None] & (slot < total)[None, :])
         cheapest = tl.minimum(cheapest, tl.min(tl.where(weight > light, cost, float("inf")), 1))
     tl.store(work.cheapest + rank, cheapest, real)
+
+
+@triton.jit
+def _both_gaps(
+    head: Head,
+    work: Workspace,
+    candidates: tl.tensor,
+    slot: tl.tensor,
+    total: tl.tensor,
+    floor: tl.tensor,
+    f: tl.constexpr,
+) -> tl.tensor:
+    """[candidates, slots]: how well recent queries tell two slots apart, by their keys and their values."""
+    dim = tl.arange(0, 2 * f.half)
+    average = tl.sum(tl.load(head.probes + f.width + dim, dim < f.width, 0.0), 0) / f.width
+    key_gap = _gaps(work.wide_keys, candidates, slot, total, head.probes + f.width, average, True, f)
+    return key_gap * (_gaps(work.wide_values, candidates, slot, total, head.probes, average, False, f) + floor)
 
 
 @triton.jit

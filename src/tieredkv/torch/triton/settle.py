@@ -65,7 +65,11 @@ def _store_vectors(
 ) -> None:
     """Store the vectors that are new or were merged into. Survivors beyond the capacity move into the holes."""
     index = tl.arange(0, f.block)
-    new, sources, targets = used + index, tl.load(work.sources + index), tl.load(work.targets + index, counts.pools, -1)
+    new, sources, targets = (
+        used + index,
+        tl.load(work.sources + index),
+        tl.load(work.targets + index, counts.merges, -1),
+    )
     stays = (new < counts.total) & ~among(new, sources)
     moves, is_hole = stays & (new >= head.bank), (sources >= 0) & (sources < head.bank)
     hole_rank = tl.sum((is_hole[None, :] & (sources[None, :] < sources[:, None])).to(tl.int32), 1)
@@ -73,10 +77,10 @@ def _store_vectors(
     fills = is_hole[None, :] & (hole_rank[None, :] == mover_rank[:, None])
     home = tl.where(moves, tl.sum(tl.where(fills, sources[None, :], 0), 1), new)
 
-    for merged in range(1 + counts.pools.to(tl.int32)):
+    for merged in range(1 + counts.merges.to(tl.int32)):
         slot, to = tl.where(merged == 1, targets, new), tl.where(merged == 1, targets, home).to(tl.int64)
         present = tl.where(merged == 1, (targets >= 0) & (targets < used), stays)
-        if f.reindex and counts.pools:
+        if f.reindex and counts.merges:
             rotate_widened(head, work, slot, present, 1, rates, f)
             tl.debug_barrier()
         at = (slot - counts.skipped).to(tl.int64) * f.width
@@ -117,13 +121,15 @@ def _store_stats(
         present = slot < kept
         bias, age = tl.load(work.bias + slot, present, FREE), tl.load(work.age + slot, present, 0.0)
         excess = tl.where(caps, tl.maximum(age - head.age_cap, 0.0), 0.0)
-        bias, age = tl.where(caps & head.leaks, bias - excess / head.age_cap, bias), age - excess
+        leaked = bias - excess / head.age_cap
+        leaked = tl.where(head.leaks, leaked, tl.maximum(leaked, tl.minimum(bias, 0.0)))
+        bias, age = tl.where(caps, leaked, bias), age - excess
         expired = (bias > FREE / 2) & (age + f.block > head.window.to(tl.float32))
         lives = present & ~expired
         tl.store(head.bias + slot, tl.where(expired, FREE, bias), present)
         tl.store(head.age + slot, age, present)
         tl.store(head.attention + slot, tl.load(work.attention + slot, lives, 0.0), present & head.tracks_attention)
-        tl.store(head.counts + slot, tl.load(work.counts + slot, lives, 0.0), present & head.merges)
+        tl.store(head.counts + slot, tl.load(work.counts + slot, lives, 0.0), present & head.has_counts)
         tl.store(head.score + slot, tl.load(work.score + slot, lives, 0.0), present & head.is_scored)
         deaths += expired.to(tl.int32)
     return tl.sum(deaths, 0)

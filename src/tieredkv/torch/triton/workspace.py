@@ -41,7 +41,7 @@ class Counts(NamedTuple):
     born: tl.tensor  # tokens demoted now
     total: tl.tensor  # slots in the workspace
     surplus: tl.tensor
-    pools: tl.tensor  # the surplus is merged
+    merges: tl.tensor  # the surplus is merged
     skipped: tl.tensor  # the first slots, whose vectors stay off the workspace unless it is
 
 
@@ -82,8 +82,8 @@ def count_up(head: Head, chunk: Chunk, f: tl.constexpr) -> Counts:
     ever = chunk.position + chunk.tokens - head.ring - head.pins
     born = tl.where(chunk.offset + chunk.tokens == f.block, tl.minimum(tl.maximum(ever, 0), f.block), 0)
     surplus = tl.maximum(chunk.banked + born - head.bank, 0)
-    pools = head.merges & (surplus > 0)
-    return Counts(born, chunk.banked + born, surplus, pools, tl.where(pools, 0, chunk.banked))
+    merges = head.merges & (surplus > 0)
+    return Counts(born, chunk.banked + born, surplus, merges, tl.where(merges, 0, chunk.banked))
 
 
 @triton.jit
