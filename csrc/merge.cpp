@@ -8,7 +8,7 @@ namespace {
 
 // The Python reference has these too.
 constexpr float COUNT_WEIGHT = 0.3F, PROBE_SHRINK = 0.2F, VALUE_FLOOR = 1e-3F;
-constexpr float TIE_BREAK = 1e-6F, LEAST_ATTENTION = 1e-12F;
+constexpr float TIE_BREAK = 1e-6F, LEAST_ATTENTION = 1e-12F, POOL_GAIN = 0.5F;
 constexpr int64_t CANDIDATES = 4;  // for each token of a block
 
 constexpr float INFINITE = std::numeric_limits<float>::infinity();
@@ -369,7 +369,7 @@ void Slots::pool(int64_t target, Merges merges) {
         for (const Stat stat : {ATTENTION, COUNT}) stats[stat][target] += stats[stat][source];
         stats[SCORE][target] = std::max(stats[SCORE][target], stats[SCORE][source]);
     }
-    stats[BIAS][target] += static_cast<float>(entropy);
+    stats[BIAS][target] += static_cast<float>(entropy) * (head.pools > 0 ? POOL_GAIN : 1);
 }
 
 void Slots::store(int64_t first) const {

@@ -16,6 +16,7 @@ PROBE_SHRINK = 0.2
 VALUE_FLOOR = 1e-3
 CANDIDATES = 4  # for each token of a block
 MOST_POOLS = 32
+POOL_GAIN = 0.5  # of the bias that a merge would gain. With all of it, pools draw attention from kept tokens
 TIE_BREAK = 1e-6
 LEAST_ATTENTION = 1e-12
 

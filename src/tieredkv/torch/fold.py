@@ -95,7 +95,8 @@ def _make_room(policy: BudgetedPolicy, tiers: Tiers, slots: Slots, surplus: int)
         raise ValueError(f"{policy.name} must choose {surplus} distinct slots a head, and merge them into others")
     if targets is not None:
         pull = slots.bias + (slots.keys * tiers.probes[:, :1]).sum(-1) if policy.merges else slots.bias
-        slots = pool(slots, own.scatter(1, sources, targets), pull, "bound")
+        gain = rules.POOL_GAIN if policy.kernel_rule(tiers.shape, tiers.layout).pools else 1.0
+        slots = pool(slots, own.scatter(1, sources, targets), pull, "bound", gain)
     tiers.record("deaths" if targets is None else "merges", surplus)
 
     # Survivors beyond the capacity move into the holes.
@@ -144,12 +145,13 @@ def _gaps(slots: Slots, candidates: Tensor, probes: Tensor) -> Tensor:
     return torch.cdist(take(seen_keys, candidates), seen_keys).square() * value_gap
 
 
-def pool(slots: Slots, home: Tensor, pull: Tensor, bias_rule: str) -> Slots:
+def pool(slots: Slots, home: Tensor, pull: Tensor, bias_rule: str, gain: float = 1.0) -> Slots:
     """Slot i merges into slot `home[:, i]`, and is freed unless that is itself.
 
     A group's key, value and age are means, weighted by the softmax of `pull` [heads, slots] within the group.
     Its bias is the log of its summed mass ("sum"), that of its heaviest member ("max"), or the largest bias
-    with which it outweighs its members together at no query ("bound").
+    with which it outweighs its members together at no query ("bound"). That is their mean bias plus the entropy of
+    their shares, of which it takes the part `gain`.
     """
 
     def summed(tensor: Tensor) -> Tensor:
@@ -170,7 +172,7 @@ def pool(slots: Slots, home: Tensor, pull: Tensor, bias_rule: str) -> Slots:
     else:
         # At shares in proportion to mass, the bound is the log of the summed mass.
         log_weight = log_share if bias_rule == "bound" else log_shares(slots.bias)
-        bias = summed(log_weight.exp() * (slots.bias - log_weight))
+        bias = summed(log_weight.exp() * (slots.bias - gain * log_weight))
     keys, values = summed(share[..., None] * slots.keys), summed(share[..., None] * slots.values)
     stats = summed(share * slots.age), summed(slots.attention), summed(slots.count), greatest(slots.score)
     pooled = Slots(keys, values, bias, *stats)

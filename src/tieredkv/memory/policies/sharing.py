@@ -15,9 +15,9 @@ LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old to
 # In even shares of the bytes:
 LOCAL_SHARE = 0.2  # the least that a head gets, and with which it merges
 GRADED_SHARE = 0.3  # the same, where every head has its own size
-WORTH_SCORING = 1.0  # a head that wants fewer slots goes by attention instead
+WORTH_SCORING = 0.5  # a head that wants fewer slots goes by attention instead
 MOST_HORIZON = 16
-HORIZON = 2.8  # times the geometric mean of the trained length and an even share
+HORIZON = 2.4  # times the geometric mean of the trained length and an even share
 STEPS = 1 << 14
 
 

@@ -16,7 +16,7 @@ from tieredkv.torch.triton.workspace import CANDIDATES, SIZES, Workspace, count_
 
 LEAST_ATTENTION, COUNT_WEIGHT = tl.constexpr(rules.LEAST_ATTENTION), tl.constexpr(rules.COUNT_WEIGHT)
 PROBE_SHRINK, VALUE_FLOOR = tl.constexpr(rules.PROBE_SHRINK), tl.constexpr(rules.VALUE_FLOOR)
-TIE_BREAK = tl.constexpr(rules.TIE_BREAK)
+TIE_BREAK, POOL_GAIN = tl.constexpr(rules.TIE_BREAK), tl.constexpr(rules.POOL_GAIN)
 DIMS = tl.constexpr(32)  # taken at a time, so that a wider head needs no more registers
 
 
@@ -212,7 +212,8 @@ def _pool(head: Head, work: Workspace, sources: tl.tensor, targets: tl.tensor, f
     log_shares, log_own = log_shares - log_sum[:, None], log_own - log_sum
     shares, own = tl.where(joins, tl.exp(log_shares), 0.0), tl.exp(log_own)
 
-    bias = own * (target_bias - log_own) + tl.sum(shares * (source_bias[None, :] - log_shares), 1)
+    gain = tl.where(head.pools > 0, POOL_GAIN, 1.0)
+    bias = own * (target_bias - gain * log_own) + tl.sum(shares * (source_bias[None, :] - gain * log_shares), 1)
     age, members = _mixed(work.age, sources, targets, shares, own), joins.to(tl.float32)
     attention, count = (
         _mixed(work.attention, sources, targets, members, 1.0),
