@@ -20,7 +20,7 @@ POOLS_SHARE = 0.25  # of a bank, at most
 
 # Of a head with a scorer, in units of the mean head's slots:
 LIFE = 16.0  # a score falls by 1 while so many tokens come in
-RECENT = 0.25  # so many of the newest tokens stay, in up to half of a bank
+RECENT = 0.5  # so many of the newest tokens stay, in up to half of a bank
 
 
 @dataclass(frozen=True)

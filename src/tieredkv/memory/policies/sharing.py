@@ -14,7 +14,7 @@ RETRIEVAL_SHARE = 0.4  # of the heads, at most, where there are two sizes
 LEAST_SCORE = 0.02  # a head that does not retrieve is only distracted by old tokens that never leak
 # In even shares of the bytes:
 LOCAL_SHARE = 0.2  # the least that a head gets, and with which it merges
-GRADED_SHARE = 0.3  # the same, where every head has its own size
+GRADED_SHARE = 0.35  # the same, where every head has its own size
 WORTH_SCORING = 0.5  # a head that wants fewer slots goes by attention instead
 MOST_HORIZON = 16
 HORIZON = 2.4  # times the geometric mean of the trained length and an even share
