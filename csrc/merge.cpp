@@ -367,7 +367,7 @@ void Slots::pool(int64_t target, Merges merges) {
         for (const Stat stat : {BIAS, AGE})
             stats[stat][target] = old * stats[stat][target] + fresh * stats[stat][source];
         for (const Stat stat : {ATTENTION, COUNT}) stats[stat][target] += stats[stat][source];
-        stats[SCORE][target] = std::max(stats[SCORE][target], stats[SCORE][source]);
+        if (stats[BIAS][source] > FREE / 2) stats[SCORE][target] = std::max(stats[SCORE][target], stats[SCORE][source]);
     }
     stats[BIAS][target] += static_cast<float>(entropy) * (head.pools > 0 ? POOL_GAIN : 1);
 }

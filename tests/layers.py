@@ -4,6 +4,7 @@ import torch
 
 from tieredkv.memory.layout import LayerShape, Rotary
 from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.head_budgets import POOLING, RETRIEVES, HeadBudgets
 from tieredkv.memory.spec import parse
 from tieredkv.memory.step import Projections
 from tieredkv.torch.arena import TensorArena, numpy_dtype, torch_dtype
@@ -16,17 +17,34 @@ def rotary(pairs=8, interleaved=False):
     return Rotary(tuple((10_000.0 ** -(torch.arange(pairs) / pairs)).tolist()), interleaved)
 
 
+def one_layer(*heads, scorer=b""):
+    """Head budgets, from each head's rule and number of slots."""
+    return HeadBudgets((heads,), scorer)
+
+
+def pooling(*sizes):
+    return one_layer(*((POOLING[RETRIEVES], slots) for slots in sizes))
+
+
 class Layer:
     def __init__(
-        self, spec, use_kernels=True, softcap=0.0, retrieval=(0,), sink_logits=False, dtype=torch.float32, **shape
+        self,
+        spec,
+        use_kernels=True,
+        softcap=0.0,
+        retrieval=(0,),
+        sink_logits=False,
+        dtype=torch.float32,
+        budgets=None,
+        **shape,
     ):
-        """Where the policy treats heads apart, `retrieval` stands in for a calibration."""
+        """Where the policy treats heads apart, `budgets` or else `retrieval` stands in for a calibration."""
         defaults = {"heads": 2, "group": 2, "width": 16, "dtype": numpy_dtype(dtype), "trained_length": 4096}
         self.dtype = dtype
         self.shape = LayerShape(**defaults | {"rotary": rotary()} | shape)
         policy, shapes = parse(spec), (self.shape,)
         sharing = getattr(policy, "heads", None) == "calibrated" and policy.sharing(shapes)
-        self.memory = Memory(policy, shapes, sharing and sharing.two_sizes((retrieval,)) or None)
+        self.memory = Memory(policy, shapes, budgets or sharing and sharing.two_sizes((retrieval,)) or None)
         self.memory.use_kernels, self.softcap = use_kernels, softcap
         # From a sink that takes nearly all to one that takes little.
         self.sink_logits = torch.linspace(8, 1, self.shape.heads * self.shape.group) if sink_logits else None

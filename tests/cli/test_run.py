@@ -149,6 +149,19 @@ def test_resuming_takes_its_settings_from_the_state_and_refuses_others(run, comm
     assert Path("s").read_bytes() == saved
 
 
+@pytest.mark.parametrize("pin", [None, "Be brief, and be kind."])
+def test_a_state_from_when_the_default_was_8_and_4_bits_resumes_with_the_same_option(run, command, folders, pin):
+    stream = Stream(load_runtime(str(folders["base"])), spec=f"{SPEC},bits=8/4")
+    if pin:
+        stream.feed(pin, pin=True)
+    stream.feed(TEXT)
+    stream.save("s", notes={"memory": SPEC})  # the note leaves out what was then the default
+    for memory in (SPEC, f"{SPEC},bits=8/4"):
+        run("--state", "s", "--memory", memory, *SHORT)
+        assert "bits=8/4" in read_header("s").spec
+    assert_refused(command("run", "--state", "s", "--memory", f"{SPEC},bits=4"), "--memory")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.layers import Layer, rotary
+from tests.layers import Layer, pooling, rotary
 
 FOLDING = {
     "exact": None,
@@ -30,6 +30,17 @@ def test_gradcheck_while_folding(spec):
     torch.manual_seed(0)
     assert torch.autograd.gradcheck(read, inputs, fast_mode=True, atol=1e-7, rtol=1e-5)
     assert not FOLDING[spec] or layers[0].counts[FOLDING[spec]]
+
+
+def test_gradcheck_while_pooling_and_every_pooled_token_gets_a_gradient():
+    def read(*inputs):
+        layer = Layer("adaptive:budget=80,bits=16", dtype=torch.float64, budgets=pooling(20, 2), trained_length=96)
+        return layer.feed(*inputs, differentiable=True)
+
+    inputs = [each.requires_grad_() for each in Layer("exact", dtype=torch.float64).random(150)]
+    assert torch.autograd.gradcheck(read, inputs, fast_mode=True, atol=1e-7, rtol=1e-5)
+    for gradient in torch.autograd.grad(read(*inputs)[:, -1].sum(), inputs[1:]):
+        assert gradient.abs().sum(-1).min() > 0
 
 
 @pytest.mark.parametrize("use_kernels", [True, False])

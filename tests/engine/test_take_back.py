@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.layers import Layer, stored
+from tests.layers import Layer, pooling, stored
 from tieredkv import StateError
 from tieredkv.memory.memory import Memory
 from tieredkv.torch.replay import Replay
@@ -14,6 +14,8 @@ CASES = {
     "repack": ("adaptive:budget=128", {}),
     "ages capped": ("adaptive:budget=96,bits=16,heads=uniform", {"trained_length": 128}),
     "model's window": ("adaptive:budget=128", {"window": 200, "softcap": 5.0, "sink_logits": True}),
+    "pools": ("adaptive:budget=128", {"budgets": pooling(150, 3), "trained_length": 256}),
+    "pools in a window": ("adaptive:budget=128", {"budgets": pooling(150, 40), "window": 200}),
     "bfloat16": ("adaptive:budget=128", {"dtype": torch.bfloat16}),
     "evict": ("evict:budget=96", {}),
     "ring shorter than a draft": ("sink:4,12", {}),

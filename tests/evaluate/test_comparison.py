@@ -65,7 +65,7 @@ def test_without_the_full_cache():
 
 
 @pytest.mark.parametrize("spec", ["adaptive:budget=160", "evict:budget=160", "sink:4,156"])
-@pytest.mark.parametrize(("length", "folded"), [(4, False), (60, False), (400, True)])
+@pytest.mark.parametrize(("length", "folded"), [(4, False), (60, False), (800, True)])
 def test_a_note_says_when_nothing_was_folded(spec, length, folded):
     summary = summarise(compare(tiny_model(), random_ids(length)[0], [spec]))
     assert (summary["memories"][0]["kl"] > 1e-4) == folded

@@ -214,7 +214,7 @@ def test_ctrl_c_stops_a_calibration_in_an_answer_and_loses_nothing(tmp_path, mon
     stream.feed(PROSE[:300])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            scorers, "regress", lambda *_: signal.raise_signal(signal.SIGINT) or pytest.fail("it was put off")
+            scorers, "regress", lambda *_, **__: signal.raise_signal(signal.SIGINT) or pytest.fail("it was put off")
         )
         for _ in stream.generate(TRAINED, **options):
             pass

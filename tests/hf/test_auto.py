@@ -43,7 +43,8 @@ def test_the_default_is_exact_for_4096_tokens_after_6000_pinned_ones(model):
     assert 6000 + 4096 <= cache.memory.exact_tokens < 6000 + 4096 + 1024
     assert_exact(model, cache, 6000, cache.memory.exact_tokens)
     logits_of(model, random_ids(100), cache)
-    assert cache.counts["merges"] and cache.nbytes <= cache.memory.row_bytes
+    assert all(group.layout.quantised for group in cache.memory.rows[0].arenas[0].table.groups)
+    assert cache.nbytes <= cache.memory.row_bytes
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_pinning_in_steps_or_by_the_spec_gives_what_pinning_at_once_does(model):
 
 def test_a_budget_that_is_given_is_kept_to(model):
     cache = pinned(model, 500, memory="adaptive:budget=1024")
-    assert spec.in_full(cache.memory.policy) == "adaptive:budget=1024,pins=500,bits=8/4,heads=calibrated"
+    assert spec.in_full(cache.memory.policy) == "adaptive:budget=1024,pins=500,bits=auto,heads=calibrated"
     logits_of(model, random_ids(1), cache)
     assert cache.nbytes > 0.9 * cache.memory.row_bytes
     with pytest.raises(SpecError, match="too small for 2000 pinned tokens"):

@@ -111,7 +111,7 @@ def test_a_state_opens_without_the_calibration_that_it_was_made_with(folder, mea
     cache.save(tmp_path / "state")
     (path,) = folder.rglob("*.json")
     path.write_text(json.dumps({"scores": [[1 / x for x in row] for row in json.loads(path.read_text())["scores"]]}))
-    assert heads_of(model, "budget=128") != cache.memory.budgets.retrieval_heads
+    assert tieredkv.attach(model, "budget=128").memory.budgets != cache.memory.budgets
     loaded = [tieredkv.load(model, tmp_path / "state")]
     path.unlink()
     loaded.append(tieredkv.load(model, tmp_path / "state"))

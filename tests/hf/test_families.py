@@ -79,9 +79,10 @@ def test_exact_before_folding_and_flat_after_and_the_same_once_saved(model_type,
     logits_of(model, random_ids(150, rows=2), cache)
     early = cache.nbytes
     assert logits_of(model, random_ids(600, rows=2), cache).isfinite().all()
+    # The first layout has as many slots as a merging head can pay for, and those of a pooling head take 3% less.
     # Gemma 4's heads have two widths, and the first layout leaves more of their budget unused.
     budget = 2 * 256 * sum(shape.token_bytes for shape in cache.architecture.shapes)
-    assert cache.nbytes == early <= (budget if model_type.startswith("gemma4") else 1.02 * opening)
+    assert cache.nbytes == early <= (budget if model_type.startswith("gemma4") else min(budget, 1.04 * opening))
     cache.save(tmp_path / "state")
     loaded = tieredkv.load(model, tmp_path / "state")
     assert torch.equal(logits_of(model, ids[:, :20], loaded), logits_of(model, ids[:, :20], cache))
@@ -129,7 +130,7 @@ def test_the_text_generation_pipeline_takes_a_cache():
 def test_a_size_in_bytes_goes_to_the_layers_that_can_use_it():
     model = tiny_model("gemma3_text", head_dim=16, **MIXED)
     cache = tieredkv.attach(model, "adaptive:budget=100KiB")
-    logits_of(model, random_ids(5), cache)
+    logits_of(model, random_ids(700), cache)
     assert 0.98 * 102_400 < cache.nbytes <= 102_400
 
 

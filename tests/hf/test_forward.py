@@ -15,7 +15,7 @@ from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.transformers import cache_argument
 
 SPEC = "adaptive:budget=256"
-BOUNDED = [SPEC, "evict:budget=256", "sink:4,252", "kmeans", "tiered"]
+BOUNDED = [f"{SPEC},bits=8", "evict:budget=256", "sink:4,252", "kmeans", "tiered"]
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_the_budget_is_kept_and_used(policy, dtype):
     token_bytes = 2 * 2 * 2 * 16 * dtype.itemsize
     for budget, allowed in (("256", 256 * token_bytes), ("100KiB", 102_400)):
         cache = tieredkv.attach(model, f"{policy}:budget={budget}")
-        assert logits_of(model, random_ids(700), cache).isfinite().all()
+        assert logits_of(model, random_ids(1200), cache).isfinite().all()
         assert folded(cache) and 0.98 * allowed < cache.nbytes <= allowed
 
 

@@ -7,7 +7,7 @@ import tieredkv
 from tests.models import logits_of, random_ids, tiny_model
 from tieredkv.runtimes.transformers import cache_argument
 
-SPEC = "adaptive:budget=128"
+SPEC = "adaptive:budget=128,bits=8/16"  # with fewer bits, every head could hold these short texts
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ import torch
 from tests.layers import Layer, rotary, stored
 from tieredkv.memory.layout import Rotary
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.head_budgets import MERGES, MERGING, RETRIEVES, HeadBudgets
+from tieredkv.memory.policies.head_budgets import MERGES, MERGING, POOLING, RETRIEVES, HeadBudgets
 
-EACH_RULE = (MERGES, 130), (RETRIEVES, 201), (MERGING[RETRIEVES], 75)
+EACH_RULE = (MERGES, 130), (RETRIEVES, 201), (MERGING[RETRIEVES], 75), (POOLING[RETRIEVES], 140)
 SHAPES = {
     "width 64": {"width": 64, "group": 3},
     "width 128": {"width": 128, "group": 4, "dtype": torch.bfloat16},

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.layers import Layer, rotary, stored
+from tests.layers import Layer, pooling, rotary, stored
 from tests.state.fuzzing import fuzzed
 from tieredkv.errors import UnsupportedError
 from tieredkv.memory.layout import Rotary
@@ -64,6 +64,17 @@ def test_kernels_quantise_as_the_reference_does(bits, shape):
         assert mine["bank_keys"].dtype == torch.uint8
         assert (mine["bank_keys"] != theirs["bank_keys"]).float().mean() < 0.01
         assert bits == "4/16" or (mine["bank_values"] != theirs["bank_values"]).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("sizes", [(200, 45, 17), (1, 2, 5)])
+def test_kernels_pool_as_the_reference_does(sizes, shape):
+    budgets = pooling(*sizes[: SHAPES[shape].get("heads", 2)])
+    spec, pieces = "adaptive:budget=112,bits=16", [1, 2, 30, 1, 96, 430]
+    (fast, plain), (got, expected) = both(spec, 560, pieces, budgets=budgets, **SHAPES[shape])
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    assert fast.counts == plain.counts and fast.counts["merges"] > 200
+    assert shape != "sliding window" or sizes[0] == 1 or fast.counts["deaths"]  # so some slots were free
 
 
 @pytest.mark.parametrize("spec", SPECS)

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.layers import Layer, rotary, stored
+from tests.layers import Layer, pooling, rotary, stored
 from tests.policies.outside import register_policies
 from tieredkv.memory.layout import Rotary
 from tieredkv.torch import reference, trial
@@ -213,6 +213,15 @@ CASES = {
     "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
     "two rows of three fold, in waves": case(SMALL, [255, 250, 271], [1], BOTH, group=1, limits={"SCRATCH": 16_000}),
     "a rule that scores and merges": case("longest:budget=80", [126], [35], ["merges"], heads=1, group=1),
+    "pools, past the trained length": case(
+        SMALL, [398], [2], ["merges"], budgets=pooling(150, 2), trained_length=160, limits=TIGHT
+    ),
+    "pools and free slots in a sliding window": case(
+        SMALL + ",bits=8/4", [335], [1], BOTH, budgets=pooling(130, 60), window=170, **ODD
+    ),
+    "pools in a row that repacks": case(
+        SMALL + ",bits=16", [47, 20], [[33, 1]], ["merges"], budgets=pooling(9, 1), group=1
+    ),
     "sink logits": case(SMALL, [398], [3], BOTH, group=3, sink_logits=True),
     "a size and a format for each head": case("uneven", [126], [2], BOTH, heads=3, group=1),
 }

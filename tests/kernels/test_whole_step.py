@@ -10,7 +10,7 @@ from tests.layers import Layer, rotary, stored
 from tieredkv import native
 from tieredkv.memory.formats import FLOAT32
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, HeadBudgets
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, POOLING, RETRIEVES, HeadBudgets
 from tieredkv.memory.policies.scorer import LEVELS, Scorer
 from tieredkv.memory.step import Step
 from tieredkv.native.library import core
@@ -18,17 +18,17 @@ from tieredkv.torch import cpu
 from tieredkv.torch.repack import repack_layer
 from tieredkv.torch.tiers import Tiers
 
-RULES = [LEARNED, RETRIEVES, MERGING[LEARNED], MERGING[RETRIEVES]]
+RULES = [LEARNED, RETRIEVES, MERGING[LEARNED], MERGING[RETRIEVES], POOLING[LEARNED], POOLING[RETRIEVES]]
 
 
 def scored_layer(spec, width, hidden, dtype=torch.float32):
     layer, generator = (
-        Layer(spec, dtype=dtype, heads=4, width=width, rotary=rotary(width // 2)),
+        Layer(spec, dtype=dtype, heads=len(RULES), width=width, rotary=rotary(width // 2)),
         torch.Generator().manual_seed(0),
     )
     sizes = (2 * width, 1 + hidden), (1 + hidden,), (hidden,), (LEVELS,)
-    scorer = Scorer(*(torch.randn(2, *size, generator=generator).numpy() / 4 for size in sizes)).serialised()
-    budgets = HeadBudgets((tuple(zip(RULES, (70, 50, 90, 40), strict=True)),), scorer)
+    scorer = Scorer(*(torch.randn(3, *size, generator=generator).numpy() / 4 for size in sizes)).serialised()
+    budgets = HeadBudgets((tuple(zip(RULES, (70, 50, 90, 40, 150, 30), strict=True)),), scorer)
     layer.memory = Memory(layer.memory.policy, (layer.shape,), budgets)
     return layer
 
@@ -49,7 +49,7 @@ def feed(layer, inputs, neighbours=0):
     return torch.cat(outputs)[None]
 
 
-@pytest.mark.parametrize(("pins", "width", "hidden"), [(4, 32, 16), (0, 22, 3), (21, 16, 50)])
+@pytest.mark.parametrize(("pins", "width", "hidden"), [(4, 32, 16), (0, 22, 3), (21, 16, 50), (4, 32, 0)])
 def test_the_kernels_score_as_the_policies_do(pins, width, hidden):
     fast, plain = (scored_layer(f"adaptive:budget=128,bits=16,pins={pins}", width, hidden) for _ in range(2))
     inputs, plain.memory.use_kernels = plain.random(700), False
@@ -76,7 +76,7 @@ def test_pairs_that_arrive_side_by_side_are_taken_as_halves():
 def test_the_core_repacks_as_the_reference_does(budget, bits, dtype):
     layer = scored_layer(f"adaptive:budget={budget},bits={bits}", 32, 4, dtype)
     (rules,) = layer.memory.budgets.layers  # one head is left with free slots, and one goes by attention
-    budgets = replace(layer.memory.budgets, layers=((rules[0], (RETRIEVES, 2000), rules[2], (MERGES, 45)),))
+    budgets = replace(layer.memory.budgets, layers=((rules[0], (RETRIEVES, 2000), rules[2], (MERGES, 45), *rules[4:]),))
     layer.memory = Memory(layer.memory.policy, (layer.shape,), budgets)
     layer.feed(*layer.random(layer.memory.only_row().tokens_to_repack))
     parts = []
@@ -94,4 +94,4 @@ def test_the_core_repacks_as_the_reference_does(budget, bits, dtype):
         for name, expected in vars(its.bank).items():
             got, expected = getattr(mine.bank, name)[its.bank.occupied], expected[its.bank.occupied]
             assert (got - expected).norm() <= 0.02 * expected.norm() + 1e-4, name  # a code may round either way
-    assert [bool(part.bank.occupied.all()) for part in parts[0]] == [True, False, True, True]
+    assert [bool(part.bank.occupied.all()) for part in parts[0]] == [True, False, True, True, True, True]

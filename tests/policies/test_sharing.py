@@ -5,7 +5,7 @@ import torch
 
 from tests.layers import Layer, rotary
 from tieredkv.memory.memory import Memory
-from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, MERGING, RETRIEVES, Calibration
+from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, POOLING, RETRIEVES, Calibration
 from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
 
@@ -34,7 +34,7 @@ def test_heads_that_want_more_get_more_and_the_budget_is_filled(rule, budget):
     )
     memory = calibrated(f"budget={budget}", offered, heads=6, width=16, trained_length=1 << 20).memory
     rules, slots = zip(*memory.budgets.layers[0], strict=True)
-    assert rules[:2] == (rule, MERGING[rule]) and rules[3:] == (MERGES,) * 3
+    assert rules[:2] == (POOLING[rule],) * 2 and rules[3:] == (MERGES,) * 3
     assert slots[0] > slots[1] > slots[2] >= slots[3] == slots[5] > 0
     assert 0.98 < memory.row_bytes / (budget * memory.shapes[0].token_bytes) <= 1
 
@@ -68,9 +68,9 @@ def test_a_head_keeps_what_scores_highest_and_after_a_million_tokens_new_text_st
 
 
 @pytest.mark.parametrize(("width", "least"), [(16, 256), (64, 80)])
-def test_the_opening_of_heads_that_score_and_merge_is_within_the_budget_and_holds_three_quarters_of_it(width, least):
+def test_the_opening_of_heads_that_pool_is_within_the_budget_and_holds_three_quarters_of_it(width, least):
     for budget in range(least, least + 50):
         offered = Calibration(list, scorer([-4.0, -4.1], width))
         memory = calibrated(f"budget={budget}", offered, width=width, dtype=torch.bfloat16).memory
-        assert budget > least or memory.budgets.layers[0][0][0] == MERGING[LEARNED]
+        assert budget > least or memory.budgets.layers[0][0][0] == POOLING[LEARNED]
         assert memory.row_bytes <= budget * memory.shapes[0].token_bytes and memory.exact_tokens + 1 >= 3 * budget / 4

@@ -11,7 +11,7 @@ from tests.models import logits_of, random_ids, tiny_model
 from tests.state.edits import contents, fields, forged, put
 from tieredkv.evaluate.inspection import inspect
 
-SPEC = "adaptive:budget=128,heads=uniform"
+SPEC = "adaptive:budget=128,bits=8/4,heads=uniform"
 
 
 @pytest.fixture(scope="module")

@@ -221,7 +221,7 @@ def test_an_adapter_of_each_format_opens(tmp_path, monkeypatch, version, budget)
     (adapter / "adapter_config.json").write_text(
         json.dumps(config | {"base_model_name_or_path": str(tmp_path / "base")})
     )
-    assert chosen_memory(None, str(adapter)) == f"adaptive:budget={budget}"
+    assert chosen_memory(None, str(adapter)) == f"adaptive:budget={budget},bits=8/4"
     model = load_model(str(adapter))[0]
     assert bool(tieredkv.attach(model, "budget=130").memory.budgets.scorer) == (version > 1)
     logits = logits_of(model, IDS[:, :50])
@@ -240,4 +240,4 @@ def test_a_tower_for_images_is_not_tuned(tmp_path, all_weights):
 def test_auto_tunes_with_a_budget_that_a_sequence_can_fill(tmp_path):
     model = tiny_model(vocab_size=len(tokenizer := tokenizer_of("bytes")), max_position_embeddings=2048)
     record = tieredkv.tune(model, tokenizer, PROSE * (1 + 9000 // len(PROSE)), tmp_path, steps=1, length=1000).record
-    assert record.memory == "adaptive:budget=1024,pins=4,bits=8/4,heads=calibrated"
+    assert record.memory == "adaptive:budget=1024,pins=4,bits=auto,heads=calibrated"

@@ -114,11 +114,13 @@ def _resume(path: Path, chosen: _Chosen) -> Opened:
     if memory is not None:
         memory, saved = short_spec(memory), spec.parse(header.spec)
         asked: Any = spec.parse(memory)
+        spellings = [memory]
         if is_auto(asked) and isinstance(saved, Adaptive):  # it leaves the size to the state
             asked = replace(asked, budget=saved.budget, pins=saved.pins)
-        if isinstance(asked, Adaptive) and isinstance(saved, Adaptive) and asked.bits == AUTO:
+        if isinstance(asked, Adaptive) and isinstance(saved, Adaptive) and asked.bits in (AUTO, saved.bits):
+            spellings.append(str(replace(asked, bits=AUTO)))  # an older note leaves out bits=8/4, then the default
             asked = replace(asked, bits=saved.bits)
-        if asked != saved and memory != header.notes.get(_MEMORY_NOTE):
+        if asked != saved and header.notes.get(_MEMORY_NOTE) not in spellings:
             raise StateError(f"{path} was saved with --memory {saved}, not {memory}; leave --memory out")
     if dtype not in (None, header.dtype):
         raise StateError(f"{path} was saved with --dtype {header.dtype}, not {dtype}; leave --dtype out")

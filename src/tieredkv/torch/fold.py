@@ -174,6 +174,7 @@ def pool(slots: Slots, home: Tensor, pull: Tensor, bias_rule: str, gain: float =
         log_weight = log_share if bias_rule == "bound" else log_shares(slots.bias)
         bias = summed(log_weight.exp() * (slots.bias - gain * log_weight))
     keys, values = summed(share[..., None] * slots.keys), summed(share[..., None] * slots.values)
-    stats = summed(share * slots.age), summed(slots.attention), summed(slots.count), greatest(slots.score)
-    pooled = Slots(keys, values, bias, *stats)
-    return pooled.free(home != torch.arange(len(slots), device=home.device))
+    leaves = home != torch.arange(len(slots), device=home.device)
+    score = greatest(slots.score.masked_fill(leaves & ~slots.occupied, FREE))  # a free slot's 0 is no score
+    stats = summed(share * slots.age), summed(slots.attention), summed(slots.count), score
+    return Slots(keys, values, bias, *stats).free(leaves)

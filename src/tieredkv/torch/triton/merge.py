@@ -8,6 +8,7 @@ import triton.language as tl
 
 from tieredkv.memory import rules
 from tieredkv.torch.triton.arithmetic import product
+from tieredkv.torch.triton.attend import FREE
 from tieredkv.torch.triton.chunks import open_chunk
 from tieredkv.torch.triton.head import Head, open_head
 from tieredkv.torch.triton.ranking import LAST, among, order_key, smallest
@@ -219,7 +220,8 @@ def _pool(head: Head, work: Workspace, sources: tl.tensor, targets: tl.tensor, f
         _mixed(work.attention, sources, targets, members, 1.0),
         _mixed(work.counts, sources, targets, members, 1.0),
     )
-    score = tl.max(tl.where(joins, tl.load(work.score + sources, real, 0.0)[None, :], -float("inf")), 1)
+    source_score = tl.load(work.score + sources, real & (source_bias > FREE / 2), -float("inf"))
+    score = tl.max(tl.where(joins, source_score[None, :], -float("inf")), 1)
     score = tl.maximum(score, tl.load(work.score + targets, real, 0.0))
     if f.reindex:
         age = whole_age(age)
