@@ -19,10 +19,9 @@ from tieredkv.torch import reference
 def _policies(monkeypatch):
     monkeypatch.setattr(registry, "_POLICIES", dict(registry._POLICIES))
     register_policies()
-    exec(
-        next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "score_tokens" in code),
-        {"__name__": __name__},
-    )
+    example = next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "score_tokens" in code)
+    exec(example, names := {"__name__": __name__})
+    tieredkv.register_policy(names["KeyNorm"])
 
 
 @pytest.mark.parametrize("pieces", [1, [5, 90, 1, 304]])
