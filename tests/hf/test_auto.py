@@ -42,7 +42,7 @@ def test_the_default_is_exact_for_4096_tokens_after_6000_pinned_ones(model):
     cache.pin(6000)
     assert 6000 + 4096 <= cache.memory.exact_tokens < 6000 + 4096 + 1024
     assert_exact(model, cache, 6000, cache.memory.exact_tokens)
-    logits_of(model, random_ids(100), cache)
+    logits_of(model, random_ids(400), cache)  # once calibrated, it holds a few more exactly than it promised
     assert all(group.layout.quantised for group in cache.memory.rows[0].arenas[0].table.groups)
     assert cache.nbytes <= cache.memory.row_bytes
 

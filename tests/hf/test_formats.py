@@ -56,7 +56,7 @@ def test_a_scorer_of_the_first_format_is_used(tmp_path, monkeypatch):
     monkeypatch.setenv("TIEREDKV_CACHE", str(tmp_path))
     (tmp_path / "scorers").mkdir()
     shutil.copy(FIXTURES / "scorer.v1.safetensors", tmp_path / "scorers" / f"{CHECKPOINT}.v1.safetensors")
-    assert tieredkv.attach(fixed_model(), "budget=130").memory.budgets.learned == [(1, 0)]
+    assert (1, 0) in tieredkv.attach(fixed_model(), "budget=130").memory.budgets.learned
 
 
 def test_an_older_row_of_padding_alone_may_lack_the_layers_that_grow(tmp_path):

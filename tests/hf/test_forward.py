@@ -14,8 +14,8 @@ from tests.models import divergence, logits_of, random_ids, tiny_model
 from tieredkv.runtimes import transformers as hf
 from tieredkv.runtimes.transformers import cache_argument
 
-SPEC = "adaptive:budget=256"
-BOUNDED = [f"{SPEC},bits=8", "evict:budget=256", "sink:4,252", "kmeans", "tiered"]
+SPEC = "adaptive:budget=256,bits=8"  # with fewer bits, every head could hold these short texts
+BOUNDED = [SPEC, "evict:budget=256", "sink:4,252", "kmeans", "tiered"]
 
 
 @pytest.fixture

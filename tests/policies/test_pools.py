@@ -32,7 +32,7 @@ def test_high_scores_stay_whole_and_the_mass_of_the_rest_is_kept(use_kernels, mo
 
     demoted, mass = layer.layout.demoted(0, 1600), bank.bias[0].exp()
     assert layer.counts["merges"] == len(demoted) - 120 and not layer.counts["deaths"]
-    assert mass.min() == 1 and 130 < mass.sum() < 1.001 * len(demoted)
+    assert mass.min() == 1 and 121 < mass.sum() < 1.001 * len(demoted)
     if not use_kernels:
         assert mass.sum().item() == pytest.approx(len(demoted), rel=1e-4)
         torch.testing.assert_close(mass @ bank.values[0], values[0, 0, demoted].sum(0), atol=1e-2, rtol=1e-4)

@@ -20,7 +20,8 @@ POOLS_SHARE = 0.25  # of a bank, at most
 
 # Of a head with a scorer, in units of the mean head's slots:
 LIFE = 16.0  # a score falls by 1 while so many tokens come in
-RECENT = 0.5  # so many of the newest tokens stay, in up to half of a bank
+# So many of the newest tokens stay, in up to half of a bank. Saved states depend on each fate's number.
+RECENT = {"drop": 0.25, "pool": 0.5, "merge": 0.25}
 
 
 @dataclass(frozen=True)
@@ -77,5 +78,5 @@ class Learned(Novelty):
 
     def kernel_rule(self, shape: LayerShape, layout: Layout) -> FoldRule:
         rule, mean = super().kernel_rule(shape, layout), self.budgets.mean_slots
-        recent = layout.ring + min(int(RECENT * mean), (layout.packed_bank or layout.bank) // 2)
+        recent = layout.ring + min(int(RECENT[self.fate] * mean), (layout.packed_bank or layout.bank) // 2)
         return rule._replace(protected=min(recent, rule.age_cap), fade=layout.block / (LIFE * mean))
