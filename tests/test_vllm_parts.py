@@ -25,13 +25,11 @@ SHAPES = 4 * (LayerShape(2, 4, 16, DTYPES["float32"], rotary(), 1024),)
 
 
 def uneven_scorer(heads, width=16):
-    """Each head has a scorer of its own, and wants another share of the text."""
+    """Each head has a linear scorer of its own, and wants another share of the text."""
     generator, means = torch.Generator().manual_seed(0), torch.linspace(-9, 0, heads)[torch.arange(heads) * 3 % heads]
-    weights = torch.randn(heads, 2 * width, 2, generator=generator) / 4
+    weights = torch.randn(heads, 2 * width, 1, generator=generator) / 4
     shares = 1 - torch.distributions.Normal(means[:, None], 2).cdf(torch.linspace(LOWEST, HIGHEST, LEVELS))
-    return Scorer(
-        *(each.numpy() for each in (weights, means[:, None].repeat(1, 2), torch.zeros(heads, 1), shares))
-    ).serialised()
+    return Scorer(*(each.numpy() for each in (weights, means[:, None], torch.zeros(heads, 0), shares))).serialised()
 
 
 @dataclass(frozen=True)

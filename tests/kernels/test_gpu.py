@@ -197,6 +197,7 @@ def case(spec, starts, calls, expect=(), **rest):
 
 
 SMALL, PLAIN = "adaptive:budget=80", "adaptive:budget=112,bits=16,heads=uniform"
+FINE = SMALL + ",bits=8/4"
 BOTH = ("merges", "deaths")
 ODD = {"width": 37, "rotary": rotary(5)}
 INTERLEAVED = {"rotary": rotary(3, interleaved=True)}
@@ -204,29 +205,29 @@ TIGHT = {"SCRATCH": 1, "STATS": 16, "LEAST_SPLIT": 1}  # many waves, tiles and s
 CASES = {
     "a memory that grows, with a soft cap": case("exact", [250], [7, 1], heads=1, group=5, softcap=2.0),
     "a prompt that laps its window": case("sink:3,6", [0], [20, 1], heads=1, dtype=torch.float16, **INTERLEAVED),
-    "the first tokens of a bank": case(SMALL + ",pins=10", [9], [23], ["births"], group=1),
+    "the first tokens of a bank": case(FINE + ",pins=10", [9], [23], ["births"], group=1),
     "rotated keys at the age cap": case(PLAIN, [222], [3], ["merges"], heads=1, trained_length=128, **INTERLEAVED),
     "eviction in a sliding window": case("evict:budget=100,pins=0", [190], [2], ["deaths"], heads=1, window=110),
-    "quantised, past the trained length": case(SMALL, [398], [2], BOTH, trained_length=160, limits=TIGHT),
+    "quantised, past the trained length": case(FINE, [398], [2], BOTH, trained_length=160, limits=TIGHT),
     "four bits at an odd width": case(SMALL + ",bits=4", [335], [1], BOTH, window=300, softcap=2.0, **ODD),
     "bfloat16": case(SMALL + ",bits=8", [175], [1], ["merges"], heads=1, retrieval=(), dtype=torch.bfloat16),
-    "rows that pad, rest and repack": case(SMALL, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
-    "two rows of three fold, in waves": case(SMALL, [255, 250, 271], [1], BOTH, group=1, limits={"SCRATCH": 16_000}),
+    "rows that pad, rest and repack": case(FINE, [62, 5, 127], [[2, 0, 1]], ["merges"], retrieval=(1,), group=3),
+    "two rows of three fold, in waves": case(FINE, [255, 250, 271], [1], BOTH, group=1, limits={"SCRATCH": 16_000}),
     "a rule that scores and merges": case("longest:budget=80", [126], [35], ["merges"], heads=1, group=1),
     "pools, past the trained length": case(
         SMALL, [398], [2], ["merges"], budgets=pooling(150, 2), trained_length=160, limits=TIGHT
     ),
     "pools and free slots in a sliding window": case(
-        SMALL + ",bits=8/4", [335], [1], BOTH, budgets=pooling(130, 60), window=170, **ODD
+        FINE, [335], [1], BOTH, budgets=pooling(130, 60), window=170, **ODD
     ),
     "pools in a row that repacks": case(
         SMALL + ",bits=16", [47, 20], [[33, 1]], ["merges"], budgets=pooling(9, 1), group=1
     ),
-    "sink logits": case(SMALL, [398], [3], BOTH, group=3, sink_logits=True),
+    "sink logits": case(FINE, [398], [3], BOTH, group=3, sink_logits=True),
     "a size and a format for each head": case("uneven", [126], [2], BOTH, heads=3, group=1),
 }
 if os.environ.get("TIEREDKV_GPU_SWEEP"):
-    SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", SMALL, SMALL + ",bits=4"]
+    SPECS = ["exact", "sink:3,20", "sink:40,2", PLAIN, "evict:budget=100", FINE, SMALL + ",bits=4"]
     SPECS += ["adaptive:budget=160,pins=37,bits=16", SMALL + ",bits=8,heads=uniform"]
     SHAPES = {
         "no rotation": {"rotary": Rotary(), "heads": 3, "group": 1},
@@ -246,7 +247,7 @@ def test_kernels_read_and_fold_as_the_reference_does(run, name):
 
 
 def read_far_on():
-    plain = prepared(SMALL, [127], heads=1, retrieval=(), trained_length=1 << 17)
+    plain = prepared(FINE, [127], heads=1, retrieval=(), trained_length=1 << 17)
     (row,) = plain.memory.rows
     row.history = replace(row.history, length=row.history.length + (5 << 32))  # whole laps of the ring
     stored(plain.memory)[0]["age"] *= 500
@@ -258,7 +259,7 @@ def test_positions_past_32_bits_and_great_ages_are_read_accurately(run):
 
 
 def fold_nan():
-    layer = prepared(SMALL, [127], heads=1, retrieval=())
+    layer = prepared(FINE, [127], heads=1, retrieval=())
     layer.memory.use_kernels, state = True, stored(layer.memory)[0]
     state["keys"][:, 4:, 0] = torch.nan
     with checked(layer.memory), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
