@@ -217,7 +217,7 @@ CASES = {
     "pools, past the trained length": case(
         SMALL, [398], [2], ["merges"], budgets=pooling(150, 2), trained_length=160, limits=TIGHT
     ),
-    "pools and free slots in a sliding window": case(
+    "pools, and slots that a window has freed": case(
         FINE, [335], [1], BOTH, budgets=pooling(130, 60), window=170, **ODD
     ),
     "pools in a row that repacks": case(

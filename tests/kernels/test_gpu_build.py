@@ -108,7 +108,7 @@ PACKED = "adaptive:budget=1024"  # the default memory, small enough to have been
 def build_and_go_on():
     assert build(PACKED, 1) == {"stage", "attend_split", "finish", "admit", "merge", "settle"}
     known = compiled(memory_at(PACKED, [4095]), 1)
-    for spec, starts in [(PACKED, [1 << 33]), ("adaptive:budget=99,pins=1", range(200, 216))]:
+    for spec, starts in [(PACKED, [1 << 33]), ("adaptive:budget=99,pins=1,bits=8/4", range(200, 216))]:
         memory = memory_at(spec, starts)
         for tokens in [1] * 16 + [2, 3, 4]:
             assert compiled(memory, tokens) <= known
@@ -121,7 +121,7 @@ def test_the_default_memory_compiles_for_sm_90_once_for_all_positions_budgets_an
 
 
 PLAIN = "adaptive:bits=16,heads=uniform"
-BUILDS = [("sink", 1, {"width": 64, "group": 3, "dtype": torch.float32})]
+BUILDS = [("sink", 1, {"width": 64, "group": 3, "dtype": torch.float32}), ("adaptive:budget=256", 1, {})]
 if os.environ.get("TIEREDKV_GPU_SWEEP"):
     SHAPES = [{"width": 64, "group": 3}, {"group": 8, "dtype": torch.float16}, {"width": 256, "group": 2}]
     SHAPES += [{"width": 256, "dtype": torch.float32}, {"width": 81, "rotary": rotary(16, interleaved=True)}]
