@@ -59,7 +59,9 @@ def test_the_regression_learns_what_is_not_linear_through_large_constant_dimensi
     targets = vectors[..., 1] - 2 * vectors[..., 2].abs() - torch.tensor([[3], [6]])
     vectors[..., 0] += 300
     scorer = regression.regress(
-        [teacher.Lesson(vectors[:, :5000].numpy(), targets[:, :5000].numpy())], 0, progress_bar(False)
+        [teacher.Lesson(vectors[:, :5000].numpy(), targets[:, :5000].numpy(), torch.ones(len(vectors), 1).numpy())],
+        0,
+        progress_bar(False),
     )
     budgets, heads = HeadBudgets((((LEARNED, 1),) * 2,), scorer.serialised()), torch.arange(2)
     tokens = Tokens(*vectors[:, 5000:].chunk(2, -1), range(1000), 0 * heads, heads, None, None)

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from tests.layers import Layer, attention, rotary
 from tests.state.fuzzing import fuzzed
-from tieredkv.memory.policies.adaptive import LEAST_BUDGET_FOR_FINE_KEYS
 from tieredkv.memory.policies.head_budgets import MERGES, RETRIEVES
 from tieredkv.memory.policies.sharing import best_heads
 from tieredkv.torch.repack import STRETCH, repack
@@ -52,20 +51,6 @@ def test_a_smaller_head_takes_fewer_bytes_and_fewer_bits_give_more_slots():
         assert retrieving.layout.nbytes(retrieving.shape) > 2 * others.layout.nbytes(others.shape)
         slots.append(len(retrieving.bank))
     assert slots == sorted(set(slots)) and slots[-1] > 3 * slots[0]
-
-
-@pytest.mark.parametrize(("above", "bits"), [(-1, "4"), (0, "8/4")])
-@pytest.mark.parametrize("in_bytes", [False, True])
-def test_keys_get_eight_bits_only_in_a_large_budget_unless_bits_are_given(above, bits, in_bytes):
-    tokens = LEAST_BUDGET_FOR_FINE_KEYS + above
-    budget = f"{tokens * Layer('exact').shape.token_bytes}B" if in_bytes else tokens
-
-    def packed(options):
-        return [plan.packed.layout for plan in Layer(f"budget={budget},{options}").memory.plans[0]]
-
-    assert (
-        packed("") == packed("bits=auto") == packed(f"bits={bits}") != packed(f"bits={'4' if bits != '4' else '8/4'}")
-    )
 
 
 def test_a_large_opening_is_repacked_stretch_by_stretch_and_no_token_is_dropped():

@@ -5,18 +5,18 @@ import torch
 
 from tests.layers import Layer, rotary
 from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.adaptive import MOST_SENSITIVITY, SMALL_BUDGET
 from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, POOLING, RETRIEVES, Calibration
 from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
 
 
-def scorer(means, width=16):
+def scorer(means, width=16, sensitivity=None):
     """A token's score is its head's mean plus the first number of its value."""
     weights = torch.zeros(len(means), 2 * width, 2)
     weights[:, width, 0], means = 1, torch.tensor(means)[:, None]
     shares = 1 - torch.distributions.Normal(means, 1).cdf(torch.linspace(LOWEST, HIGHEST, LEVELS))
-    return Scorer(
-        *(each.numpy() for each in (weights, means.expand(-1, 2), torch.zeros(len(means), 1), shares))
-    ).serialised()
+    arrays = (each.numpy() for each in (weights, means.expand(-1, 2), torch.zeros(len(means), 1), shares))
+    return Scorer(*arrays, sensitivity and torch.full((len(means),), sensitivity).numpy()).serialised()
 
 
 def calibrated(spec, calibration, **shape):
@@ -24,6 +24,25 @@ def calibrated(spec, calibration, **shape):
     policy, shapes = layer.memory.policy, layer.memory.shapes
     layer.memory = Memory(policy, shapes, policy.head_budgets(shapes, calibration))
     return layer
+
+
+@pytest.mark.parametrize(
+    ("spec", "sensitivity", "key_bits"),
+    [
+        (f"budget={SMALL_BUDGET - 1}", MOST_SENSITIVITY, "4"),
+        (f"budget={SMALL_BUDGET}", MOST_SENSITIVITY, "8"),
+        ("budget=128", 1.1 * MOST_SENSITIVITY, "8"),
+        ("budget=128", None, "8"),
+        ("budget=128,heads=uniform", 1.0, "8"),
+        ("budget=128,bits=8/4", 1.0, "8"),
+        ("budget=128,bits=4", 50.0, "4"),
+    ],
+)
+def test_keys_get_four_bits_only_in_a_small_budget_of_a_model_that_bears_them(spec, sensitivity, key_bits):
+    memory = calibrated(spec, Calibration(list, scorer([-1.0, -9.0], sensitivity=sensitivity)), heads=2).memory
+    assert {plan.packed.layout.key_codec for plan in memory.plans[0]} == {key_bits}
+    budget = memory.policy.budget * memory.shapes[0].token_bytes
+    assert 0.95 * budget < sum(plan.packed.layout.nbytes(plan.shape) for plan in memory.plans[0]) <= budget
 
 
 @pytest.mark.parametrize("budget", [80, 128, 1000, 20_000])

@@ -21,20 +21,21 @@ HEADS = 32  # that are fitted together, which bounds the memory
 def regress(lessons: list[Lesson], seed: int, bar: Progress, hidden: int = HIDDEN) -> Scorer:
     generator, parts = np.random.default_rng(seed), []
     for first in bar.track(range(0, len(lessons[0].targets), HEADS), description="Fitting the scorer"):
-        vectors, targets = (
-            widened(np.concatenate([each[first : first + HEADS] for each in field], 1))
-            for field in zip(*lessons, strict=True)
-        )
+        some = slice(first, first + HEADS)
+        vectors = widened(np.concatenate([each.vectors[some] for each in lessons], 1))
+        targets = widened(np.concatenate([each.targets[some] for each in lessons], 1))
         if not (np.isfinite(vectors).all() and np.isfinite(targets).all()):
             raise StateError("the model's attention was not finite, so no scorer can be fitted; try a wider dtype")
-        parts.append(_fitted(vectors, targets, generator, hidden))
+        squares = np.mean([each.query_squares[some] for each in lessons], 0)
+        sensitivities = np.sqrt((squares * np.split(vectors, 2, -1)[0].var(1)).sum(-1))
+        parts.append((*_fitted(vectors, targets, generator, hidden), sensitivities))
     return Scorer(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _fitted(
     vectors: np.ndarray, targets: np.ndarray, generator: np.random.Generator, hidden: int
 ) -> tuple[np.ndarray, ...]:
-    """The fields of a Scorer, from `vectors` [heads, tokens, 2 * width] and `targets` [heads, tokens]."""
+    """The first four fields of a Scorer, from `vectors` [heads, tokens, 2 * width] and `targets` [heads, tokens]."""
     centre, spread = vectors.mean(1, keepdims=True), vectors.std(1, keepdims=True)
     spread = spread + 1e-3 * spread.mean(-1, keepdims=True) + 1e-12
     inputs, mean = (vectors - centre) / spread, targets.mean(1, keepdims=True)

@@ -30,6 +30,7 @@ class Lesson(NamedTuple):
 
     vectors: np.ndarray  # [heads, tokens, 2 * width]: unrotated keys, and their values, in bfloat16
     targets: np.ndarray  # [heads, tokens]
+    query_squares: np.ndarray  # [heads, width]: the mean squares of the text's scaled queries
 
 
 def teach(read: Read, model: Architecture, passages: list[Passage], bar: Progress) -> list[Lesson]:
@@ -47,6 +48,7 @@ def _lesson(read: Read, model: Architecture, passage: Passage) -> Lesson:
     attention = Attention(shapes)
     vectors = [np.zeros((shape.heads, length, 2 * shape.width), BF16) for shape in shapes]
     most = [np.zeros((shape.heads, length), np.float32) for shape in shapes]
+    squares = [np.zeros((shape.heads, shape.width), np.float32) for shape in shapes]
 
     def watch(layer: int, inputs: Projections) -> None:
         start = memory.columns_seen
@@ -54,6 +56,10 @@ def _lesson(read: Read, model: Architecture, passage: Passage) -> Lesson:
         if start < length:
             joined = narrowed(np.concatenate(inputs[1:3], -1), BF16)
             vectors[layer][:, start : start + len(joined)] = joined.swapaxes(0, 1)
+            queries = inputs.scale * widened(inputs.queries).reshape(
+                len(joined), len(squares[layer]), -1, shapes[layer].width
+            )
+            squares[layer] += np.square(queries).mean(2).sum(0) / length
         else:
             most[layer] = np.maximum(most[layer], attention.of(layer, inputs)[..., :length].max((1, 2)))
 
@@ -64,4 +70,4 @@ def _lesson(read: Read, model: Architecture, passage: Passage) -> Lesson:
     found = np.concatenate(vectors)[:, SINKS:]
     sizes = np.linalg.norm(widened(np.split(found, 2, -1)[1]), axis=-1).clip(LEAST)
     worth = np.concatenate(most)[:, SINKS:] * sizes / sizes.mean(1, keepdims=True)
-    return Lesson(found, np.log(worth.clip(LEAST)))
+    return Lesson(found, np.log(worth.clip(LEAST)), np.concatenate(squares))

@@ -24,8 +24,8 @@ from tieredkv.memory.arena import Arena, HeadGroup, Table
 from tieredkv.memory.formats import DTYPES
 from tieredkv.memory.tensors import TensorFile, bytes_of, tensor_blocks
 
-_MEMORY_VERSION, _AUTO_VERSION = 3, 4  # a release that reads only 3 would take an arena that grows for damage
-FORMAT_VERSION = max(container.SECTIONS_VERSION, _AUTO_VERSION)
+_MEMORY_VERSION, _ADAPTIVE_VERSION = 3, 4  # a release that reads only 3 would take today's `adaptive` for damage
+FORMAT_VERSION = max(container.SECTIONS_VERSION, _ADAPTIVE_VERSION)
 FilePath = str | os.PathLike[str]
 Source = FilePath | Container
 
@@ -52,6 +52,7 @@ class Header:
     options: dict[str, str] = field(default_factory=dict)  # of the model's config, beside those in `weights`
     auto: bool = False  # the spec's budget was chosen by `budget=auto`, so the arenas may not have their full size yet
     provisional: str = ""  # if `budgets` wait for the model's calibration, the spec before any tokens were pinned
+    bits: str = "8/4"  # what the spec's `bits=auto` stands for
     scorer: bytes = b""  # of the learned heads. It is stored as a tensor, so only `read` gives it
     recurrent: tuple[dict[str, Any], ...] = ()  # of each row of a hybrid. These too are stored as tensors
 
@@ -64,7 +65,7 @@ def serialised(header: Header, arenas: list[Arena]) -> list[Block]:
         tensors["scorer"] = np.frombuffer(scorer, np.uint8)
     tensors |= {f"arena.{row}": arena.in_numpy().data for row, arena in enumerate(arenas)}
     text = json.dumps(described, default=vars)
-    version = _AUTO_VERSION if header.auto else _MEMORY_VERSION
+    version = _ADAPTIVE_VERSION if header.spec.startswith("adaptive:") else _MEMORY_VERSION
     return tensor_blocks(tensors, {"tieredkv": str(version), "header": text, "checksum": _checksum(text, tensors)})
 
 

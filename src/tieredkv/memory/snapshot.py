@@ -12,7 +12,7 @@ from tieredkv.memory.arena import Arena
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.adaptive import Adaptive
 from tieredkv.memory.policies.auto import is_auto
-from tieredkv.memory.policies.head_budgets import MERGING, RETRIEVES, HeadBudgets
+from tieredkv.memory.policies.head_budgets import COARSE_BITS, FINE_BITS, MERGING, RETRIEVES, HeadBudgets
 from tieredkv.memory.policies.scorer import opened
 from tieredkv.memory.policies.window import all_slide
 from tieredkv.memory.program import program_of
@@ -41,7 +41,7 @@ def exported(model: Architecture, memory: Memory, notes: dict[str, str]) -> tupl
     if model.mixers:
         header = replace(header, recurrent=tuple(states))
     if own := memory.budgets:
-        header = replace(header, unpinned=own.unpinned, scorer=own.scorer, provisional=own.provisional)
+        header = replace(header, unpinned=own.unpinned, scorer=own.scorer, provisional=own.provisional, bits=own.bits)
     return header, arenas
 
 
@@ -100,12 +100,14 @@ def _budgets(model: Architecture, header: files.Header) -> HeadBudgets | None:
         raise ValueError("a number of slots is not a whole number above 0")
     if header.unpinned and (len(header.unpinned) != sum(map(len, layers)) or max(header.unpinned) > _MOST_SLOTS):
         raise ValueError("its sizes before pinning are not those of this model's heads")
+    if header.bits not in (FINE_BITS, COARSE_BITS):
+        raise ValueError("its bits are not among those of `bits=auto`")
     if header.provisional:
         first, rules = spec.parse(header.provisional), {rule for layer in layers for rule, _ in layer}
         fits = isinstance(first, Adaptive) and first.sharing(model.shapes) and rules == {MERGING[RETRIEVES]}
         if not (fits and header.auto and (header.unpinned or header.provisional == header.spec)):
             raise ValueError("its provisional head budgets are not those of its memory")
-    if (budgets := HeadBudgets(layers, header.scorer, header.unpinned, header.provisional)).learned:
+    if (budgets := HeadBudgets(layers, header.scorer, header.unpinned, header.provisional, header.bits)).learned:
         opened(budgets.scorer, len(budgets.learned), model.shapes[0].width)
     return budgets
 

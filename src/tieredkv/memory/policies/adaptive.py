@@ -7,17 +7,28 @@ from tieredkv.errors import SpecError
 from tieredkv.memory.layout import LayerShape, Layout
 from tieredkv.memory.policies.base import Plan, Plans
 from tieredkv.memory.policies.budgeted import BudgetedPolicy
-from tieredkv.memory.policies.head_budgets import LEARNED, MERGES, POOLING, Calibration, HeadBudgets
+from tieredkv.memory.policies.head_budgets import (
+    COARSE_BITS,
+    FINE_BITS,
+    LEARNED,
+    MERGES,
+    POOLING,
+    Calibration,
+    HeadBudgets,
+)
 from tieredkv.memory.policies.options import AUTO, LEAST_BUDGET, choice, formats, tokens_or_size
 from tieredkv.memory.policies.scored import FATES, Learned, Novelty
+from tieredkv.memory.policies.scorer import opened
 from tieredkv.memory.policies.sharing import Sharing, best_heads
 from tieredkv.memory.policies.window import own_window
 from tieredkv.sizes import Size
 
 EXACT_TOKENS = 4096  # under `budget=auto`, after the pinned ones. It is Ollama's default context
 PACKED_BLOCK = 16  # an exact token costs more than two slots, so the ring is shorter than in a plain layout
-# Under `bits=auto`, a smaller budget gains more from extra slots than it loses by keys of 4 bits. States depend on it.
-LEAST_BUDGET_FOR_FINE_KEYS = 1024
+# Under `bits=auto`, a budget below this gains more from extra slots than it loses by keys of 4 bits...
+SMALL_BUDGET = 1024
+# ...unless the RMS of its heads' sensitivities is above this. SmolLM2 has 2. pythia-70m, which 4 bits ruin, has 50.
+MOST_SENSITIVITY = 2.5
 
 
 @dataclass(frozen=True)
@@ -54,10 +65,15 @@ class Adaptive(BudgetedPolicy):
             return sharing.uniform()
         if self.heads == "retrieval" or calibration.has_two_sizes:
             return sharing.two_sizes(best_heads(calibration.scores(), sharing.folded))
-        return sharing.by_scorer(calibration.scorer) if calibration.scorer else sharing.by_scores(calibration.scores())
+        if not calibration.scorer:
+            return sharing.by_scores(calibration.scores())
+        bits = self._suited_bits(shapes, calibration.scorer)
+        sharing = self._with_bits(bits).sharing(shapes)
+        assert sharing
+        return replace(sharing.by_scorer(calibration.scorer), bits=bits)
 
     def shrunk(self, shapes: tuple[LayerShape, ...], budgets: HeadBudgets) -> HeadBudgets | None:
-        if not (sharing := self.sharing(shapes)):
+        if not (sharing := self._with_bits(budgets.bits).sharing(shapes)):
             return None
         return sharing.shrunk(budgets) if self.heads == "calibrated" else sharing.two_sizes(budgets.retrieval_heads)
 
@@ -67,12 +83,11 @@ class Adaptive(BudgetedPolicy):
         folded = {shape for shape in shapes if shape.window > tokens}
         if not folded or (self.bits, self.heads) == ("16", "uniform"):
             return None
-        even = min(self.filled(self._packed(shapes, shape, self, 1), shape, shapes).bank for shape in folded)
+        even = min(self.filled(self._packed(shape, self, 1), shape, shapes).bank for shape in folded)
 
         @cache
         def price(shape: LayerShape, rule: str) -> tuple[int, int]:
-            layouts = (self._packed(shapes, shape, rules[rule], slots) for slots in (1, 2))
-            one, two = (layout.nbytes(replace(shape, heads=1)) for layout in layouts)
+            one, two = (self._packed(shape, rules[rule], slots).nbytes(replace(shape, heads=1)) for slots in (1, 2))
             return 2 * one - two, two - one
 
         rules, layers = self._rules(HeadBudgets(())), [at for at, shape in enumerate(shapes) if shape in folded]
@@ -92,7 +107,7 @@ class Adaptive(BudgetedPolicy):
         opening, repack_at = self._opening(shapes, folded, [rules[name] for name in used])
 
         def group(shape: LayerShape, heads: tuple[int, ...], rule: str, slots: int) -> Plan:
-            layout = self._packed(shapes, shape, rules[rule], slots)
+            layout = self._with_bits(budgets.bits)._packed(shape, rules[rule], slots)
             packed = Plan(rules[rule], replace(shape, heads=len(heads)), layout, heads)
             layout = replace(layout, key_codec="", value_codec="", bank=opening, packed_bank=layout.bank)
             return replace(packed, layout=layout, packed=packed, repack_at=repack_at)
@@ -122,9 +137,16 @@ class Adaptive(BudgetedPolicy):
     def _layout(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
         return replace(rule.least_layout(shape, self.pins, PACKED_BLOCK), bank=min(slots, shape.window), reindex=True)
 
-    def _packed(self, shapes: tuple[LayerShape, ...], shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
-        bits = self.bits
-        if bits == AUTO:
-            bits = "8/4" if self.tokens(shapes) >= LEAST_BUDGET_FOR_FINE_KEYS else "4"
+    def _suited_bits(self, shapes: tuple[LayerShape, ...], scorer: bytes) -> str:
+        found = opened(scorer, sum(shape.heads for shape in shapes), shapes[0].width).sensitivities
+        is_tolerant = found is not None and (found**2).mean() <= MOST_SENSITIVITY**2
+        return COARSE_BITS if is_tolerant and self.tokens(shapes) < SMALL_BUDGET else FINE_BITS
+
+    def _with_bits(self, bits: str) -> "Adaptive":
+        """Bits that the user gave are kept."""
+        return replace(self, bits=bits) if self.bits == AUTO else self
+
+    def _packed(self, shape: LayerShape, rule: BudgetedPolicy, slots: int) -> Layout:
+        bits = FINE_BITS if self.bits == AUTO else self.bits
         keys, values = ("" if name == "16" else name for name in (bits.split("/") * 2)[:2])
         return replace(self._layout(shape, rule, slots), key_codec=keys, value_codec=values)

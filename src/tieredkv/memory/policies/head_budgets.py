@@ -11,6 +11,7 @@ MERGES, RETRIEVES, LEARNED = "merge/1", "novelty/1", "learned/1"
 # The same scores, but what leaves is not dropped. It merges into one of a few pools, or else into any slot.
 POOLING = {RETRIEVES: "novelty-pool/1", LEARNED: "learned-pool/1"}
 MERGING = {RETRIEVES: "novelty-merge/1", LEARNED: "learned-merge/1"}  # of provisional budgets, and of saved states
+FINE_BITS, COARSE_BITS = "8/4", "4"
 
 Heads = tuple[tuple[int, ...], ...]  # some KV heads of each layer
 
@@ -31,6 +32,7 @@ class HeadBudgets:
     unpinned: tuple[int, ...] = field(default=(), repr=False, compare=False)
     # If these only stand in until the model is calibrated: the memory's spec before any tokens were pinned.
     provisional: str = field(default="", repr=False)
+    bits: str = FINE_BITS  # what `bits=auto` stands for
 
     @classmethod
     def of_two_sizes(

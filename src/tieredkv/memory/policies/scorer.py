@@ -22,13 +22,17 @@ class Scorer:
     biases: np.ndarray  # [heads, 1 + hidden]
     gains: np.ndarray  # [heads, hidden]
     shares: np.ndarray  # [heads, LEVELS]: of the tokens that it was fitted on, those above each level
+    # [heads]: how far a logit moves if each dimension of a key moves by its standard deviation. Older files lack it.
+    sensitivities: np.ndarray | None = None
 
     def of(self, heads: list[int]) -> "Scorer":
-        return Scorer(**{name: array[heads] for name, array in vars(self).items()})
+        """What a state needs to score these heads."""
+        return Scorer(self.weights[heads], self.biases[heads], self.gains[heads], self.shares[heads])
 
     def serialised(self) -> bytes:
         narrow = {"weights": narrowed(self.weights, BF16), "shares": self.shares.astype(np.float16)}
-        return b"".join(tensor_blocks(vars(self) | narrow))
+        arrays = {name: array for name, array in vars(self).items() if array is not None}
+        return b"".join(tensor_blocks(arrays | narrow))
 
 
 def predicted(vectors: np.ndarray, weights: np.ndarray, biases: np.ndarray, gains: np.ndarray) -> np.ndarray:
@@ -46,7 +50,8 @@ def opened(data: bytes, heads: int, width: int) -> Scorer:
     except ValueError as error:
         raise ValueError(f"its scorer cannot be read: {error}") from None
     hidden = np.size(arrays.get("gains", ())) // max(1, heads)
-    sizes = {"weights": (2 * width, 1 + hidden), "biases": (1 + hidden,), "gains": (hidden,), "shares": (LEVELS,)}
+    sizes: dict[str, tuple[int, ...]] = {"sensitivities": ()} if "sensitivities" in arrays else {}
+    sizes |= {"weights": (2 * width, 1 + hidden), "biases": (1 + hidden,), "gains": (hidden,), "shares": (LEVELS,)}
     if {name: each.shape for name, each in arrays.items()} != {name: (heads, *size) for name, size in sizes.items()}:
         raise ValueError("its scorer is not of this model's size")
     arrays = {name: widened(each) for name, each in arrays.items()}
