@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from tieredkv.cli import main
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each
     torch.set_num_threads(1)
 os.environ["TIEREDKV_SEARCH"] = "words"  # the tests of the extra's models turn them on
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -126,15 +126,7 @@ def test_ids_that_the_model_lacks_are_refused_and_cost_nothing(runtime, ids):
     assert step(runtime, [(cache, [9])]).isfinite().all() and cache.tokens_seen == 1
 
 
-@pytest.fixture
-def interruptible():
-    """A shell's background job starts with Ctrl-C ignored."""
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, usual)
-
-
-def test_ctrl_c_stops_a_long_prompt_and_the_stream_can_go_on(tiny, monkeypatch, interruptible):
+def test_ctrl_c_stops_a_long_prompt_and_the_stream_can_go_on(tiny, monkeypatch):
     stream, whole = (tieredkv.Stream.from_pretrained(tiny("llama").path, "sink:4,60") for _ in range(2))
     text, decode, calls = "the keeper of the lighthouse went down to the sea. " * 120, api.llama_decode, []
 
@@ -160,7 +152,7 @@ def test_ctrl_c_stops_a_long_prompt_and_the_stream_can_go_on(tiny, monkeypatch, 
     assert stream.tokens == whole.tokens and list(stream.generate(4))[1:] == list(whole.generate(4))[1:]
 
 
-def test_ctrl_c_waits_for_the_end_of_a_batch_that_runs_in_python(runtime, interruptible):
+def test_ctrl_c_waits_for_the_end_of_a_batch_that_runs_in_python(runtime):
     cache = runtime.new_cache("exact")
     cache.memory.watcher = lambda layer, inputs: layer or signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

@@ -71,7 +71,7 @@ def test_a_subclass_runs_its_own_choice_and_a_wrong_one_is_caught():
 
     model = tiny_model()
     with pytest.raises(ValueError, match="twice must choose .* distinct slots"):
-        logits_of(model, random_ids(400), tieredkv.attach(model, "twice:budget=128"))
+        logits_of(model, random_ids(400), tieredkv.attach(model, "twice:budget=128,heads=uniform"))
 
 
 @pytest.mark.parametrize(("name", "message"), [("adaptive", "built-in"), ("My Policy", "lower case")])

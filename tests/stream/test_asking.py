@@ -393,12 +393,8 @@ def test_a_token_that_ctrl_c_had_to_wait_for_is_in_the_archive_too(monkeypatch):
     first = next(answer)
     monkeypatch.setattr(stream.runtime, "uninterrupted", interrupts.put_off)  # as for a GGUF model
     hook = stream.model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            next(answer)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with pytest.raises(KeyboardInterrupt):
+        next(answer)
     hook.remove()
     stream.keep_answer()
     assert next(stream.archive.newest()).text == answer.text != first
