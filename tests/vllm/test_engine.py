@@ -12,6 +12,7 @@ from tests.stream.vocabularies import PROSE, TEMPLATE, model_for, tokenizer_of
 from tests.test_vllm_parts import uneven_scorer
 from tieredkv import calibrations
 from tieredkv.errors import SpecError
+from tieredkv.memory.layout import cache_bytes
 from tieredkv.runtimes.transformers.families import describe
 from tieredkv.runtimes.vllm.pages import Pager
 from tieredkv.torch import trial
@@ -83,8 +84,9 @@ def test_a_family_gets_what_it_gets_on_transformers_far_past_its_trained_length(
     with engine(tmp_path, SPEC, max_model_len=1_000_000, max_num_batched_tokens=100, **CHAT) as llm:
         results = generate(llm, prompts([20, 100, 1500]), 24)
         answers = generate(llm, chats := [chat(40, 600)], 8)
-        row_bytes = tieredkv.attach(model, SPEC).memory.row_bytes
-        assert SMALL_POOL / (1.03 * row_bytes) <= fitting(llm) <= SMALL_POOL / row_bytes
+        memory = tieredkv.attach(model, SPEC).memory
+        budget_bytes = cache_bytes(memory.shapes, memory.policy.budget)
+        assert SMALL_POOL / (1.03 * budget_bytes) <= fitting(llm) <= SMALL_POOL / memory.row_bytes
     assert worst(model, results) < CLOSE < divergence(model, "sink:4,124", results[-1])
     check_pinned(model, chats, answers)
 

@@ -16,7 +16,8 @@ from tests.server.harness import until
 from tests.stream.vocabularies import PROSE
 from tieredkv.runtimes.transformers.loading import load_model
 
-SPEC = "adaptive:budget=256"
+# With keys of 4 bits, one code that rounds the other way sets two runs as far apart as the quantisation itself does.
+SPEC = "adaptive:budget=256,bits=8/4"
 
 
 def test_it_is_stock_while_the_text_fits_and_far_more_requests_fit(monkeypatch):
