@@ -4,7 +4,7 @@ from itertools import accumulate, groupby
 from statistics import fmean
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, NullLocator, StrMethodFormatter
+from matplotlib.ticker import NullLocator, StrMethodFormatter
 from speed import PEER
 from tables import FULL, rows_of, setting
 
@@ -33,15 +33,13 @@ def per_byte(records):
             panel.plot(line.keys(), line.values(), "o-", color=f"C{index}", label=title, linewidth=width)
     recall.plot(rows[FULL]["MiB"], rows[FULL]["recalled"], "ks", label=FULL)
     recall.axhline(rows[FULL]["recalled"], color="black", linestyle=":", linewidth=1)
-    kl.set(yscale="log", ylabel="KL from the full cache (lower is better)")
+    kl.set(ylim=0, ylabel="KL from the full cache (lower is better)")
     recall.set(ylabel=f"facts recalled, of {rows[FULL]['facts']}")
     for panel in (kl, recall):
         panel.set_xscale("log", base=2)
         panel.set_xlabel("memory (MiB)")
         panel.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         panel.grid(alpha=0.25)
-    kl.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    kl.yaxis.set_minor_formatter(NullFormatter())
     figure.suptitle(setting(next(iter(records))))
     figure.legend(*recall.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     return figure

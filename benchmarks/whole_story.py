@@ -65,7 +65,7 @@ def main(arguments=None):
         {"ids": each.ids, "opening": each.without_text().ids, "questions": [*map(asdict, each.questions)]}
         for each in stories
     ]
-    setting = f"{recorder.part('model', 'stories')} stories"
+    setting = recorder.part("model", "stories") + (" story" if args.stories == 1 else " stories")
     digests = {"tokens": records.digest(task)}  # rows of one table must agree in it
     if args.task:
         args.task.write_text(json.dumps({"stories": task, "setting": setting, "digests": digests}))
