@@ -11,8 +11,9 @@ from common import make_parser, read_tokens
 from contenders import Llama, Settings
 from records import Recorder
 
-from tieredkv.evaluate.reader import divergence, log_softmax
+from tieredkv.evaluate.reader import divergence
 from tieredkv.runtimes.loading import load_runtime
+from tieredkv.session.sampling import log_softmax
 from tieredkv.session.turn import CHUNK
 
 FLOOR = "stock, flash attention off"

@@ -13,7 +13,8 @@ from four_bits import FourBits
 from tables import FULL
 
 from tieredkv.evaluate import recall
-from tieredkv.evaluate.reader import Reader, divergence, log_softmax
+from tieredkv.evaluate.reader import Reader, divergence
+from tieredkv.session.sampling import log_softmax
 from tieredkv.session.turn import CHUNK
 
 

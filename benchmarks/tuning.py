@@ -17,7 +17,8 @@ from records import Recorder
 import tieredkv
 from tieredkv.cli.inputs import read_text
 from tieredkv.cli.loading import load_model
-from tieredkv.evaluate.reader import Reader, divergence, log_softmax
+from tieredkv.evaluate.reader import Reader, divergence
+from tieredkv.session.sampling import log_softmax
 
 PASSAGES, PIECE = 4, 256
 SHORT = (64, 256)

@@ -3,7 +3,8 @@ import time
 import numpy as np
 import pytest
 
-from tieredkv.evaluate.reader import Stopwatch, divergence, log_softmax
+from tieredkv.evaluate.reader import Stopwatch, divergence
+from tieredkv.session.sampling import log_softmax
 
 
 def test_the_stopwatch_adds_up():

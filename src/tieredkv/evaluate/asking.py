@@ -5,7 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tieredkv.evaluate.reader import Reader, cross_entropy, log_softmax
+from tieredkv.evaluate.reader import Reader, cross_entropy
+from tieredkv.session.sampling import log_softmax
 
 PASS_TOKENS = 512  # bounds a pass's logits and mask
 FORK_BYTES = 256 * 2**20  # of all the forks in a pass, unless one alone is larger

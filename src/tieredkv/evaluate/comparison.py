@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from tieredkv.errors import InputError
-from tieredkv.evaluate.reader import Model, Reader, Stopwatch, cross_entropy, divergence, log_softmax, subject_of
+from tieredkv.evaluate.reader import Model, Reader, Stopwatch, cross_entropy, divergence, subject_of
+from tieredkv.session.sampling import log_softmax
 from tieredkv.session.turn import CHUNK
 
 DECODED = 32  # a whole block, so that the speed of decoding includes a fold

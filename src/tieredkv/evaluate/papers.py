@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tieredkv.errors import InputError, UnsupportedError
-from tieredkv.evaluate.reader import Model, Reader, cross_entropy, log_softmax, subject_of
+from tieredkv.evaluate.reader import Model, Reader, cross_entropy, subject_of
+from tieredkv.session.sampling import log_softmax
 
 PROBED = 70
 PROMPT = 16

@@ -61,13 +61,6 @@ class Reader:
         return self.subject.read(self.cache, batch.tolist(), last_only)
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # the measures report output that is not finite
-        shifted = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
-
-
 def cross_entropy(predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Log-probabilities [..., vocabulary] and the true tokens [...] -> the loss of each."""
     return -np.take_along_axis(predicted, targets[..., None], -1)[..., 0]

@@ -39,8 +39,11 @@ class Grammar(Protocol):
 
 
 def log_softmax(scores: Logits) -> Logits:
-    shifted = scores - scores.max()
-    return shifted - np.log(np.exp(shifted).sum())
+    """Along the last axis."""
+    with np.errstate(invalid="ignore"):  # it is for the caller to report output that is not finite
+        shifted = scores - scores.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted
 
 
 def softmax(scores: Logits) -> Logits:
