@@ -14,7 +14,7 @@ from tieredkv.memory.policies.head_budgets import HeadBudgets
 from tieredkv.memory.policies.scorer import opened
 from tieredkv.memory.rules import MOST_POOLS, NOVELTY_WEIGHT, FoldRule
 
-# What becomes of a slot that leaves. To pool keeps its mass, and unlike merging into any slot, blurs no kept token.
+# What becomes of a slot that leaves. To pool keeps a trace of it, and unlike merging into any slot, blurs no fact.
 FATES = ("drop", "pool", "merge")
 POOLS_SHARE = 0.25  # of a bank, at most
 
