@@ -38,7 +38,7 @@ Device = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="cpu, cuda:1, mps... or auto, to spread it. A GGUF model takes --gpu-layers.  "
+        help="cpu, cuda:1, mps... or auto, to spread the model over devices. A GGUF model takes --gpu-layers.  "
         "[default: cuda if there is one, else cpu]",
     ),
 ]
@@ -70,7 +70,7 @@ Compile = Annotated[
     bool,
     typer.Option(
         "--compile",
-        help="Generate with a compiled step: much faster, after minutes of compiling the first time. "
+        help="Generate with a compiled step, for a small model. The first compilation takes minutes. "
         "A GGUF model needs none.",
     ),
 ]
@@ -83,8 +83,8 @@ Archive = Annotated[
     typer.Option(
         "--archive",
         metavar="SIZE|unlimited|off",
-        help="Keep the text too, and show the model what bears on a question. Past a SIZE, the oldest text is "
-        "dropped.  [default: a state's own, else unlimited]",
+        help="Keep the text too, and show the model the passages that match a question. Past a SIZE, the oldest text "
+        "is dropped.  [default: a state's own, else unlimited]",
     ),
 ]
 PassageTokens = Annotated[
@@ -95,7 +95,7 @@ PassageTokens = Annotated[
         help="The most tokens of passages to show the model for a question.  [default: 1300, less in a small memory]",
     ),
 ]
-Quotes = Annotated[bool, typer.Option("--quotes", help="Print the lines on which an answer rests, under it.")]
+Quotes = Annotated[bool, typer.Option("--quotes", help="Also print the lines that support an answer.")]
 Exclude = Annotated[
     list[str] | None,
     typer.Option(

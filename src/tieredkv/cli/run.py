@@ -14,7 +14,7 @@ from tieredkv.errors import InputError
 def run(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FILE", help="Texts, documents or folders to read, in order; - is standard input."),
+        typer.Argument(metavar="[FILE]...", help="Texts, documents or folders to read, in order; - is standard input."),
     ] = None,
     prompt: Annotated[
         str | None,

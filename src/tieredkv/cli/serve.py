@@ -53,11 +53,11 @@ def serve(
             metavar="DIR", help="Keep more states here, and the index of --documents. They outlast a restart."
         ),
     ] = None,
-    max_states: Annotated[int, typer.Option(metavar="N", min=1, help="States kept in memory.")] = 32,
+    max_states: Annotated[int, typer.Option(metavar="N", min=1, help="The most states to keep in RAM.")] = 32,
     max_memory: Annotated[
         int | None,
         typer.Option(
-            metavar="MIB", min=1, help="The size of all states in memory.  [default: 4096, less if memory is short]"
+            metavar="MIB", min=1, help="The size of all states in RAM.  [default: 4096, less if RAM is short]"
         ),
     ] = None,
     max_disk: Annotated[int, typer.Option(metavar="MIB", min=1, help="The size of the states in --state-dir.")] = 4096,
@@ -75,8 +75,8 @@ def serve(
     archive: Annotated[
         str,
         typer.Option(
-            metavar="SIZE|off",
-            help="Keep each conversation's text too, and show the model what bears on a question.",
+            metavar="SIZE|unlimited|off",
+            help="Keep each conversation's text too, and show the model the passages that match a question.",
         ),
     ] = "unlimited",
     passage_tokens: options.PassageTokens = None,

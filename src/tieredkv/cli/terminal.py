@@ -32,7 +32,7 @@ HELP = """\
 /skim FILE     only archive it, which is far quicker
 /search WORDS  show the passages that match
 /forget TEXT   drop a file, a folder, or every sentence that has the text
-/pin NOTE      keep a note before the model's eyes; /unpin drops the notes
+/pin NOTE      show a note to the model with every message, until /unpin
 /undo          take back the last turn, file or note
 /stats         the size of the conversation, its memory and its archive
 /exit          leave, as Ctrl-D does

@@ -15,7 +15,7 @@ from tieredkv.cli.loading import chosen_memory, load_model, require_transformers
 def tune(
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE", help="Texts, documents or folders to learn from; - is standard input."),
+        typer.Argument(metavar="FILE...", help="Texts, documents or folders to learn from; - is standard input."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
     model: Annotated[
