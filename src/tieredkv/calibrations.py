@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
 from tieredkv.atomic import replace_file
 from tieredkv.errors import StateError
@@ -16,11 +17,17 @@ SHIPPED = Path(__file__).with_name("scorers")  # each is named MODEL.NORMS.CHECK
 HINT = "`tieredkv calibrate --fit --model NAME` fits a scorer on more text, which takes minutes."
 Scores = list[list[float]]
 
-_unwritten: dict[Path, Scores] = {}  # what this process could not save, so that it measures only once
-_unwritten_scorers: dict[Path, bytes] = {}
-_two_sizes: set[str] = set()
-_tuned_with_scores: set[str] = set()
-_lent_scorers: dict[str, bytes] = {}
+
+class Inheritance(NamedTuple):
+    """What an adapter or a tuned model takes from the model that it was made from."""
+
+    scorer: bytes | None = None  # with neither this nor scores, it gets a first calibration of its own
+    scores: Scores | None = None  # that it was tuned with, in place of any scorer
+    has_two_sizes: bool = False  # it was tuned under `heads=retrieval`, when that was the default
+
+
+_inheritances: dict[str, Inheritance] = {}  # by fingerprint
+_unwritten: dict[Path, bytes] = {}  # the files that this process could not write, so that it calibrates only once
 
 
 def path_of(fingerprint: str) -> Path:
@@ -29,40 +36,31 @@ def path_of(fingerprint: str) -> Path:
 
 
 def find(fingerprint: str, heads: list[int]) -> Scores | None:
-    """None if there is no whole calibration for a model with this many `heads` in each layer."""
-    path = path_of(fingerprint)
+    """Its own, or else those it inherited. None unless they are whole, for this many `heads` in each layer."""
     try:
-        scores = _unwritten.get(path) or json.loads(path.read_bytes())["scores"]
-        whole = list(map(len, scores)) == heads and _finite(scores)
-    except (OSError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
+        scores = _kept_scores(fingerprint)
+        return scores if scores and list(map(len, scores)) == heads and _finite(scores) else None
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
-    return scores if whole else None
 
 
 def keep(fingerprint: str, scores: Scores) -> None:
     if not _finite(scores):
         raise StateError("the model's attention was not finite, so it cannot be calibrated; try a wider dtype")
-    _unwritten[path := path_of(fingerprint)] = scores
-    _write(path, json.dumps({"scores": scores}).encode())
-    _unwritten.pop(path, None)
+    _write(path_of(fingerprint), json.dumps({"scores": scores}).encode())
 
 
-def inherit(fingerprint: str, scores: Scores | None, two_sizes: bool = False) -> None:
-    """Give a tuned model the calibration that it was tuned with, in this process, unless it has its own."""
-    if scores and not path_of(fingerprint).exists():
-        _unwritten[path_of(fingerprint)] = scores
-    if scores:
-        _tuned_with_scores.add(fingerprint)
-    if scores and two_sizes:
-        _two_sizes.add(fingerprint)
+def inherit(fingerprint: str, inheritance: Inheritance) -> None:
+    """It holds for as long as this process runs."""
+    _inheritances[fingerprint] = inheritance
 
 
-def was_tuned_with_scores(fingerprint: str) -> bool:
-    return fingerprint in _tuned_with_scores
+def inheritance_of(fingerprint: str) -> Inheritance:
+    return _inheritances.get(fingerprint, Inheritance())
 
 
-def has_two_sizes(fingerprint: str) -> bool:
-    return fingerprint in _two_sizes
+def is_made_from_another(fingerprint: str) -> bool:
+    return fingerprint in _inheritances
 
 
 def scorer_path(checkpoint: str) -> Path:
@@ -90,28 +88,26 @@ def keep_scorer(checkpoint: str, scorer: bytes) -> None:
 
 
 def keep_first_scorer(checkpoint: str, scorer: bytes) -> None:
-    _unwritten_scorers[path := first_scorer_path(checkpoint)] = scorer
-    _write(path, scorer)
-    _unwritten_scorers.pop(path, None)
+    _write(first_scorer_path(checkpoint), scorer)
 
 
-def scorer_at(path: Path) -> bytes:
-    return _unwritten_scorers.get(path) or path.read_bytes()
+def read(path: Path) -> bytes:
+    return _unwritten.get(path) or path.read_bytes()
 
 
-def inherit_scorer(fingerprint: str, scorer: bytes | None) -> None:
-    """Hold a model that was made from another to this scorer, in this process. With none it gets a first one."""
-    _lent_scorers[fingerprint] = scorer or b""
-
-
-def inherited_scorer(fingerprint: str) -> bytes | None:
-    """Empty if the model that it was made from has none."""
-    return _lent_scorers.get(fingerprint)
+def _kept_scores(fingerprint: str) -> Scores | None:
+    try:
+        return json.loads(read(path_of(fingerprint)))["scores"]
+    except OSError:
+        return inheritance_of(fingerprint).scores
 
 
 def _write(path: Path, data: bytes) -> None:
+    """If it raises StateError, this process can still `read` the data."""
+    _unwritten[path] = data
     with _writing(path.parent):
         replace_file(path, data)
+    _unwritten.pop(path, None)
 
 
 @contextmanager

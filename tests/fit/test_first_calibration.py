@@ -247,7 +247,7 @@ def test_a_tuned_folder_carries_the_first_scorer(tmp_path, fits):
     before = tieredkv.attach(load_model(folder)[0], SPEC)
     assert (out / tuned.SCORER).read_bytes() == scorer_of(before.architecture)
     calibrations.first_scorer_path(before.architecture.checkpoint).unlink()
-    calibrations._lent_scorers.clear()
+    calibrations._inheritances.clear()
     assert tieredkv.attach(load_model(str(out))[0], SPEC).memory.budgets == before.memory.budgets and len(fits) == 1
 
 

@@ -185,7 +185,7 @@ def test_a_tuned_model_takes_its_scorer_along(tmp_path):
         *loaded, PROSE[:6000], out, SPEC, steps=1, length=128, chunk=128, all_weights=True, learning_rate=0.01
     )
     calibrations.scorer_path(before.architecture.checkpoint).unlink()
-    calibrations._lent_scorers.clear()
+    calibrations._inheritances.clear()
     after = tieredkv.attach(load_model(str(out))[0], SPEC)
     assert (
         after.architecture.checkpoint != before.architecture.checkpoint
@@ -203,7 +203,7 @@ def test_an_adapter_is_held_to_what_it_was_tuned_with_when_its_base_is_fitted(co
     before = base.new_cache(SPEC).memory.budgets
     tieredkv.tune(*load_model(folder), PROSE[:6000], out, SPEC, steps=1, length=128, chunk=128, learning_rate=0.01)
     refitted = fit_scorer(base, seed=1)
-    calibrations._lent_scorers.clear()
+    calibrations._inheritances.clear()
     assert tieredkv.attach(load_model(str(out))[0], SPEC).memory.budgets == before
 
     refused = command("calibrate", "--fit", "--model", out, "--dtype", "bfloat16")

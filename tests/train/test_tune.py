@@ -213,7 +213,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(saved, tmp_path, name,
 
 @pytest.mark.parametrize(("version", "budget"), [(1, 80), (2, 130)])
 def test_an_adapter_of_each_format_opens(tmp_path, monkeypatch, version, budget):
-    monkeypatch.setattr(calibrations, "_lent_scorers", {})
+    monkeypatch.setattr(calibrations, "_inheritances", {})
     fixed_model().save_pretrained(tmp_path / "base")
     tokenizer_of().save_pretrained(tmp_path / "base")
     adapter = shutil.copytree(FIXTURES / f"tuned-{version}", tmp_path / "adapter")

@@ -59,13 +59,12 @@ def calibrate(
     from tieredkv.fit.corpus import FIRST_TOKENS
     from tieredkv.fit.scorers import fit_scorer
     from tieredkv.memory.memory import Memory
+    from tieredkv.runtimes.sizing import full_scorer_of
     from tieredkv.session.tokenizer import first_ids
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers)
     model, tokenizer, scores = runtime.new_cache("exact").architecture, runtime.tokenizer, None
     Memory(policy, model.shapes)  # refuses a bad budget while nothing is replaced
-    is_fitted = fit or bool(calibrations.inherited_scorer(model.fingerprint))
-    is_fitted |= any(path.is_file() for path in calibrations.scorer_paths(model.checkpoint, model.norms))
     first_scorer = None
     if fit:
         fit_scorer(runtime, texts)
@@ -75,7 +74,7 @@ def calibrate(
             (lambda count: first_ids(tokenizer, opening.text(tokenizer, count), count)) if opening else None
         )
         tell(f"retrieval scores kept in {calibrations.path_of(model.fingerprint)}")
-    if not is_fitted:
+    if not full_scorer_of(model):
         texts = [opening.text(tokenizer, FIRST_TOKENS)] if opening else []
         if first_scorer := runtime.calibrator(model).fit_first_scorer(texts):
             tell(f"scorer kept in {first_scorer}")
@@ -85,7 +84,7 @@ def calibrate(
     scores = None if uses_scorer else scores
     title = printable(f"{model_name or options.DEFAULT_MODEL}, {model.dtype}")
     print(f"{title}\n{head_map.render(scores, cache)}")
-    if first_scorer and uses_scorer and calibrations.inherited_scorer(model.fingerprint) is None:
+    if first_scorer and uses_scorer and not calibrations.is_made_from_another(model.fingerprint):
         tell(calibrations.HINT)
     if plot is not None:
         from tieredkv.evaluate.head_plot import draw_heads

@@ -30,7 +30,7 @@ def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0)
     """Fit on `texts`, with the model's own writing for what they lack, and keep the result for later caches."""
     cache = runtime.new_cache("exact")
     model = cache.architecture
-    if calibrations.inherited_scorer(model.fingerprint) is not None:
+    if calibrations.is_made_from_another(model.fingerprint):
         raise InputError(
             f"{runtime.name} takes its scorer from the model that it was made from: fit that, and then tune"
         )

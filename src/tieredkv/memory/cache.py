@@ -73,9 +73,12 @@ class Cache:
 
     @classmethod
     def joined(cls, caches: list[Self]) -> Self:
-        """A batch through which `caches`, of one row each, step together. If a step fails they must be dropped."""
+        """A batch through which `caches`, of one row each, step together. If a step fails they must be dropped.
+
+        A batch is never calibrated, so call `calibrate_for` on each cache first.
+        """
         memory = caches[0].memory.with_rows([cache.memory.only_row() for cache in caches])
-        memory.is_provisional = False  # only a row's own cache can be calibrated
+        memory.budgets = None  # each row has its own
         return caches[0]._with(memory)
 
     def _with(self, memory: Memory) -> Self:

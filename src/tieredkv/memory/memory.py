@@ -32,9 +32,13 @@ class Memory:
         if auto:
             self.plans = in_stages(self.plans, self.pins)
         self.rows: list[Row] = []
-        self.is_provisional = bool(self.budgets and self.budgets.provisional)
         self.use_kernels = True
         self.watcher: Watcher | None = None
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether its head budgets still wait for the model's first calibration."""
+        return bool(self.budgets and self.budgets.provisional)
 
     @property
     def pins(self) -> int:

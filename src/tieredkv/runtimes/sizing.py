@@ -41,7 +41,7 @@ class Calibrator:
 
     @property
     def can_fit(self) -> bool:
-        return not (self.model.why_no_scorer or calibrations.was_tuned_with_scores(self.model.fingerprint))
+        return not (self.model.why_no_scorer or calibrations.inheritance_of(self.model.fingerprint).scores)
 
     def is_done(self) -> bool:
         """Whether `calibration` is sure to read no tokens."""
@@ -53,7 +53,7 @@ class Calibrator:
             with suppress(StateError, UnsupportedError):  # a scorer that cannot be written still serves this process
                 self.fit_first_scorer()
             scorer = scorer_of(self.model)
-        return Calibration(self._scores, scorer, calibrations.has_two_sizes(self.model.fingerprint))
+        return Calibration(self._scores, scorer, calibrations.inheritance_of(self.model.fingerprint).has_two_sizes)
 
     def calibrate(self, cache: Cache) -> None:
         """Gives a provisional cache the model's own head budgets."""
@@ -125,20 +125,21 @@ def new_cache(
 
 def scorer_of(model: Architecture) -> bytes | None:
     """The one that it inherited, or else one that was fitted in full, or else that of its first calibration."""
-    if inherited := calibrations.inherited_scorer(model.fingerprint):
-        return inherited
-    if calibrations.was_tuned_with_scores(model.fingerprint):
-        return None
-    paths = [
-        *calibrations.scorer_paths(model.checkpoint, model.norms),
-        calibrations.first_scorer_path(model.checkpoint),
-    ]
-    return next(filter(None, (read_scorer(model, path) for path in paths)), None)
+    inherited = calibrations.inheritance_of(model.fingerprint)
+    if inherited.scores:
+        return inherited.scorer
+    return full_scorer_of(model) or read_scorer(model, calibrations.first_scorer_path(model.checkpoint))
+
+
+def full_scorer_of(model: Architecture) -> bytes | None:
+    """One that outranks that of a first calibration."""
+    kept = (read_scorer(model, path) for path in calibrations.scorer_paths(model.checkpoint, model.norms))
+    return calibrations.inheritance_of(model.fingerprint).scorer or next(filter(None, kept), None)
 
 
 def read_scorer(model: Architecture, path: Path) -> bytes | None:
     try:
-        opened(data := calibrations.scorer_at(path), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
+        opened(data := calibrations.read(path), sum(shape.heads for shape in model.shapes), model.shapes[0].width)
     except OSError:
         return None
     except ValueError as error:

@@ -112,9 +112,8 @@ def tune(
         folder.publish(out, write)
     accelerator.wait_for_everyone()
     tuned_model = hf.attach(model, "exact").architecture
-    calibrations.inherit(tuned_model.fingerprint, record.calibration)
     if scorer or record.calibration:
-        calibrations.inherit_scorer(tuned_model.fingerprint, scorer)
+        calibrations.inherit(tuned_model.fingerprint, calibrations.Inheritance(scorer, record.calibration))
     return Tuned(model, record, accelerator.is_main_process)
 
 

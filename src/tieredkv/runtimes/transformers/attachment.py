@@ -62,9 +62,10 @@ def lend_calibration(model: Any, folder: str | Path) -> None:
     """Give a tuned model, in this process, what it was tuned with."""
     if record := tuned.read(folder):
         found = _described(model)
-        calibrations.inherit(found.fingerprint, record.calibration, two_sizes=record.format == 1)
-        if (scorer := sizing.read_scorer(found, Path(folder, tuned.SCORER))) or record.calibration:
-            calibrations.inherit_scorer(found.fingerprint, scorer)
+        scorer, scores = sizing.read_scorer(found, Path(folder, tuned.SCORER)), record.calibration
+        if scorer or scores:
+            has_two_sizes = bool(scores) and record.format == 1
+            calibrations.inherit(found.fingerprint, calibrations.Inheritance(scorer, scores, has_two_sizes))
 
 
 def calibration_of(cache: TieredCache) -> calibrations.Scores | None:

@@ -130,7 +130,7 @@ def _load_adapter(folder: Path, name: str, device: str | None, dtype: str | None
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"cannot load the adapter {name}: {first_line(error)}") from None
     model.name_or_path, model.config.name_or_path = str(folder), name  # by the first, `tune` knows an adapter
-    calibrations.inherit_scorer(describe(model).fingerprint, scorer)
+    calibrations.inherit(describe(model).fingerprint, calibrations.Inheritance(scorer))
     return model.eval(), tokenizer
 
 
