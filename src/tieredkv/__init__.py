@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tieredkv import errors
 from tieredkv.errors import (
     ArchiveFullWarning,
+    CalibrationWarning,
     InputError,
     OffloadWarning,
     SpecError,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArchiveFullWarning",
     "BudgetedPolicy",
+    "CalibrationWarning",
     "CompiledStep",
     "InputError",
     "OffloadWarning",

@@ -31,6 +31,10 @@ class ArchiveFullWarning(UserWarning):
     """An archive has begun to drop its oldest passages."""
 
 
+class CalibrationWarning(UserWarning):
+    """A model's calibration failed, could not be kept, or is damaged."""
+
+
 class OffloadWarning(UserWarning):
     """A GGUF model's weights could not go on a GPU, and run on the CPU."""
 

@@ -1,5 +1,6 @@
 """The short fit of a model's first use, and the provisional memory that lets it wait."""
 
+import copy
 import pickle
 import signal
 
@@ -15,16 +16,18 @@ from tests.hf.test_compiled import stepped
 from tests.hf.test_hybrids import new_hybrid
 from tests.models import divergence, logits_of, random_ids, tiny_model
 from tests.state.edits import contents, forged
-from tests.stream.vocabularies import PROSE, model_for, tokenizer_of
+from tests.stream.vocabularies import PROSE, letters, model_for, tokenizer_of
 from tieredkv import calibrations, tuned
 from tieredkv.cli.loading import load_model
+from tieredkv.evaluate.transformers_subject import TransformersSubject
 from tieredkv.fit import scorers
 from tieredkv.memory.formats import widened
 from tieredkv.runtimes.base import runtime_of
 from tieredkv.runtimes.loading import load_runtime
 from tieredkv.runtimes.sizing import scorer_of
-from tieredkv.runtimes.transformers import calibration
+from tieredkv.runtimes.transformers import cache_argument, calibration
 from tieredkv.server.store import Store
+from tieredkv.stream.conversation import Conversation
 
 SPEC, AUTO, TRAINED = "adaptive:budget=100", "adaptive:budget=auto", 512
 IDS = random_ids(900)[0].tolist()
@@ -190,6 +193,15 @@ def test_a_compiled_step_calibrates_too(graphs, by_user):
     assert not cache.memory.is_provisional and divergence(logits_of(model, ids, plain), got) < 1e-5
 
 
+def test_the_compiled_copy_of_an_attached_model_calibrates_too():
+    model = tiny_model(max_position_embeddings=301)
+    logits_of(model, random_ids(300), cache := tieredkv.attach(model))
+    compiled = torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)
+    tieredkv.detach(model)
+    logits_of(compiled, random_ids(1), cache)
+    assert not cache.memory.is_provisional
+
+
 @pytest.mark.parametrize("tokens", [0, 300])
 def test_a_provisional_state_resumes_and_calibrates_later(tmp_path, fits, tokens):
     runtime = new_runtime()
@@ -224,7 +236,106 @@ def test_ctrl_c_stops_a_calibration_in_an_answer_and_loses_nothing(tmp_path, mon
 
 def test_a_folder_that_cannot_be_written_costs_one_fit_a_process(tmp_path, fits):
     (tmp_path / "cache").write_text("a file stands in the way, even of root")
-    assert all(new_runtime().new_cache(SPEC).memory.budgets.scorer for _ in range(2)) and len(fits) == 1
+    with pytest.warns(tieredkv.CalibrationWarning, match="TIEREDKV_CACHE") as told:
+        assert all(new_runtime().new_cache(SPEC).memory.budgets.scorer for _ in range(2))
+    assert len(fits) == len(told) == 1
+
+
+def test_a_fit_that_fails_is_told_and_not_tried_again():
+    runtime, passes = new_runtime(), []
+    runtime.step([(cache := runtime.new_cache(AUTO), IDS[:400])])
+    runtime.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: passes.append(ids) or out * np.nan)
+    with pytest.warns(tieredkv.CalibrationWarning, match="not finite"):
+        runtime.calibrate_for(cache.fork())
+    passes.clear()
+    runtime.calibrate_for(cache)
+    assert not (passes or cache.memory.is_provisional or runtime.new_cache(AUTO).memory.is_provisional)
+
+
+def test_a_pass_that_fails_is_an_error_and_no_reason_to_do_without_a_scorer():
+    runtime = new_runtime()
+    runtime.calibrate(None)
+    runtime.step([(cache := runtime.new_cache(AUTO), IDS[:400])])
+    tieredkv.detach(runtime.model)
+    with pytest.raises(tieredkv.StateError, match="not attached"):
+        runtime.step([(cache, IDS)])
+    runtime.new_cache("exact")
+    runtime.step([(cache, IDS)])
+    assert cache.memory.budgets.scorer
+
+
+def test_a_scorer_that_another_process_kept_meanwhile_stands(monkeypatch):
+    runtime, usual = new_runtime(), scorers.first_scorer
+    model = runtime.new_cache("exact").architecture
+    path = runtime.calibrator(model).fit_first_scorer([PROSE])
+    theirs, budgets = path.read_bytes(), runtime.new_cache(SPEC).memory.budgets
+    path.unlink()
+    monkeypatch.setattr(scorers, "first_scorer", lambda *given: path.write_bytes(theirs) and usual(*given))
+    assert runtime.new_cache(SPEC).memory.budgets == budgets and path.read_bytes() == theirs
+
+
+@pytest.mark.parametrize("in_full", [False, True])
+def test_a_tokenizer_that_was_left_to_pad_and_truncate_gives_the_same_scorer(in_full):
+    def fitted(tokenizer):
+        runtime = runtime_of(model_for(tokenizer, max_position_embeddings=TRAINED), tokenizer)
+        calibrator = runtime.calibrator(runtime.new_cache("exact").architecture)
+        return scorers.fit_scorer(runtime) if in_full else calibrator.fit_first_scorer().read_bytes()
+
+    used = copy.deepcopy(tokenizer_of())
+    used.pad_token = used.eos_token
+    used("a batch of the user's", padding="max_length", truncation=True, max_length=80)
+    assert fitted(used) == fitted(tokenizer_of()) and used.backend_tokenizer.truncation
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_the_scorer_owes_nothing_to_what_the_cache_has_read(tmp_path, family):
+    runtime, found = load_runtime(str(files.build(family, tmp_path).path), trained_length=TRAINED), set()
+    for ids in (IDS[:300], IDS[300:700]):
+        runtime.step([(cache := runtime.new_cache(AUTO), ids)])
+        runtime.calibrate_for(cache)
+        found.add((path := calibrations.first_scorer_path(cache.architecture.checkpoint)).read_bytes())
+        path.unlink()
+    assert len(found) == 1
+
+
+def test_a_gguf_model_does_not_calibrate_for_the_cache_of_another(tmp_path, fits):
+    runtime = load_runtime(str(files.build("llama", tmp_path).path), trained_length=TRAINED)
+    with pytest.raises(tieredkv.InputError, match="another model"):
+        runtime.calibrate_for(new_runtime().new_cache(AUTO))
+    assert not fits
+
+
+def test_a_model_that_begins_to_train_is_calibrated_before_its_weights_change():
+    model = tiny_model(max_position_embeddings=300)
+    cache = tieredkv.attach(model)
+    assert cache.memory.is_provisional
+    model.train()(ids := random_ids(20), labels=ids, **cache_argument(model, cache)).loss.backward()
+    assert not cache.memory.is_provisional
+
+
+def test_a_measure_whose_branches_end_the_opening_is_of_the_calibrated_memory():
+    subject, results = TransformersSubject(tiny_model(max_position_embeddings=300)), []
+    for is_late in (True, False):
+        cache = subject.new_cache(AUTO, 0)
+        if not is_late:
+            calibration.calibrate_for(subject._model, cache, 300)
+        subject.read(cache, [IDS[:290]], True)
+        results.append(torch.tensor(subject.branch(cache, [IDS[:400], IDS[:3]], [50, 3])))
+        assert not cache.memory.is_provisional
+    assert divergence(*results) < 1e-5
+
+
+def test_keeping_an_answer_never_calibrates_since_ctrl_c_could_not_stop_that(fits, tmp_path):
+    tokenizer, options = letters(), {"do_sample": False, "eos_token_id": None, "suppress_tokens": [0, 1, 2, 3, 4]}
+    runtime = runtime_of(model_for(tokenizer, max_position_embeddings=TRAINED), tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.content +", "m.content + '.' * 40 +")
+    chat = Conversation(tieredkv.Stream(runtime))
+    assert "".join(chat.answer("a" * 410, 10, **options)) and chat.keep()
+    assert not fits and chat.stream.tokens > chat.stream.cache.memory.exact_tokens
+    chat.stream.save(tmp_path / "state")
+    streams = chat.stream, tieredkv.Stream.load(runtime, None, tmp_path / "state")
+    assert len({"".join(each.ask("And then?", 10, **options)) for each in streams}) == len(fits) == 1
+    assert_same(*(each.cache for each in streams))
 
 
 def test_the_server_calibrates_as_it_starts(fits):
@@ -239,6 +350,13 @@ def test_the_command_calibrates_ahead_of_time_and_on_a_text(command, tmp_path, f
     assert len(fits) == 1
     assert command("calibrate", text, "--model", folder).code == 0 and scorer_of(model) != before
     assert PROSE[:30] in tokenizer_of().decode(fits[1]) and PROSE[:30] not in tokenizer_of().decode(fits[0])
+
+
+def test_the_command_does_not_take_a_damaged_scorer_for_a_fitted_one(command, tmp_path):
+    folder, text = save_model_and_text(tmp_path)
+    calibrations.keep_scorer(tieredkv.attach(load_model(folder)[0], "exact").architecture.checkpoint, b"damaged")
+    done = command("calibrate", text, "--model", folder)
+    assert done.code == 0 and "scorer kept in" in done.err and "is not used" in done.err
 
 
 def test_a_tuned_folder_carries_the_first_scorer(tmp_path, fits):

@@ -76,7 +76,8 @@ def test_a_damaged_calibration_is_made_again(folder, damage):
 
 def test_a_folder_that_cannot_be_written_costs_one_calibration_a_process(folder, measured):
     folder.write_text("a file stands in the way, even of root")
-    assert heads_of(tiny_model()) == heads_of(tiny_model()) and len(measured) == 1
+    with pytest.warns(tieredkv.CalibrationWarning, match="cannot keep the calibration"):
+        assert heads_of(tiny_model()) == heads_of(tiny_model()) and len(measured) == 1
     with pytest.raises(tieredkv.StateError, match="cannot keep the calibration .* TIEREDKV_CACHE"):
         hf.calibrate(tiny_model())
 
@@ -148,6 +149,7 @@ def test_no_bank_is_given_more_slots_than_a_window_can_fill(folder):
 def test_a_calibration_that_is_not_finite_is_not_kept(folder):
     model = tiny_model()
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, out: out * torch.nan)
-    assert heads_of(model) == ((), ()) and not folder.exists()
+    with pytest.warns(tieredkv.CalibrationWarning, match="not finite"):
+        assert heads_of(model) == ((), ()) and not folder.exists()
     with pytest.raises(tieredkv.StateError, match="not finite"):
         hf.calibrate(model)

@@ -59,7 +59,6 @@ def calibrate(
     from tieredkv.fit.corpus import FIRST_TOKENS
     from tieredkv.fit.scorers import fit_scorer
     from tieredkv.memory.memory import Memory
-    from tieredkv.runtimes.sizing import full_scorer_of
     from tieredkv.session.tokenizer import first_ids
 
     runtime = load_runtime(model_name, device, dtype, allow_bfloat16=False, revision=revision, gpu_layers=gpu_layers)
@@ -74,9 +73,9 @@ def calibrate(
             (lambda count: first_ids(tokenizer, opening.text(tokenizer, count), count)) if opening else None
         )
         tell(f"retrieval scores kept in {calibrations.path_of(model.fingerprint)}")
-    if not full_scorer_of(model):
+    if not (calibrator := runtime.calibrator(model)).has_full_scorer():
         texts = [opening.text(tokenizer, FIRST_TOKENS)] if opening else []
-        if first_scorer := runtime.calibrator(model).fit_first_scorer(texts):
+        if first_scorer := calibrator.fit_first_scorer(texts):
             tell(f"scorer kept in {first_scorer}")
 
     runtime.calibrate_for(cache := runtime.new_cache(str(policy)))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tieredkv.errors import ArchiveFullWarning, OffloadWarning, UntestedVersionWarning
+from tieredkv.errors import ArchiveFullWarning, CalibrationWarning, OffloadWarning, UntestedVersionWarning
 
 if TYPE_CHECKING:
     from tieredkv.session.thinking import Thought
@@ -77,7 +77,7 @@ def telling_warnings() -> Iterator[None]:
     def show_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if category is ArchiveFullWarning:
             tell(f"{message}; --archive SIZE gives it more room")
-        elif category in (OffloadWarning, UntestedVersionWarning):
+        elif category in (CalibrationWarning, OffloadWarning, UntestedVersionWarning):
             tell(str(message))
         else:
             usual(message, category, *place, **more)

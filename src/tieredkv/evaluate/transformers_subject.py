@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from tieredkv.evaluate.subject import Subject, last_places
 from tieredkv.runtimes.transformers import TieredCache, attach, cache_argument, input_device, trained_length
+from tieredkv.runtimes.transformers.calibration import calibrate_for
 from tieredkv.runtimes.transformers.versions import rope_parameters
 
 
@@ -35,6 +36,7 @@ class TransformersSubject(Subject):
     @torch.no_grad()
     def branch(self, cache: Any, rows: list[list[int]], scored: list[int]) -> np.ndarray:
         if isinstance(cache, TieredCache):
+            calibrate_for(self._model, cache, max(map(len, rows)))
             forks = TieredCache.joined([cache.fork() for _ in rows])
             return self._end_to_end(forks, rows, scored, tieredkv_lengths=[*map(len, rows)])
         if self._can_mask(cache):

@@ -1,17 +1,19 @@
 """The two ways to a scorer: the short fit of a model's first calibration, and the full one of `calibrate --fit`."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from rich.progress import Progress
 from tokenizers import Tokenizer
 
 from tieredkv import calibrations
-from tieredkv.errors import InputError, UnsupportedError
+from tieredkv.errors import InputError, StateError, UnsupportedError
 from tieredkv.fit import corpus
 from tieredkv.fit.regression import regress
 from tieredkv.fit.teacher import Read, teach
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
+from tieredkv.memory.policies.scorer import opened
 from tieredkv.progress import progress_bar
 
 
@@ -20,10 +22,16 @@ def first_scorer(
 ) -> bytes:
     """Reads at most `corpus.FIRST_TOKENS` tokens: of `texts`, and of built-in text for what they lack.
 
-    The scorer is linear, since so few tokens cannot fit a hidden layer.
+    The scorer is linear, since so few tokens cannot fit a hidden layer. Raises UnsupportedError if this model or its
+    tokenizer can give none.
     """
-    drawn = corpus.first_passages(model, vocabulary, vocab_size, texts)
-    return regress(teach(read, model, drawn, bar), 0, bar, hidden=0).serialised()
+    lessons = teach(read, model, corpus.first_passages(model, _without_limits(vocabulary), vocab_size, texts), bar)
+    try:
+        scorer = regress(lessons, 0, bar, hidden=0).serialised()
+        opened(scorer, len(lessons[0].targets), model.shapes[0].width)
+    except (StateError, ValueError) as error:  # its numbers are not finite
+        raise UnsupportedError(f"the first calibration of {model.name or 'the model'} failed: {error}") from None
+    return scorer
 
 
 def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0) -> bytes:
@@ -42,11 +50,21 @@ def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0)
         cache.memory = memory
         runtime.step([(cache, ids)], logits=False)
 
+    writer = copy(runtime)
+    writer.vocabulary = _without_limits(runtime.vocabulary)
     with progress_bar() as bar:
-        drawn = corpus.passages(runtime, model, texts, seed, bar)
+        drawn = corpus.passages(writer, model, texts, seed, bar)
         scorer = regress(teach(read, model, drawn, bar), seed, bar).serialised()
     calibrations.keep_scorer(model.checkpoint, scorer)
     # A fine-tune can have the norms of its base, whose files must keep the scorer that they have.
     if runtime.norms and not any(path.exists() for path in calibrations.scorer_paths(runtime.norms)):
         calibrations.keep_scorer(runtime.norms, scorer)
     return scorer
+
+
+def _without_limits(vocabulary: Tokenizer) -> Tokenizer:
+    """A copy that neither pads nor truncates, whatever its file says or its last user asked for."""
+    plain = Tokenizer.from_str(vocabulary.to_str())
+    plain.no_padding()
+    plain.no_truncation()
+    return plain

@@ -81,7 +81,6 @@ class Memory:
         """Whether it is provisional, and so many more tokens would take a row to the end of its exact opening."""
         if not self.is_provisional:
             return False
-        self.require_whole()
         longest = max((row.history.length for row in self.rows), default=0)
         return longest < self.exact_tokens <= longest + tokens
 

@@ -1,8 +1,8 @@
 """A new memory for a model: its budget, and its heads' sizes, for which the model may have to be calibrated."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tieredkv import calibrations
 from tieredkv.calibrations import Scores
-from tieredkv.errors import StateError, UnsupportedError
+from tieredkv.errors import CalibrationWarning, StateError, UnsupportedError
 from tieredkv.memory import provisional
 from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.cache import Cache
@@ -27,6 +27,9 @@ from tieredkv.runtimes import free_memory
 Kind = TypeVar("Kind", bound=Cache)
 NOTE = "\nCalibrating the memory for this model. It is done once."  # it may come in the middle of an answer's line
 
+# By fingerprint: the retrieval scores of each model whose fit failed, so that this process does not try it again.
+_after_failure: dict[str, Scores] = {}
+
 
 @dataclass(frozen=True)
 class Calibrator:
@@ -41,49 +44,69 @@ class Calibrator:
 
     @property
     def can_fit(self) -> bool:
-        return not (self.model.why_no_scorer or calibrations.inheritance_of(self.model.fingerprint).scores)
+        is_tuned_with_scores = bool(calibrations.inheritance_of(self.model.fingerprint).scores)
+        return not (self.model.why_no_scorer or is_tuned_with_scores or self.model.fingerprint in _after_failure)
+
+    def has_full_scorer(self) -> bool:
+        """Whether it has one that outranks that of a first calibration."""
+        return bool(_full_scorer_of(self.model))
 
     def is_done(self) -> bool:
         """Whether `calibration` is sure to read no tokens."""
         return bool(scorer_of(self.model) or (not self.can_fit and self._known_scores()))
 
     def calibration(self, wants_scorer: bool = True) -> Calibration:
-        scorer = scorer_of(self.model)
-        if wants_scorer and not scorer:
-            with suppress(StateError, UnsupportedError):  # a scorer that cannot be written still serves this process
-                self.fit_first_scorer()
-            scorer = scorer_of(self.model)
+        scorer = scorer_of(self.model) or (self._first_scorer() if wants_scorer else None)
         return Calibration(self._scores, scorer, calibrations.inheritance_of(self.model.fingerprint).has_two_sizes)
 
     def calibrate(self, cache: Cache) -> None:
         """Gives a provisional cache the model's own head budgets."""
+        cache.memory.require_whole()
         provisional.calibrate(cache, self.calibration())
 
     def fit_first_scorer(self, texts: Sequence[str] = ()) -> Path | None:
-        """Returns where it is kept, or None if the model can have none."""
+        """Replaces any earlier one. Returns where it is kept, or None if the model can have none."""
         if not self.can_fit or (vocabulary := self.vocabulary()) is None:
             return None
+        calibrations.keep_first_scorer(self.model.checkpoint, self._fit(vocabulary, texts))
+        return calibrations.first_scorer_path(self.model.checkpoint)
+
+    def _first_scorer(self) -> bytes | None:
+        """Of built-in text alone. A model for which none can be fitted goes on by its retrieval scores."""
+        if not self.can_fit or (vocabulary := self.vocabulary()) is None:
+            return None
+        try:
+            scorer = self._fit(vocabulary)
+        except UnsupportedError as error:
+            _after_failure[self.model.fingerprint] = self._scores()
+            _warn(str(error))
+            return None
+        if meanwhile := scorer_of(self.model):  # another process's, perhaps from the user's own text
+            return meanwhile
+        with _warning_if_not_kept():
+            calibrations.keep_first_scorer(self.model.checkpoint, scorer)
+        return scorer
+
+    def _fit(self, vocabulary: Tokenizer, texts: Sequence[str] = ()) -> bytes:
         from tieredkv.fit.scorers import first_scorer  # slow to import, and needed once
 
         bar = progress_bar()
         if not bar.disable:
             bar.console.print(NOTE)
         with bar:
-            scorer = first_scorer(self.read, self.model, vocabulary, self.vocab_size, texts, bar)
-        calibrations.keep_first_scorer(self.model.checkpoint, scorer)
-        return calibrations.first_scorer_path(self.model.checkpoint)
+            return first_scorer(self.read, self.model, vocabulary, self.vocab_size, texts, bar)
 
     def _known_scores(self) -> Scores | None:
-        heads = [shape.heads for shape in self.model.shapes]
-        return self.given_scores or calibrations.find(self.model.fingerprint, heads)
+        fingerprint, heads = self.model.fingerprint, [shape.heads for shape in self.model.shapes]
+        return self.given_scores or calibrations.find(fingerprint, heads) or _after_failure.get(fingerprint)
 
     def _scores(self) -> Scores:
         if scores := self._known_scores():
             return scores
         scores = self.measure()
-        if meanwhile := self._known_scores():  # another process's, perhaps from the user's own text
+        if meanwhile := self._known_scores():
             return meanwhile
-        with suppress(StateError):
+        with _warning_if_not_kept():
             calibrations.keep(self.model.fingerprint, scores)
         return scores
 
@@ -128,11 +151,10 @@ def scorer_of(model: Architecture) -> bytes | None:
     inherited = calibrations.inheritance_of(model.fingerprint)
     if inherited.scores:
         return inherited.scorer
-    return full_scorer_of(model) or read_scorer(model, calibrations.first_scorer_path(model.checkpoint))
+    return _full_scorer_of(model) or read_scorer(model, calibrations.first_scorer_path(model.checkpoint))
 
 
-def full_scorer_of(model: Architecture) -> bytes | None:
-    """One that outranks that of a first calibration."""
+def _full_scorer_of(model: Architecture) -> bytes | None:
     kept = (read_scorer(model, path) for path in calibrations.scorer_paths(model.checkpoint, model.norms))
     return calibrations.inheritance_of(model.fingerprint).scorer or next(filter(None, kept), None)
 
@@ -143,6 +165,19 @@ def read_scorer(model: Architecture, path: Path) -> bytes | None:
     except OSError:
         return None
     except ValueError as error:
-        warnings.warn(f"{path} is not used: {error}", stacklevel=1)
+        _warn(f"{path} is not used: {error}")
         return None
     return data
+
+
+@contextmanager
+def _warning_if_not_kept() -> Iterator[None]:
+    """The calibration still serves this process, but every other will have to repeat it."""
+    try:
+        yield
+    except StateError as error:
+        _warn(str(error))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CalibrationWarning, stacklevel=1)

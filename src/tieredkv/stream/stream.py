@@ -364,7 +364,9 @@ class Stream:
             # A step that is interrupted spoils the cache, which would lose an answer that has been shown.
             with interrupts.put_off() if turn.reply.ids else nullcontext():
                 turn.commit()
-                turn.context.prefill()
+                # Ctrl-C cannot wait for a calibration, so tokens that need one are left for the next step.
+                if not turn.context.cache.memory.needs_calibration(turn.to_prefill):
+                    turn.context.prefill()
         text = without_thoughts("".join(self._generated))
         if self.archive and text.strip():
             with interrupts.put_off():  # the answer waits in the archive, so indexing can fail without losing it

@@ -120,8 +120,7 @@ class GgufRuntime(Runtime):
 
     def predict(self, rows: Sequence[tuple[Cache, Sequence[int]]], places: Sequence[int]) -> np.ndarray:
         for cache, ids in rows:  # llama.cpp would abort, and the kernels trust the sizes
-            if cache.architecture.weights != self._survey.weights:
-                raise InputError(f"this cache belongs to another model than {self.name}")
+            self._require_own(cache.architecture)
             if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
                 raise InputError(f"a row takes one or more ids from 0 to {self.vocab_size - 1}")
         for cache, ids in rows:
@@ -143,7 +142,12 @@ class GgufRuntime(Runtime):
         return scores
 
     def calibrator(self, model: Architecture) -> sizing.Calibrator:
+        self._require_own(model)
         return sizing.Calibrator(model, self._read, lambda: self.vocabulary, self.vocab_size, self._measure)
+
+    def _require_own(self, model: Architecture) -> None:
+        if model.weights != self._survey.weights:
+            raise InputError(f"this cache belongs to another model than {self.name}")
 
     def _measure(self, ids: list[int] | None = None) -> Scores:
         return retrieval.measure(self._read, self._described(self.trained_length), self.vocab_size, self._bos, ids)

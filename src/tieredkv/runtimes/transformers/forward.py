@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tieredkv.errors import InputError, StateError, UnsupportedError
+from tieredkv.memory.layout import UNLIMITED
 from tieredkv.runtimes.transformers import calibration, identity, mixers, operators
 from tieredkv.runtimes.transformers.cache import MOST_TAKEN_BACK, TieredCache
 from tieredkv.runtimes.transformers.routes import ATTENTION, RoutedConfig, our_step, prepare_checkpoints
@@ -41,6 +42,11 @@ class Forward(Wrapper):
         self.device_map: list[Any] = []
         self._parameters = parameters(module)
         (self._keyword,) = cache_argument(module, None)
+        operators.FORWARDS.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        operators.FORWARDS.add(self)  # a copy of an attached model is attached too
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
@@ -77,11 +83,12 @@ class Forward(Wrapper):
             cache.architecture = replace(cache.architecture, adapters=identity.of_adapters(self.module))
         lengths, (rows, columns) = arguments.pop("tieredkv_lengths", None), tokens.shape[:2]
         everything = Columns.of(cache, tokens, mask, lengths)
-        calibration.calibrate_for(self.module, cache, max(lengths or [columns]))
         by_column = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds", "token_type_ids")}
         differentiable = self.module.training and torch.is_grad_enabled()
         if differentiable and cache.architecture.mixers:
             raise UnsupportedError(mixers.NOT_TRAINED)
+        # A model in training would have other weights by the time of a later calibration.
+        calibration.calibrate_for(self.module, cache, UNLIMITED if differentiable else max(lengths or [columns]))
         if repeats := differentiable and is_checkpointing(self.module):
             prepare_checkpoints(self.module)
         whole = differentiable or lengths or _option(self.module.config, arguments, "output_hidden_states")
@@ -179,7 +186,6 @@ def install(decoder: Any, weights: str) -> None:
     AttentionInterface.register(ATTENTION, _attention)
     Forward.install(decoder)
     decoder.forward.fingerprints.add(weights)
-    operators.FORWARDS.add(decoder.forward)
     decoder.forward.offloaded = weights * any(each.is_meta for each in decoder.parameters())
     attention = (each for each in decoder.modules() if isinstance(vars(each).get("config"), RoutedConfig))
     decoder.forward.device_map = [getattr(vars(each).get("_hf_hook"), "execution_device", None) for each in attention]
