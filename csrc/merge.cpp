@@ -372,11 +372,23 @@ void Slots::pool(int64_t target, Merges merges) {
     stats[BIAS][target] += static_cast<float>(entropy) * (head.pools > 0 ? POOL_GAIN : 1);
 }
 
+// Rounding a key shifts its logit by much the same for every query. The bias takes back the mean query's shift.
+void Slots::offset_rounding(int64_t slot, int64_t stored_at) const {
+    Scratch scratch;
+    float* rounded = scratch.take(head.pitch);
+    head.banked[KEYS].read(stored_at, 1, rounded);
+    float lost = 0;
+    for (int64_t at = 0; at < head.width; ++at) lost += head.probe_rows[at] * (held[slot][at] - rounded[at]);
+    stats[BIAS][slot] += lost;
+}
+
 void Slots::store(int64_t first) const {
+    const bool is_coarse = head.merges != 0 && head.banked[KEYS].format == TKV_INT4;
     for (int64_t slot = 0; slot < count; ++slot) {
         if (held[slot] == nullptr) continue;
         head.save_slots(first + slot, 1);
         for (const Part part : {KEYS, VALUES}) head.banked[part].write(first + slot, held[slot] + part * head.pitch);
+        if (is_coarse) offset_rounding(slot, first + slot);
         head.stamps[BANK].expire(first + slot);
     }
     for (int stat = 0; stat < STATS; ++stat) {

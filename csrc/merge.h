@@ -44,6 +44,7 @@ private:
     void read(Part part, int64_t first, int64_t some, float* rows) const;
     void rotate(int64_t slot, float direction) const;
     void pool(int64_t target, Merges merges);
+    void offset_rounding(int64_t slot, int64_t stored_at) const;
     float* held_row(int64_t slot);
 
     const Head& head;

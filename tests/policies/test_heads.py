@@ -89,6 +89,17 @@ def test_pinned_tokens_and_the_ring_are_not_quantised(use_kernels):
 
 
 @both_paths
+def test_a_bias_takes_back_what_a_key_of_four_bits_loses_for_the_mean_query(use_kernels):
+    layer = Layer("adaptive:budget=200,bits=4,heads=uniform", use_kernels, rotary=rotary(0))
+    queries, keys, values = layer.random(400)
+    layer.feed(queries + 3, keys, values)
+    assert layer.counts["merges"] == 0
+    bank, given_ = layer.tiers.bank.first(380), keys[0, :, 4:384]
+    lost = 3 * layer.shape.width**-0.5 * (given_ - bank.keys).sum(-1)
+    assert (lost - bank.bias).std() < 0.3 * lost.std()
+
+
+@both_paths
 def test_a_novel_run_that_nothing_attends_to_outlives_the_bank_only_in_a_retrieval_head(use_kernels):
     layer = Layer("adaptive:budget=100", use_kernels, group=1, rotary=rotary(0))
     queries, keys, values = layer.random(2000)

@@ -9,6 +9,7 @@ from tieredkv.errors import SpecError
 from tieredkv.memory import rules
 from tieredkv.memory.layout import FREE, Layout
 from tieredkv.memory.policies.budgeted import AgeCap, BudgetedPolicy
+from tieredkv.torch.codecs import CODECS
 from tieredkv.torch.rotary import rotate_by, whole_age
 from tieredkv.torch.slots import Slots, take
 from tieredkv.torch.tiers import Tiers
@@ -33,12 +34,21 @@ def absorb(policy: BudgetedPolicy, tiers: Tiers, demoted: Slots, position: int) 
         attention, count = policy.attention_decay * bank.attention, rules.COUNT_DECAY * bank.count
         bank = replace(bank, attention=attention, count=count, score=bank.score - fade * bank.occupied)
         slots = bank.first(tiers.layout.bank_used(position - 1)).join(demoted)
-        slots = shrink(policy, tiers, slots, tiers.layout.bank)
+        slots = offset_rounding(tiers, shrink(policy, tiers, slots, tiers.layout.bank))
         tiers.record("births", len(demoted))
         tiers.bank = slots.join(bank.after(len(slots)))
     if policy.merges:
         tiers.probes = rules.PROBE_DECAY * tiers.probes
     _cap_ages(tiers, position, policy.leaks)
+
+
+def offset_rounding(tiers: Tiers, slots: Slots) -> Slots:
+    """Rounding a key to 4 bits shifts its logit by much the same for every query. The bias takes back the mean shift."""
+    if tiers.layout.key_codec != "4" or not tiers.layout.probes:
+        return slots
+    codec, keys, ranges = CODECS["4"], slots.keys.detach(), tiers.ranges[:, :2]
+    error = keys - codec.decode(codec.encode(keys, ranges), ranges)
+    return replace(slots, bias=slots.bias + (error * tiers.probes[:, :1].detach()).sum(-1))
 
 
 def _cap_ages(tiers: Tiers, position: int, leaks: bool) -> None:

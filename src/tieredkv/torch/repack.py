@@ -44,7 +44,7 @@ def kept_slots(plan: Plan, tiers: Tiers) -> Tiers:
         ring = slice(max(1, layout.pins), plan.repack_at)
         samples = ((slots.keys, tiers.keys[:, ring]), (slots.values, tiers.values[:, ring]))
         packed.ranges = tiers.rounded(torch.cat([measure_ranges(torch.cat(each, 1)) for each in samples], 1))
-    slots = _shrink(plan.policy, packed, slots)
+    slots = fold.offset_rounding(packed, _shrink(plan.policy, packed, slots))
     packed.bank = _with_free_slots(slots, min(len(slots) + 1, layout.bank))
     return packed
 

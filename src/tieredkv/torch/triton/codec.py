@@ -8,7 +8,8 @@ from tieredkv.torch.triton.arithmetic import narrow
 from tieredkv.torch.triton.vectors import Halves, halves, load, store
 
 FORMATS = {0, formats.INT8, formats.INT4}  # any other runs on the reference
-INT8, SCALE_BYTES, LEAST_SCALE = map(tl.constexpr, (formats.INT8, formats.SCALE_BYTES, formats.LEAST_SCALE))
+INT8, INT4 = tl.constexpr(formats.INT8), tl.constexpr(formats.INT4)
+SCALE_BYTES, LEAST_SCALE = tl.constexpr(formats.SCALE_BYTES), tl.constexpr(formats.LEAST_SCALE)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from tieredkv.memory import rules
 from tieredkv.memory.layout import EVENTS
 from tieredkv.torch.triton.attend import FREE
 from tieredkv.torch.triton.chunks import open_chunk
-from tieredkv.torch.triton.codec import encode
+from tieredkv.torch.triton.codec import INT4, encode, load_one, load_ranges, load_standard, restore
 from tieredkv.torch.triton.head import Head, open_head
 from tieredkv.torch.triton.ranking import among
 from tieredkv.torch.triton.rotation import rotate_any
@@ -87,6 +87,8 @@ def _store_vectors(
         encode(head.bank_keys + to * f.key_stride, present, work.wide_keys + at, head.ranges, f.key_codec, f)
         value_ranges = head.ranges + 2 * f.width
         encode(head.bank_values + to * f.value_stride, present, work.wide_values + at, value_ranges, f.value_codec, f)
+        if f.key_codec == INT4 and head.merges:
+            _offset_rounding(head, work.bias + slot, work.wide_keys + at, to, present, f)
 
     # No slot is both a mover and a hole.
     tl.store(work.bias + home, tl.load(work.bias + new, moves), moves)
@@ -94,6 +96,22 @@ def _store_vectors(
     tl.store(work.attention + home, tl.load(work.attention + new, moves), moves)
     tl.store(work.counts + home, tl.load(work.counts + new, moves), moves)
     tl.store(work.score + home, tl.load(work.score + new, moves), moves)
+
+
+@triton.jit
+def _offset_rounding(
+    head: Head, biases: tl.tensor, keys: tl.tensor, to: tl.tensor, present: tl.tensor, f: tl.constexpr
+) -> None:
+    """Adds to `biases` what the mean query's logits lost when `keys` were stored in the bank's slots `to`."""
+    dims = halves(f, False)
+    tl.debug_barrier()
+    x, y = load_standard(head.bank_keys + to * f.key_stride, present, dims, f.key_codec, False, f)
+    x, y = restore(x, y, load_ranges(head.ranges, dims, f.key_codec, f), f.key_codec)
+    (key_x, key_y), (query_x, query_y) = load(keys, present, dims), load_one(head.probes, dims)
+    bias = tl.load(biases, present, 0.0) + tl.sum(query_x * (key_x - x) + query_y * (key_y - y), 1)
+    tl.debug_barrier()  # a slot may be named twice, and must be added to once
+    tl.store(biases, bias, present)
+    tl.debug_barrier()
 
 
 @triton.jit
