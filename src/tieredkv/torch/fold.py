@@ -43,7 +43,7 @@ def absorb(policy: BudgetedPolicy, tiers: Tiers, demoted: Slots, position: int) 
 
 
 def offset_rounding(tiers: Tiers, slots: Slots) -> Slots:
-    """Rounding a key to 4 bits shifts its logit by much the same for every query. The bias takes back the mean shift."""
+    """Rounding a key to 4 bits shifts its logit much alike for all queries. The bias takes back the mean shift."""
     if tiers.layout.key_codec != "4" or not tiers.layout.probes:
         return slots
     codec, keys, ranges = CODECS["4"], slots.keys.detach(), tiers.ranges[:, :2]
