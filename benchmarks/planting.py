@@ -42,7 +42,7 @@ def haystack(texts, tokenizer, tokens):
     stretches = [text[at : at + _SOURCE_LENGTH] for text in texts for at in range(0, len(text), _SOURCE_LENGTH)]
     sources = {}
     for stretch in cycle(stretches):
-        ends = [end for _, end in tokenizer(stretch, return_offsets_mapping=True).offset_mapping][:tokens]
+        ends = [end for _, end in tokenizer.encode(stretch).offsets][:tokens]
         sources[f"part-{len(sources):02}.txt"] = stretch[: max(ends)]
         if not (tokens := tokens - len(ends)):
             break

@@ -16,9 +16,10 @@ from common import verdict
 from tieredkv import Stream
 from tieredkv.archive import semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
-from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
-from tieredkv.runtimes.transformers import trained_length
+from tieredkv.evaluate.tokens import plain_tokens
+from tieredkv.memory import spec
+from tieredkv.runtimes.loading import load_runtime
 from tieredkv.session.retrieval import quoted
 
 MEMORY, BOTH, WINDOW = "memory alone", "memory and archive", "window and archive"
@@ -31,9 +32,8 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("file", help="locomo.json")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--memory", default="adaptive:budget=1024")
-    parser.add_argument("--window", default="sink:4,1020", help="a window of the same bytes")
+    parser.add_argument("--memory", default=spec.DEFAULT)
+    parser.add_argument("--window", default="sink:4,4092", help="the memory of the row with a window")
     parser.add_argument("--conversations", type=int, nargs="+", default=[2, 3], help="0 and 1 served to tune")
     parser.add_argument("--single-hop", type=int, default=27, help="questions from each conversation")
     parser.add_argument("--others", type=int, default=7, help="the same, for each other category")
@@ -44,12 +44,12 @@ def parse(arguments):
     return parser.parse_args(arguments)
 
 
-def having_read(model, tokenizer, memory, conversation, folder):
+def having_read(runtime, memory, conversation, folder):
     text = "".join(conversation.sessions.values())
-    path = folder and folder / f"{zlib.crc32(f'{model.name_or_path} {model.dtype} {memory} {text}'.encode())}.tkv"
+    path = folder and folder / f"{zlib.crc32(f'{runtime.name} {memory} {text}'.encode())}.tkv"
     if path and path.exists():
-        return Stream.load(model, tokenizer, path)
-    stream = Stream(model, tokenizer, memory, archive=DEFAULT_SIZE)
+        return Stream.load(runtime, None, path)
+    stream = Stream(runtime, None, memory, archive=DEFAULT_SIZE)
     for date, text in conversation.sessions.items():
         stream.feed(text, source=date)
     if path:
@@ -60,7 +60,7 @@ def having_read(model, tokenizer, memory, conversation, folder):
 def fitting(conversation, tokenizer, room):
     count = 0
     for text in conversation.sessions.values():
-        if (room := room - len(tokenizer(text).input_ids)) < 0:
+        if (room := room - len(plain_tokens(tokenizer, text))) < 0:
             break
         count += 1
     return conversation.first(count)
@@ -101,22 +101,22 @@ def answers(streams, question, rows):
 
 def measure(options):
     """For each conversation and row, the figures: among them every question's score, by category."""
-    model, tokenizer = load_model(options.model, None, options.dtype)
+    runtime = load_runtime(options.model)
     counts = dict.fromkeys([*locomo.CATEGORIES.values(), locomo.FOLLOW_UP], options.others)
     counts["single-hop"] = options.single_hop
     conversations = locomo.load(options.file)
     for number in options.conversations:
         conversation = conversations[number]
         if options.tokens:
-            conversation = fitting(conversation, tokenizer, options.tokens)
+            conversation = fitting(conversation, runtime.vocabulary, options.tokens)
         elif FULL in options.rows:  # with room for a question
-            conversation = fitting(conversation, tokenizer, trained_length(model) - 256)
+            conversation = fitting(conversation, runtime.vocabulary, runtime.trained_length - 256)
         specs = {BOTH: options.memory, WINDOW: options.window, FULL: "exact"}
         wanted = [row for row in specs if row == BOTH or row in options.rows]
-        streams = {row: having_read(model, tokenizer, specs[row], conversation, options.states) for row in wanted}
+        streams = {row: having_read(runtime, specs[row], conversation, options.states) for row in wanted}
         sizes = {row: {"bytes": stream.cache.nbytes} for row, stream in streams.items()}
         sizes[MEMORY] = sizes[BOTH]
-        streams[GOLD], scores = Stream(model, tokenizer, options.memory), {}
+        streams[GOLD], scores = Stream(runtime, None, options.memory), {}
         for question in conversation.sample(counts):
             given, found = answers(streams, question, options.rows)
             marks = {row: locomo.score(text, question.answer) for row, text in given.items()} | {EVIDENCE: found}
@@ -146,7 +146,7 @@ def main(arguments=None):
     if options.tokens:
         extent = f"cut to {options.tokens} tokens"
     scores = {}
-    setting = f"{recorder.part('model', 'dtype', 'memory')}, search by {options.search}, conversations {extent}"
+    setting = f"{recorder.part('model', 'memory')}, search by {options.search}, conversations {extent}"
     for number, row, figures in measure(options):
         recorder.save(f"{setting} | conversation {number} | {row}", figures)
         for category, more in figures["scores"].items():

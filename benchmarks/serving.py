@@ -51,7 +51,7 @@ class Server:
 
 
 def serving(args, folder):
-    options = ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+    options = ["--model", args.model, "--memory", args.memory, "--device", args.device]
     return launched([*options, "--state-dir", folder, "--max-disk", "512"])
 
 
@@ -146,7 +146,7 @@ def full_states(args, texts):
         user("".join(next(texts) for _ in range(args.opening // MESSAGE))),
         {"role": "assistant", "content": "Yes."},
     ]
-    with launched(["--model", args.model, "--memory", args.memory, "--dtype", args.dtype]) as server:
+    with launched(["--model", args.model, "--memory", args.memory]) as server:
         idle, peak = server.resident_bytes(), 0
         tokens = server.ask([*opening, user("Go on.")], 1)[2]["prompt_tokens"]
         for number in range(FULL_STATES):
@@ -163,8 +163,7 @@ def main(arguments=None):
     parts = {part.__name__: part for part in (long_chat, clients, conversations, full_states)}
     parser = make_parser(__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default=MODEL, help="a name or a folder")
-    parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
+    parser.add_argument("--model", default=MODEL, help="a name, a folder or a GGUF file")
     parser.add_argument("--tokens", type=int, default=50_000, help="of the long chat")
     parser.add_argument("--answer", type=int, default=128, help="the most tokens that each of several clients gets")
     parser.add_argument("--conversations", type=int, default=1000)
@@ -178,7 +177,7 @@ def main(arguments=None):
     met = []
     for name in args.only:
         figures, verdicts = parts[name](args, texts)
-        recorder.save(f"{recorder.part('model', 'dtype', 'memory')} | {name}", figures)
+        recorder.save(f"{recorder.part('model', 'memory')} | {name}", figures)
         met += verdicts
     return all(met)
 

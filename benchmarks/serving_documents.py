@@ -53,7 +53,7 @@ def measure(args, text, files):
         for number in range(files):
             write(folder, number, text, args.size)
         first, second = start(folder, states), start(folder, states)
-        options = ["--model", args.model, "--memory", args.memory, "--device", args.device, "--dtype", args.dtype]
+        options = ["--model", args.model, "--memory", args.memory, "--device", args.device]
         with launched([*options, "--documents", str(folder), "--state-dir", str(states)]) as server:
 
             def wait(number):
@@ -82,8 +82,7 @@ def measure(args, text, files):
 def main(arguments=None):
     parser = make_parser(__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default=MODEL, help="a name or a folder")
-    parser.add_argument("--dtype", default="float32", help="of the weights and the memory")
+    parser.add_argument("--model", default=MODEL, help="a name, a folder or a GGUF file")
     parser.add_argument("--files", type=int, default=5000, help=f"to compare with {FEW}")
     parser.add_argument("--size", type=int, default=4000, help="characters of each file")
     parser.add_argument("--questions", type=int, default=20, choices=range(1, FEW // 2), metavar="N")
@@ -96,7 +95,7 @@ def main(arguments=None):
     few, many = (measure(args, text, files) for files in (FEW, args.files))
     for files, figures in ((FEW, few), (args.files, many)):
         labelled = {f"{files:,} files: {label}": figure for label, figure in figures.items()}
-        recorder.save(f"{recorder.part('model', 'dtype', 'memory')} | {files} files", labelled)
+        recorder.save(f"{recorder.part('model', 'memory')} | {files} files", labelled)
     wait, opened = "seconds to the first token", "files that a second start opened"
     met = [verdict("many / few", many[wait] / few[wait], at_most=1.2), verdict(opened, many[opened], at_most=0)]
     return all(met)

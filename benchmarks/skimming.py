@@ -21,9 +21,9 @@ from tieredkv import Stream
 from tieredkv.archive import semantic
 from tieredkv.archive.archive import DEFAULT_SIZE
 from tieredkv.cli.inputs import read_text
-from tieredkv.cli.loading import load_model
 from tieredkv.cli.options import DEFAULT_MODEL
 from tieredkv.memory import spec
+from tieredkv.runtimes.loading import load_runtime
 
 PARTS = ("speed", "facts", "turns")
 ANSWER_TOKENS = 32
@@ -39,7 +39,6 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("texts", nargs="*", help="for every part but folder")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--memory", default=spec.DEFAULT)
     parser.add_argument("--tokens", type=int, default=1_000_000, help="the short text has a hundredth of them")
     parser.add_argument("--facts", type=int, default=64)
@@ -63,11 +62,11 @@ def seconds(work, *arguments):
 class Bench:
     def __init__(self, options):
         self.options, self.texts = options, [read_text(path) for path in options.texts]
-        self.empty = Stream(*load_model(options.model, None, options.dtype), options.memory)
+        self.empty = Stream(load_runtime(options.model), None, options.memory)
         self.met = True
 
     def planted(self, tokens, count):
-        sources = planting.haystack(self.texts, self.empty.tokenizer, tokens)
+        sources = planting.haystack(self.texts, self.empty.runtime.vocabulary, tokens)
         return sources, planting.plant(sources, count, self.options.seed)
 
     def skimmed(self, sources):
@@ -92,7 +91,7 @@ class Bench:
             paths = [Path(folder, name) for name in ("long", "short")]
             streams[0].save(paths[0])
             size = paths[0].stat().st_size
-            opening = seconds(Stream.load, self.empty.model, self.empty.tokenizer, paths[0])
+            opening = seconds(Stream.load, self.empty.runtime, None, paths[0])
             saves = [[_save_a_turn(*each) for each in zip(streams, paths, strict=True)] for _ in range(9)]
         save, short_save = map(statistics.median, zip(*saves, strict=True))
         self.met &= verdict("skimming, as a share of bare FTS5's speed", bare / skim, at_least=0.25)
@@ -154,7 +153,7 @@ class Bench:
                 query = " ".join(vocabulary[rank - 1] for rank in ranks)
                 rounds = [[_command("search", state, query)["cpu"] for state in states[::2]] for _ in range(5)]
                 searches[name] = [*map(statistics.median, zip(*rounds, strict=True))]
-            streams = [Stream.load(self.empty.model, self.empty.tokenizer, state) for state in states[::2]]
+            streams = [Stream.load(self.empty.runtime, None, state) for state in states[::2]]
             saves = [[_save_a_turn(*each) for each in zip(streams, states[::2], strict=True)] for _ in range(9)]
             kept = [name for name in streams[0].sources if name.endswith(".txt")]
             is_told = json.loads(_command("search", states[0], "my lock code", "--json")["out"])[0]["text"] == TOLD
@@ -247,11 +246,9 @@ def main(arguments=None):
     options.search = "words and meaning" if semantic.is_wanted() else "words alone"
     recorder = records.Recorder("skimming", options)
     bench = Bench(options)
-    setting = f"{recorder.part('model', 'dtype', 'memory', 'tokens')} tokens, search by {options.search}"
+    setting = f"{recorder.part('model', 'memory', 'tokens')} tokens, search by {options.search}"
     for part in options.parts:
-        name = (
-            f"{recorder.part('model', 'dtype')}, a folder of {options.megabytes:g} MB" if part == "folder" else setting
-        )
+        name = f"{recorder.part('model')}, a folder of {options.megabytes:g} MB" if part == "folder" else setting
         recorder.save(f"{name} | {part}", getattr(bench, part)())
     return bench.met
 
