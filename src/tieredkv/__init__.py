@@ -1,4 +1,4 @@
-"""A KV memory of fixed size that never fills, for stock Hugging Face language models."""
+"""A KV memory of fixed size that never fills, for stock language models."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

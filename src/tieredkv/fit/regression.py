@@ -10,7 +10,7 @@ from tieredkv.fit.teacher import Lesson
 from tieredkv.memory import rules
 from tieredkv.memory.formats import BF16, narrowed, widened
 from tieredkv.memory.policies.adaptive import PACKED_BLOCK
-from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer
+from tieredkv.memory.policies.scorer import HIGHEST, LEVELS, LOWEST, Scorer, predicted
 
 HIDDEN, RIDGE = 16, 300.0
 STEPS, BATCH, RATE, DECAY = 600, 256, 0.01, 0.3
@@ -47,13 +47,12 @@ def _fitted(
     # The centre is taken away after the weights are rounded, since a key's constant parts are large.
     weights = widened(narrowed(np.concatenate([linear, weights], -1) / spread.mT, BF16))
     biases = np.concatenate([mean[..., None] + offset, biases], -1) - centre @ weights
+    scorer = weights, biases[:, 0], gains[..., 0]
 
-    sums = vectors @ weights + biases
-    predicted = (sums[..., :1] + _gelu(sums[..., 1:])[0] @ gains)[..., 0].clip(rules.LOWEST_SCORE, rules.HIGHEST_SCORE)
     novel = novelty(*np.split(vectors, 2, -1))
-    scores = predicted[:, : novel.shape[1]] + rules.NOVELTY_WEIGHT * novel
+    scores = np.stack([*map(predicted, vectors[:, : novel.shape[1]], *scorer)]) + rules.NOVELTY_WEIGHT * novel
     shares = np.stack([(scores > level).mean(1) for level in np.linspace(LOWEST, HIGHEST, LEVELS)], 1)
-    return weights, biases[:, 0], gains[..., 0], shares
+    return *scorer, shares
 
 
 def _hidden_layer(
