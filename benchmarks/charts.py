@@ -5,7 +5,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
-from speed import PEER
+from speed import IK, PEER
 from tables import FULL, rows_of, setting
 
 FAMILIES = {
@@ -53,7 +53,7 @@ def speed(records):
 
     def plot(panel, name, x, y, **style):
         colour = colours.setdefault(name, f"C{len(colours) - 1}")
-        label = "stock llama.cpp" if name == PEER else f"tieredkv, {name}"
+        label = {PEER: "stock llama.cpp", IK: IK}.get(name, f"tieredkv, {name}")
         panel.plot(x, y, color=colour, label=label, linewidth=2.2, **style)
 
     times = parts.get("decode", {}).get("ms", {})
@@ -72,5 +72,5 @@ def speed(records):
     part, record = next(iter(records.items()))
     figure.suptitle(f"{setting(part)} on {record['run']['processor']}, threads: {record['run']['threads']}", size=10)
     lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -1,4 +1,4 @@
-"""What speed.py times: ours, and the stock caches of llama.cpp and transformers.
+"""What speed.py times: ours, and the stock caches of llama.cpp, ik_llama.cpp and transformers.
 
 Each runs in a process of its own, and imports only its own runtime. `read_to` and `decode` return seconds.
 """
@@ -252,6 +252,69 @@ class LlamaSession:
         self.crop(tokens)
         if self.length != tokens:
             raise RuntimeError(f"llama.cpp's cache holds {self.length} tokens instead of {tokens}")
+
+
+class IkLlama(Stock):
+    """The fork of llama.cpp that is fastest on a CPU, with its weights repacked. It needs ik-llama-cpp-python."""
+
+    PACKAGES = ("ik-llama-cpp-python",)
+    CACHES = [Settings(), Settings("q8_0", "q8_0")]
+
+    def __init__(self, args, ids):
+        from ik_llama_cpp import _ctypes_api as api
+
+        super().__init__(args, ids)
+        api._lib.llama_log_set(api._lib.llama_time_us, None)
+        api.llama_backend_init()
+        options = api.llama_model_default_params()
+        options.n_gpu_layers, options.repack_tensors, options.use_mmap = 0, True, False
+        self.api, self.model = api, api.llama_model_load_from_file(os.fsencode(args.model), options)
+        if not self.model:
+            raise SystemExit(f"ik_llama.cpp cannot load {args.model}")
+
+    def open(self, settings, filled, room):
+        session = IkSession(self, settings, room)
+        if filled:
+            session.read(self.ids[:filled])
+        return session
+
+    # It can fill a cache only by reading, so its trials are near the start of the text.
+    def best_for_prefill(self, tokens):
+        return fastest(self.CACHES, lambda settings: timed(self.open, settings, min(tokens, 1024), tokens))
+
+    def best_for_decode(self, position):
+        def trial(settings):
+            session = self.open(settings, min(position, 1024) - BLOCK, position)
+            return min(self.time_decode(session, 1) for _ in range(6))
+
+        return fastest(self.CACHES, trial)
+
+
+class IkSession:
+    def __init__(self, peer, settings, room):
+        api = self.api = peer.api
+        options = api.llama_context_default_params()
+        options.n_ctx, options.n_batch, options.n_ubatch = room, room, settings.batch
+        options.n_threads = options.n_threads_batch = peer.args.threads
+        options.type_k, options.type_v = LlamaSession.TYPES[settings.keys], LlamaSession.TYPES[settings.values]
+        options.flash_attn = settings.flash
+        self.context, self.length = api.llama_init_from_model(peer.model, options), 0
+        if not self.context:
+            raise SystemExit(f"ik_llama.cpp cannot make a context with {settings}")
+        weakref.finalize(self, api.llama_free, self.context)
+        self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(peer.model))
+
+    def read(self, ids):
+        tokens = (self.api.llama_token * len(ids))(*ids)
+        batch = self.api.llama_batch(n_tokens=len(ids), token=tokens, all_pos_0=self.length, all_pos_1=1)
+        if status := self.api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        self.length += len(ids)
+        return np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), [self.vocab_size]).argmax()
+
+    def crop(self, length):
+        self.api._lib.llama_kv_cache_seq_rm(ctypes.c_void_p(self.context), 0, length, -1)
+        self.length = length
 
 
 class Transformers(Stock):

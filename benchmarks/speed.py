@@ -21,10 +21,10 @@ from pathlib import Path
 from statistics import median
 
 import records
-from contenders import BLOCK, Llama, Ours, Transformers, peak_mib
+from contenders import BLOCK, IkLlama, Llama, Ours, Transformers, peak_mib
 
 MEASURES = ["start", "prefill", "peak", "decode"]
-PEER = "stock"
+PEER, IK = "stock", "ik_llama.cpp"
 STRETCH = 512  # tokens in one turn of prefill: whole batches for every contender
 PAUSE = 0.02  # seconds before a turn, in which the last contender's threads stop spinning
 PROMPT = "Why is the sky blue?"
@@ -95,11 +95,11 @@ def measure_start(args, peer_kind):
     return {"memory": args.memories[0]} | medians
 
 
-def measure_prefill(args, ours, peer):
-    settings = peer.call("prepare_prefill", args.tokens)
-    print(f"The peer reads with {settings}", flush=True)
+def measure_prefill(args, ours, peers):
+    settings = {name: peer.call("prepare_prefill", args.tokens) for name, peer in peers.items()}
+    print(f"The peers read with {settings}", flush=True)
     stops = [*range(STRETCH, args.tokens, STRETCH), args.tokens]
-    contenders = ours | {PEER: peer}
+    contenders = ours | peers
     seconds = {name: [] for name in contenders}
     for stop in stops:
         for name, contender in contenders.items():
@@ -118,16 +118,16 @@ def measure_peak(args, ours, peer_kind, ids, last):
     return {"tokens": last, "memories": figures}
 
 
-def measure_decode(args, ours, peer):
+def measure_decode(args, ours, peers):
     settings = {}
     for position in args.peer_positions:
-        settings[position] = peer.call("prepare_decode", position)
-        print(f"The peer decodes at {position:,} with {settings[position]}", flush=True)
+        settings[position] = {name: peer.call("prepare_decode", position) for name, peer in peers.items()}
+        print(f"The peers decode at {position:,} with {settings[position]}", flush=True)
     for contender in ours.values():
         contender.call("read_to", args.positions[-1])
         for position in args.positions:
             contender.call("prepare_decode", position)
-    contenders = ours | {PEER: peer}
+    contenders = ours | peers
     blocks = {name: {at: [] for at in (args.positions if name in ours else args.peer_positions)} for name in contenders}
     for _ in range(args.rounds):
         for position in sorted({*args.positions, *args.peer_positions}):
@@ -153,13 +153,14 @@ def measure(args, peer_kind):
         for number, spec in enumerate(args.memories):
             states = {at: folder / f"{number}-{at}.tkv" for at in args.positions if "decode" in args.measures}
             ours[spec] = stack.enter_context(Process(Ours, args, ids, spec, states))
-        peer = stack.enter_context(Process(peer_kind, args, ids))
+        kinds = {PEER: peer_kind, IK: IkLlama} if args.ik else {PEER: peer_kind}
+        peers = {name: stack.enter_context(Process(kind, args, ids)) for name, kind in kinds.items()}
         if "prefill" in args.measures:
-            yield "prefill", measure_prefill(args, ours, peer)
+            yield "prefill", measure_prefill(args, ours, peers)
         if "peak" in args.measures:
             yield "peak", measure_peak(args, ours, peer_kind, ids, last)
         if "decode" in args.measures:
-            yield "decode", measure_decode(args, ours, peer)
+            yield "decode", measure_decode(args, ours, peers)
 
 
 def parse(arguments):
@@ -180,6 +181,7 @@ def parse(arguments):
     option("--threads", os.cpu_count(), "of every contender", type=int)
     option("--dtype", None, "of a transformers model, which is otherwise float32")
     option("--skip", 30_000, "characters of front matter to pass over", type=int)
+    parser.add_argument("--ik", action="store_true", help="also time the prefill and decoding of ik_llama.cpp")
     records.add_option(parser)
     args = parser.parse_args(arguments)
     args.positions, args.peer_positions = sorted(set(args.positions)), sorted(set(args.peer_positions))
@@ -200,7 +202,8 @@ def main(arguments=None):
     peer_kind = Llama if args.model.endswith(".gguf") else Transformers
     if peer_kind is Transformers:
         args.dtype = args.dtype or "float32"
-    recorder, kept = records.Recorder("speed", args, ("tieredkv", *peer_kind.PACKAGES)), {}
+    packages = ("tieredkv", *peer_kind.PACKAGES, *(IkLlama.PACKAGES if args.ik else ()))
+    recorder, kept = records.Recorder("speed", args, packages), {}
     recorder.run["threads"] = args.threads
     for name, figures in measure(args, peer_kind):
         kept |= recorder.save(f"{recorder.part('model')} | {name}", figures)
