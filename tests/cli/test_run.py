@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, tokenizer_of, whole
+from tests.stream.vocabularies import PROSE, TEMPLATE, record, save_model, script, template_of, tokenizer_of, whole
 from tieredkv import Stream
 from tieredkv.cli import inputs, main
 from tieredkv.cli.loading import load_model, load_runtime
@@ -131,6 +131,18 @@ def test_sampling_is_asked_for_and_a_seed_repeats_it(run, folders):
     assert sample("--temperature", 0) == sample() == sample("--top-p", 1e-9)
     assert sample("--temperature", 1, "--seed", 1) == sample("--temperature", 1, "--seed", 1)
     assert len({sample(), sample("--top-p", 0.9, "--seed", 1), sample("--top-p", 0.9, "--seed", 2)}) == 3
+
+
+def test_a_model_that_will_think_is_sampled_and_repeats_itself(run, tmp_path):
+    folder = save_model(tmp_path / "model", template_of("Qwen-Qwen3-0.6B"))
+
+    def written(*options):
+        done = run("--prompt", "Which?", *fresh(folder), *SHORT, *options)
+        return done.out, [line for line in done.err.splitlines() if "a second" not in line]
+
+    assert written() == written() != written("--temperature", 0)
+    assert written() != written("--seed", 1)
+    assert written("--no-think") == written("--no-think", "--temperature", 0)
 
 
 def test_resuming_takes_its_settings_from_the_state_and_refuses_others(run, command, folders, tmp_path):

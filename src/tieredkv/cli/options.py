@@ -111,7 +111,8 @@ Source = Annotated[
 Temperature = Annotated[
     float | None,
     typer.Option(
-        metavar="T", help="Sample at this temperature; 0 is greedy.  [default: 0 in run; in chat the model's, else 0.8]"
+        metavar="T",
+        help="Sample at this temperature; 0 is greedy.  [default: the model's, else 0.8; in run 0, unless it thinks]",
     ),
 ]
 TopP = Annotated[float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")]

@@ -1,6 +1,6 @@
 """`tieredkv run`: its options, and every check that needs no model."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,9 @@ from tieredkv.cli.console import tell
 from tieredkv.cli.inputs import Encoding, Input, is_input_begun, open_input, piped_input
 from tieredkv.documents import STANDARD_INPUT, check_encoding, check_patterns
 from tieredkv.errors import InputError
+
+if TYPE_CHECKING:
+    from tieredkv.stream import Stream
 
 
 def run(
@@ -62,10 +65,7 @@ def run(
       tieredkv run book.pdf --state book.tkv
       tieredkv run --from book.tkv --prompt "What is it about?"
     """
-    sampling = startup.sampling(temperature, top_p)
-    sampling = {"do_sample": True, **sampling} if sampling and temperature != 0 else {}
-    if seed is not None:
-        sampling["seed"] = seed
+    given = startup.sampling(temperature, top_p)
     if max_new_tokens is not None and max_new_tokens < 0:
         raise InputError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}")
     startup.check_text("--prompt", prompt)
@@ -100,10 +100,21 @@ def run(
         if compile and max_new_tokens != 0:  # first, so that a refusal does not cost the reading
             startup.warm_up(stream)
         job.read(pin, inputs, skim, raw)
-        job.write(prompt, max_new_tokens, sampling | {"draft": draft}, must_search=archive not in (None, startup.OFF))
+        sampling = _sampling(stream, given, seed, bool(prompt)) | {"draft": draft}
+        job.write(prompt, max_new_tokens, sampling, must_search=archive not in (None, startup.OFF))
         if state:
             job.save(state)
     tell(job.summary() + (f"; saved to {state}" if state else ""))
+
+
+def _sampling(stream: "Stream", given: dict[str, Any], seed: int | None, is_asked: bool) -> dict[str, Any]:
+    """Greedy unless the user says otherwise, or the model will think: greedy thoughts can loop and never answer."""
+    from tieredkv.session.sampling import chat_options
+
+    if is_asked and not given and stream.transcript.model.will_think(stream.transcript.options):
+        return chat_options(stream.runtime.generation_defaults, {}) | {"seed": seed or 0}  # it stays repeatable
+    options = {"do_sample": True, **given} if given and given.get("temperature") != 0 else {}
+    return options if seed is None else options | {"seed": seed}
 
 
 def _inputs(files: list[str], prompted: bool, raw: bool, encoding: str | None, exclude: list[str]) -> list[Input]:

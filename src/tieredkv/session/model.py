@@ -106,8 +106,10 @@ class ChatModel:
         """The length of a reply for which the user gave none."""
         if stated := self.runtime.generation_defaults.get("max_new_tokens"):
             return stated
-        will_think = self.thinks and options.effort != "none"
-        return LONG_REPLY if will_think or options.tools else usual
+        return LONG_REPLY if self.will_think(options) or options.tools else usual
+
+    def will_think(self, options: ChatOptions) -> bool:
+        return self.thinks and options.effort != "none"
 
     def continuation(
         self, sampler: Sampler, max_tokens: int, stop: Sequence[str] = (), logprobs: Logprobs | None = None
