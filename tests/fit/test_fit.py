@@ -159,7 +159,7 @@ def test_scores_in_the_place_of_the_kept_ones_do_not_displace_the_scorer(fitted)
 
 def test_the_manual_names_the_scorers_that_ship():
     manual = (Path(__file__).parents[2] / "docs" / "command.md").read_text("utf-8")
-    named = re.split(", | and ", re.search(r"Scorers ship for (.*?)\. Each", manual)[1])
+    named = re.split(", | and ", re.search(r"Scorers ship for (.*?)\. ", " ".join(manual.split()))[1])
     assert sorted(named) == sorted(path.name.rsplit(".", 3)[0] for path in calibrations.SHIPPED.iterdir())
 
 
