@@ -15,6 +15,7 @@ from tieredkv.memory.architecture import Architecture
 from tieredkv.memory.memory import Memory
 from tieredkv.memory.policies.scorer import opened
 from tieredkv.progress import progress_bar
+from tieredkv.vocabulary import without_limits
 
 
 def first_scorer(
@@ -25,7 +26,7 @@ def first_scorer(
     The scorer is linear, since so few tokens cannot fit a hidden layer. Raises UnsupportedError if this model or its
     tokenizer can give none.
     """
-    lessons = teach(read, model, corpus.first_passages(model, _without_limits(vocabulary), vocab_size, texts), bar)
+    lessons = teach(read, model, corpus.first_passages(model, without_limits(vocabulary), vocab_size, texts), bar)
     try:
         scorer = regress(lessons, 0, bar, hidden=0).serialised()
         opened(scorer, len(lessons[0].targets), model.shapes[0].width)
@@ -51,7 +52,7 @@ def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0)
         runtime.step([(cache, ids)], logits=False)
 
     writer = copy(runtime)
-    writer.vocabulary = _without_limits(runtime.vocabulary)
+    writer.vocabulary = without_limits(runtime.vocabulary)
     with progress_bar() as bar:
         drawn = corpus.passages(writer, model, texts, seed, bar)
         scorer = regress(teach(read, model, drawn, bar), seed, bar).serialised()
@@ -60,11 +61,3 @@ def fit_scorer(runtime: corpus.Writer, texts: Sequence[str] = (), seed: int = 0)
     if runtime.norms and not any(path.exists() for path in calibrations.scorer_paths(runtime.norms)):
         calibrations.keep_scorer(runtime.norms, scorer)
     return scorer
-
-
-def _without_limits(vocabulary: Tokenizer) -> Tokenizer:
-    """A copy that neither pads nor truncates, whatever its file says or its last user asked for."""
-    plain = Tokenizer.from_str(vocabulary.to_str())
-    plain.no_padding()
-    plain.no_truncation()
-    return plain

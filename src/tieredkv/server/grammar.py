@@ -14,6 +14,7 @@ from tieredkv.errors import InputError
 from tieredkv.server import grammar_check
 from tieredkv.server.depth import require_shallow
 from tieredkv.session.tools import ToolSyntax
+from tieredkv.vocabulary import without_limits
 
 # One way to space JSON, or a small model can write blanks for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -66,9 +67,7 @@ class Grammar:
 
 class Grammars:
     def __init__(self, vocabulary: Tokenizer, size: int, stops: list[int]) -> None:
-        plain = copy(vocabulary)
-        plain.no_padding()
-        plain.no_truncation()
+        plain = without_limits(vocabulary)
         self._vocabulary = LLTokenizer(plain.to_str(), max(size, plain.get_vocab_size()), stops or None)
 
     def spelling(self, token: int) -> bytes:

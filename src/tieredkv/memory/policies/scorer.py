@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from io import BytesIO
 
 import numpy as np
@@ -37,9 +37,16 @@ class Scorer:
 
 def predicted(vectors: np.ndarray, weights: np.ndarray, biases: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """[tokens], from one head's `vectors` [tokens, 2 * width] and its part of a Scorer."""
-    sums, grid = vectors @ weights + biases, np.linspace(-6, 6, 2049)
-    below = np.interp(sums[:, 1:], grid, [(1 + math.erf(x / math.sqrt(2))) / 2 for x in grid])  # NumPy has no erf
+    sums = vectors @ weights + biases
+    below = np.interp(sums[:, 1:], *_normal_distribution())
     return (sums[:, 0] + (sums[:, 1:] * below) @ gains).clip(LOWEST_SCORE, HIGHEST_SCORE)
+
+
+@cache
+def _normal_distribution() -> tuple[np.ndarray, np.ndarray]:
+    """Some points, and the share of the distribution below each. It is a table because NumPy has no erf."""
+    grid = np.linspace(-6, 6, 2049)
+    return grid, np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in grid])
 
 
 @lru_cache(maxsize=32)
